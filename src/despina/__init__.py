@@ -1,0 +1,1 @@
+"""despina: a fast LLM inference server."""

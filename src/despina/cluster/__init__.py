@@ -1,0 +1,1 @@
+"""Starting engine processes and talking to them."""

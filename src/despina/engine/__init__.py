@@ -1,0 +1,1 @@
+"""One model on one device: scheduler, KV blocks and the step loop."""

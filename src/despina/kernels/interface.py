@@ -1,0 +1,137 @@
+"""The kernel seam: the operations of a decoder, at the grain at which backends fuse them.
+
+A step's tokens are the rows of every activation, whichever sequences they belong to.
+
+Two layouts are fixed when weights are loaded, so that values which are combined lie side by side:
+RoPE turns the pairs (0, 1), (2, 3), ... of a head, and gate/up rows alternate gate, up, gate, up.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from despina.kernels.sampling import SamplingState
+
+Int32Array = NDArray[np.int32]
+
+
+@dataclass(frozen=True, slots=True)
+class Projection:
+    """x @ weight.T + bias. An embedding table is one too, so that a tied head shares its weight."""
+
+    weight: Tensor  # In the layout of the backend that made it.
+    bias: Tensor | None
+    out_features: int
+    in_features: int
+
+
+@dataclass(frozen=True, slots=True)
+class Norm:
+    """RMSNorm, with the weight `weight * gain`."""
+
+    weight: Tensor
+    eps: float
+    gain: float = 1.0
+
+
+@dataclass(frozen=True, slots=True)
+class Heads:
+    """The shape of attention. The QKV projection gives all queries, then keys, then values."""
+
+    num_query: int
+    num_kv: int
+    dim: int
+
+
+@dataclass(frozen=True, slots=True)
+class Residual:
+    """The residual stream, and its norm for the projection that reads it next."""
+
+    values: Tensor  # [rows, hidden]
+    normed: Tensor  # [rows, hidden]
+
+
+class Spans(NamedTuple):
+    """Span i is `counts[i]` consecutive tokens of a sequence, in as many consecutive rows."""
+
+    slots: Int32Array
+    starts: Int32Array  # The position of the first token.
+    counts: Int32Array
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """Where each row of a step belongs. All tensors are int32 and on the device."""
+
+    slots: Tensor  # [rows]; -1 marks the padding of a captured graph.
+    positions: Tensor  # [rows]
+    work: Tensor  # From `Backend.attention_work`.
+    decode_only: bool  # Every span is one token.
+    tokens: Tensor  # [slot, position]
+    block_tables: Tensor  # [slot, position // block_size]
+
+
+class Backend(Protocol):
+    name: Literal["cuda", "cpu", "reference"]
+    device: torch.device
+    dtype: torch.dtype  # Of activations and the KV cache.
+    block_size: int  # Tokens in a KV block.
+
+    def projection(self, weight: Tensor, bias: Tensor | None) -> Projection:
+        """Take over a [out, in] weight that is already on the device, keeping its precision."""
+
+    def norm(self, weight: Tensor, eps: float) -> Norm: ...
+
+    def attention_work(
+        self, spans: Spans, heads: Heads, rows: int, decode_only: bool
+    ) -> Int32Array:
+        """Divide a step's attention into pieces. `rows` counts the padding too."""
+
+    def embed(self, batch: Batch, table: Projection, norm: Norm) -> Residual:
+        """Start the stream from `batch.tokens[slots, positions]`."""
+
+    def qkv(
+        self,
+        stream: Residual,
+        projection: Projection,
+        qk_norms: tuple[Norm, Norm] | None,
+        heads: Heads,
+        rope: Tensor,
+        cache: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        """Project, norm each query and key head, turn them, and store the keys and values.
+
+        rope: fp32 [position, dim / 2, (cos, sin)].
+        cache: one layer's [block, (key, value), kv head, block_size * dim], zero at first. The
+        order within the last dimension is the backend's own.
+        Returns the queries, [rows, num_query * dim].
+        """
+
+    def attend(
+        self, queries: Tensor, heads: Heads, window: int | None, cache: Tensor, batch: Batch
+    ) -> Tensor:
+        """Each row attends to its last `window` positions, its own included; None is all."""
+
+    def swiglu(self, stream: Residual, gate_up: Projection) -> Tensor:
+        """silu(gate) * up, [rows, gate_up.out_features / 2]."""
+
+    def project_add(
+        self, x: Tensor, projection: Projection, stream: Residual, norm: Norm
+    ) -> Residual:
+        """Add the projection of x to the stream, which is used up, and norm the sum."""
+
+    def logits(self, stream: Residual, rows: Tensor, head: Projection) -> Tensor:
+        """fp32 [len(rows), vocabulary] for the given rows (int32) of the stream."""
+
+    def sample(
+        self, logits: Tensor, slots: Tensor, positions: Tensor, tokens: Tensor, state: SamplingState
+    ) -> Tensor:
+        """Choose `tokens[slots[i], positions[i]]` from `logits[i]`, which may be overwritten.
+
+        Stores the choices there, and returns them as int32.
+        """

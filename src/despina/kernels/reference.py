@@ -1,0 +1,169 @@
+"""Plain PyTorch for every operation: what the fast kernels are tested against, and the fallback."""
+
+from typing import Literal
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from despina.kernels.interface import Batch, Heads, Int32Array, Norm, Projection, Residual, Spans
+from despina.kernels.sampling import (
+    LOGIT_LIMIT,
+    RULE,
+    RULE_WORDS,
+    SETTINGS,
+    SamplingState,
+    gumbel_noise,
+)
+
+
+class ReferenceBackend:
+    """Computes in fp32. A KV block is [token, dim]."""
+
+    name: Literal["cuda", "cpu", "reference"] = "reference"
+    dtype = torch.float32
+
+    def __init__(self, device: str = "cpu", block_size: int = 16) -> None:
+        self.device = torch.device(device)
+        self.block_size = block_size
+
+    def projection(self, weight: Tensor, bias: Tensor | None) -> Projection:
+        return Projection(weight.float(), None if bias is None else bias.float(), *weight.shape)
+
+    def norm(self, weight: Tensor, eps: float) -> Norm:
+        return Norm(weight.float(), eps)
+
+    def attention_work(
+        self, spans: Spans, heads: Heads, rows: int, decode_only: bool
+    ) -> Int32Array:
+        return np.stack(spans, axis=1).ravel()
+
+    def embed(self, batch: Batch, table: Projection, norm: Norm) -> Residual:
+        values = table.weight[batch.tokens[batch.slots, batch.positions]]
+        return Residual(values, _rms_norm(values, norm))
+
+    def qkv(
+        self,
+        stream: Residual,
+        projection: Projection,
+        qk_norms: tuple[Norm, Norm] | None,
+        heads: Heads,
+        rope: Tensor,
+        cache: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        projected = _project(stream.normed, projection).unflatten(1, (-1, heads.dim))
+        q, k, v = projected.split([heads.num_query, heads.num_kv, heads.num_kv], dim=1)
+        if qk_norms:
+            q, k = _rms_norm(q, qk_norms[0]), _rms_norm(k, qk_norms[1])
+        turn = torch.view_as_complex(rope[batch.positions])[:, None]
+        q, k = _rotate(q, turn), _rotate(k, turn)
+        blocks = batch.block_tables[batch.slots, batch.positions // self.block_size]
+        pages = cache.unflatten(-1, (self.block_size, heads.dim))
+        pages[blocks, :, :, batch.positions % self.block_size] = torch.stack([k, v], dim=1)
+        return q.flatten(1)
+
+    def attend(
+        self, queries: Tensor, heads: Heads, window: int | None, cache: Tensor, batch: Batch
+    ) -> Tensor:
+        spans = batch.work.view(-1, 3).tolist()
+        by_span = queries.unflatten(1, (-1, heads.dim)).split([count for *_, count in spans])
+        results = []
+        for (slot, start, count), q in zip(spans, by_span, strict=True):
+            end = start + count
+            blocks = batch.block_tables[slot, : -(-end // self.block_size)]
+            # [block, 2, head, token * dim] -> two of [head, position, dim]
+            k, v = cache[blocks].permute(1, 2, 0, 3).reshape(2, heads.num_kv, -1, heads.dim)
+            positions = torch.arange(end, device=self.device)
+            distance = positions[start:, None] - positions
+            visible = (distance >= 0) & (distance < (window or end))
+            attended = F.scaled_dot_product_attention(
+                q.transpose(0, 1)[None],
+                k[None, :, :end],
+                v[None, :, :end],
+                visible,
+                enable_gqa=True,
+            )
+            results.append(attended[0].transpose(0, 1).flatten(1))
+        return torch.cat(results)
+
+    def swiglu(self, stream: Residual, gate_up: Projection) -> Tensor:
+        both = _project(stream.normed, gate_up)
+        return F.silu(both[:, 0::2]) * both[:, 1::2]
+
+    def project_add(
+        self, x: Tensor, projection: Projection, stream: Residual, norm: Norm
+    ) -> Residual:
+        values = stream.values + _project(x, projection)
+        return Residual(values, _rms_norm(values, norm))
+
+    def logits(self, stream: Residual, rows: Tensor, head: Projection) -> Tensor:
+        return _project(stream.normed[rows], head)
+
+    def sample(
+        self, logits: Tensor, slots: Tensor, positions: Tensor, tokens: Tensor, state: SamplingState
+    ) -> Tensor:
+        chosen = []
+        for row, slot, position in zip(logits, slots.tolist(), positions.tolist(), strict=True):
+            settings = state.settings[slot].cpu().numpy().view(SETTINGS)[0]
+            edit_logits(row, tokens[slot, :position], settings, state.rules[slot])
+            chosen.append(_draw(row, position, settings))
+        result = torch.tensor(chosen, dtype=torch.int32, device=self.device)
+        tokens[slots, positions] = result
+        return result
+
+
+def edit_logits(logits: Tensor, history: Tensor, settings: np.void, rules: Tensor | None) -> None:
+    """Apply one sequence's penalties and rules to its logits, in place."""
+    repetition, presence, frequency = (
+        float(settings[f"{kind}_penalty"]) for kind in ("repetition", "presence", "frequency")
+    )
+    if repetition != 1:
+        seen = logits[history]
+        logits[history] = torch.where(seen > 0, seen / repetition, seen * repetition)
+    if presence or frequency:
+        generated, counts = history[int(settings["prompt_len"]) :].unique(return_counts=True)
+        logits[generated] -= presence + frequency * counts
+    if rules is not None:
+        words, before = rules.cpu().numpy(), history.cpu().numpy()
+        table = words[: settings["num_rules"] * RULE_WORDS].view(RULE)
+        applies = table["until"] > len(before)
+        for index in np.flatnonzero(table["prefix_len"]):
+            start, length = table[index]["prefix_start"], table[index]["prefix_len"]
+            applies[index] &= np.array_equal(before[-length:], words[start : start + length])
+        token_ids, biases = (
+            torch.from_numpy(table[field][applies]).to(logits.device) for field in ("token", "bias")
+        )
+        logits.index_add_(0, token_ids, biases)
+
+
+def _draw(logits: Tensor, position: int, settings: np.void) -> int:
+    logits = logits.nan_to_num(-LOGIT_LIMIT).clamp(-LOGIT_LIMIT, LOGIT_LIMIT)
+    if settings["temperature"] == 0:
+        return int(logits.argmax())
+    scaled = (logits - logits.max()).double() / float(settings["temperature"])
+    keep = scaled.exp() >= float(settings["min_p"])
+    if settings["top_k"] or settings["top_p"] < 1:
+        ranked = scaled.sort(descending=True).values
+        if settings["top_k"]:
+            ranked = ranked[ranked >= ranked[int(settings["top_k"]) - 1]]
+        if settings["top_p"] < 1:
+            shares = ranked.softmax(0)
+            ranked = ranked[shares.cumsum(0) - shares < float(settings["top_p"])]
+        keep &= scaled >= ranked[-1]  # Ties stay or go together.
+    noise = torch.from_numpy(gumbel_noise(int(settings["seed"]), position, len(logits)))
+    return int(torch.where(keep, scaled + noise.to(logits.device), -torch.inf).argmax())
+
+
+def _project(x: Tensor, projection: Projection) -> Tensor:
+    return F.linear(x, projection.weight, projection.bias)
+
+
+def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
+    return F.rms_norm(x, norm.weight.shape, norm.weight, norm.eps)
+
+
+def _rotate(x: Tensor, turn: Tensor) -> Tensor:
+    pairs = torch.view_as_complex(x.unflatten(-1, (-1, 2)).contiguous())
+    return torch.view_as_real(pairs * turn).flatten(-2)
