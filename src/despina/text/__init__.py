@@ -1,0 +1,1 @@
+"""Text on top of a token generator: tokenising, chat templates, detokenising and stop strings."""

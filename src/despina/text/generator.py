@@ -1,0 +1,162 @@
+"""A token generator whose deltas also carry text, and that ends at stop strings."""
+
+from collections.abc import Sequence
+from typing import Self
+
+import msgspec
+
+from despina.errors import InvalidRequest
+from despina.generation import (
+    MAX_WORD_LIST_TOKENS,
+    FinishReason,
+    GenerateRequest,
+    Generation,
+    Logprob,
+    TokenDelta,
+    TokenGenerator,
+)
+from despina.text.detokenizer import Detokenizer
+from despina.text.stops import StopStrings
+from despina.text.tokenizer import Tokenizer
+
+MAX_BAD_WORD_CHARS = 4 * MAX_WORD_LIST_TOKENS  # Of all a request's bad words together.
+
+
+class TextOptions(msgspec.Struct, frozen=True, kw_only=True):
+    # Matched in the output alone, once it has `min_tokens` tokens. Empty strings mean nothing.
+    stop: Sequence[str] = ()
+    include_stop: bool = False  # Keep the stop string, or the end token, in the text.
+    skip_special_tokens: bool = True
+
+
+class TextDelta(msgspec.Struct, gc=False):
+    """A `TokenDelta` with text, and with nothing past the token that completed a stop string.
+
+    `text` holds whole characters that cannot turn out to be a stop string, so it may be empty.
+    """
+
+    sample: int
+    text: str
+    token_ids: list[int]
+    logprobs: list[Logprob] | None = None
+    prompt_logprobs: list[Logprob] | None = None
+    finish_reason: FinishReason | None = None  # "stop" for a stop string, too.
+    stop_reason: str | int | None = None  # The stop string, or an end token that is not an EOS.
+
+
+class TextGenerator:
+    def __init__(self, tokenizer: Tokenizer, tokens: TokenGenerator) -> None:
+        self.tokenizer = tokenizer
+        self.tokens = tokens
+
+    @property
+    def eos_token_ids(self) -> list[int]:
+        """Those of the checkpoint's EOS tokens that the model can produce."""
+        vocab_size = self.tokens.info.vocab_size
+        return [token for token in self.tokenizer.eos_token_ids if token < vocab_size]
+
+    async def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """Tokenise a prompt, giving up early on one that is far too long."""
+        return await self.tokenizer.encode(
+            text, add_special_tokens=add_special_tokens, max_seq_len=self.tokens.info.max_seq_len
+        )
+
+    async def encode_bad_words(self, words: Sequence[str]) -> list[list[int]]:
+        """`Sampling.bad_sequences` for the words, with and without a space before them."""
+        if (total := sum(map(len, words))) > MAX_BAD_WORD_CHARS:
+            raise InvalidRequest(
+                f"holds {total} characters; the limit is {MAX_BAD_WORD_CHARS}.",
+                param="bad_sequences",
+            )
+        forms = [form for word in words if word for form in (word, f" {word.lstrip(' ')}")]
+        return [
+            await self.tokenizer.encode(form, add_special_tokens=False)
+            for form in dict.fromkeys(forms)
+            if not form.isspace() or form in words
+        ]
+
+    def generate(self, request: GenerateRequest, options: TextOptions) -> "TextGeneration":
+        """Start the request at once, or raise `InvalidRequest` or `Unavailable`."""
+        stops = None
+        if strings := [stop for stop in options.stop if stop]:
+            skipped = self.tokenizer.vocabulary if options.skip_special_tokens else None
+            stops = StopStrings(strings, skipped)
+        generation = self.tokens.generate(request)
+        samples = [
+            _Sample(self.tokenizer, request, options, stops) for _ in range(request.num_samples)
+        ]
+        return TextGeneration(generation, samples)
+
+
+class TextGeneration:
+    """A `Generation` of `TextDelta`s. A reader that leaves early must call `cancel`."""
+
+    __slots__ = ("_generation", "_samples")
+
+    def __init__(self, generation: Generation, samples: list["_Sample"]) -> None:
+        self._generation = generation
+        self._samples = samples
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> TextDelta:
+        tokens = await self._generation.__anext__()
+        delta = self._samples[tokens.sample].advance(tokens)
+        if delta.finish_reason and not tokens.finish_reason:
+            self._generation.cancel(delta.sample)
+        return delta
+
+    def cancel(self, sample: int | None = None) -> None:
+        self._generation.cancel(sample)
+
+
+class _Sample:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        request: GenerateRequest,
+        options: TextOptions,
+        stops: StopStrings | None,
+    ) -> None:
+        self._detokenizer = Detokenizer(
+            tokenizer.vocabulary, request.prompt, skip_special_tokens=options.skip_special_tokens
+        )
+        self._eos_token_ids = tokenizer.eos_token_ids
+        self._include_stop = options.include_stop
+        self._stops = stops
+        self._tokens_owed = request.sampling.min_tokens
+        self._held = ""  # Text that may be the beginning of a stop string.
+
+    def advance(self, tokens: TokenDelta) -> TextDelta:
+        spoken = tokens.token_ids
+        delta = TextDelta(
+            tokens.sample, "", spoken, tokens.logprobs, tokens.prompt_logprobs, tokens.finish_reason
+        )
+        if tokens.finish_reason == "end":
+            if spoken[-1] not in self._eos_token_ids:
+                delta.stop_reason = spoken[-1]
+            if not self._include_stop:
+                spoken = spoken[:-1]
+        if self._stops is None:
+            delta.text = self._detokenizer.add(spoken)
+        else:
+            delta.text = self._stops.unmarked(self._text_before_stop(self._stops, spoken, delta))
+        return delta
+
+    def _text_before_stop(self, stops: StopStrings, spoken: list[int], delta: TextDelta) -> str:
+        """Go token by token, so that a match can cut `delta` at the token that completed it."""
+        text = ""
+        for count, token in enumerate(spoken, 1):
+            window = self._held + self._detokenizer.add((token,)) + stops.markers.get(token, "")
+            self._tokens_owed -= 1
+            if self._tokens_owed <= 0 and (match := stops.find(window)):
+                start, end, delta.stop_reason = match
+                delta.finish_reason = "stop"
+                delta.token_ids = delta.token_ids[:count]
+                delta.logprobs = delta.logprobs and delta.logprobs[:count]
+                return text + window[: end if self._include_stop else start]
+            safe = stops.safe_length(window)
+            text += window[:safe]
+            self._held = window[safe:]
+        return text + self._held if delta.finish_reason else text
