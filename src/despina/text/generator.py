@@ -1,5 +1,6 @@
 """A token generator whose deltas also carry text, and that ends at stop strings."""
 
+import asyncio
 from collections.abc import Sequence
 from typing import Self
 
@@ -7,7 +8,6 @@ import msgspec
 
 from despina.errors import InvalidRequest
 from despina.generation import (
-    MAX_WORD_LIST_TOKENS,
     FinishReason,
     GenerateRequest,
     Generation,
@@ -19,7 +19,8 @@ from despina.text.detokenizer import Detokenizer
 from despina.text.stops import StopStrings
 from despina.text.tokenizer import Tokenizer
 
-MAX_BAD_WORD_CHARS = 4 * MAX_WORD_LIST_TOKENS  # Of all a request's bad words together.
+MAX_BAD_WORDS = 4096
+MAX_BAD_WORD_CHARS = 65536
 
 
 class TextOptions(msgspec.Struct, frozen=True, kw_only=True):
@@ -63,17 +64,18 @@ class TextGenerator:
 
     async def encode_bad_words(self, words: Sequence[str]) -> list[list[int]]:
         """`Sampling.bad_sequences` for the words, with and without a space before them."""
-        if (total := sum(map(len, words))) > MAX_BAD_WORD_CHARS:
+        if len(words) > MAX_BAD_WORDS or sum(map(len, words)) > MAX_BAD_WORD_CHARS:
             raise InvalidRequest(
-                f"holds {total} characters; the limit is {MAX_BAD_WORD_CHARS}.",
-                param="bad_sequences",
+                f"may hold up to {MAX_BAD_WORDS} words, of {MAX_BAD_WORD_CHARS} characters in all.",
+                param="bad_words",
             )
-        forms = [form for word in words if word for form in (word, f" {word.lstrip(' ')}")]
-        return [
-            await self.tokenizer.encode(form, add_special_tokens=False)
-            for form in dict.fromkeys(forms)
-            if not form.isspace() or form in words
-        ]
+        spaced = [f" {word}" for word in words if word and not word[0].isspace()]
+        sequences = []
+        for form in dict.fromkeys([*words, *spaced]):
+            await asyncio.sleep(0)  # A long list must not hold up the streams.
+            if token_ids := await self.tokenizer.encode(form, add_special_tokens=False):
+                sequences.append(token_ids)
+        return sequences
 
     def generate(self, request: GenerateRequest, options: TextOptions) -> "TextGeneration":
         """Start the request at once, or raise `InvalidRequest` or `Unavailable`."""

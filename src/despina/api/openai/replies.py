@@ -1,0 +1,123 @@
+"""Sending the choices: in one body, or as server-sent events."""
+
+import secrets
+import time
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from despina.api.openai.choices import Choice, Choices
+from despina.api.openai.errors import error_body
+from despina.api.openai.requests import StreamOptions
+from despina.errors import DespinaError
+from despina.text.batch import Batch
+from despina.text.completion import collect
+from despina.text.generator import TextDelta
+
+_encode = msgspec.json.Encoder().encode
+
+_DONE = b"data: [DONE]\n\n"
+_USAGE = b'],"usage":{"prompt_tokens":%d,"completion_tokens":%d,"total_tokens":%d}}\n\n'
+_STREAM_HEADERS = {
+    "Content-Type": "text/event-stream; charset=utf-8",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",  # Or nginx holds the events back.
+}
+
+
+def json_reply(body: Any, status: int = 200) -> web.Response:
+    return web.Response(body=_encode(body), status=status, content_type="application/json")
+
+
+async def whole_reply(model: str, choices: Choices, batch: Batch[TextDelta]) -> web.Response:
+    samples = await collect(batch)
+    prompt_tokens = sum(map(len, choices.prompts))
+    completion_tokens = sum(choices.count(delta) for _, delta in samples)
+    body = _heading(model, choices.id_prefix, choices.whole_object)
+    body["choices"] = [choices.whole(index, delta) for index, (_, delta) in enumerate(samples)]
+    body["usage"] = {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": completion_tokens,
+        "total_tokens": prompt_tokens + completion_tokens,
+    }
+    return json_reply(body)
+
+
+async def streamed_reply(
+    request: web.Request,
+    model: str,
+    choices: Choices,
+    batch: Batch[TextDelta],
+    options: StreamOptions | None,
+) -> web.StreamResponse:
+    """The server's hot loop. While a write waits for a slow client, its tokens merge."""
+    events = _Events(model, choices, options)
+    response = web.StreamResponse(headers=_STREAM_HEADERS)
+    with suppress(ConnectionError):  # The client has left, and the caller cancels the batch.
+        await response.prepare(request)
+        if opening := choices.opening():
+            await response.write(b"".join(map(events.of_choice, opening)))
+        n, unfinished = choices.n, len(choices.prompts) * choices.n
+        try:
+            async for row, delta in batch:
+                event = events.of_delta(row * n + delta.sample, delta)
+                if delta.finish_reason and not (unfinished := unfinished - 1):
+                    await response.write_eof(event + events.closing())
+                else:
+                    await response.write(event)
+        except DespinaError as error:
+            await response.write_eof(b"data: %b\n\n%b" % (_encode(error_body(error)), _DONE))
+    return response
+
+
+class _Events:
+    """Encodes a stream's events, and whatever they have in common only once."""
+
+    def __init__(self, model: str, choices: Choices, options: StreamOptions | None) -> None:
+        self._choices = choices
+        heading = _heading(model, choices.id_prefix, choices.chunk_object)
+        self._head = b'data: %b,"choices":[' % _encode(heading)[:-1]
+        self._final_usage = self._running_usage = False
+        if options is not None and options.include_usage is not False:
+            self._final_usage = True
+            self._running_usage = options.continuous_usage_stats is not False
+        self._prompt_tokens = sum(map(len, choices.prompts))
+        self._completion_tokens = 0
+        self._around_text: dict[int, tuple[bytes, bytes]] = {}  # By choice.
+
+    def of_delta(self, index: int, delta: TextDelta) -> bytes:
+        if delta.finish_reason or not self._choices.plain:
+            self._completion_tokens += self._choices.count(delta)
+            return self.of_choice(self._choices.chunk(index, delta))
+        self._completion_tokens += len(delta.token_ids)
+        before, after = self._around_text.get(index) or self._pre_encode(index)
+        return b"".join((before, _encode(delta.text), after, self._tail()))
+
+    def of_choice(self, choice: Choice) -> bytes:
+        return b"".join((self._head, _encode(choice), self._tail()))
+
+    def closing(self) -> bytes:
+        return self._head + self._usage() + _DONE if self._final_usage else _DONE
+
+    def _pre_encode(self, index: int) -> tuple[bytes, bytes]:
+        before, after = _encode(self._choices.chunk(index, TextDelta(0, "", []))).split(b'""')
+        parts = self._around_text[index] = self._head + before, after
+        return parts
+
+    def _tail(self) -> bytes:
+        return self._usage() if self._running_usage else b"]}\n\n"
+
+    def _usage(self) -> bytes:
+        prompt, completion = self._prompt_tokens, self._completion_tokens
+        return _USAGE % (prompt, completion, prompt + completion)
+
+
+def _heading(model: str, id_prefix: str, kind: str) -> dict[str, Any]:
+    return {
+        "id": f"{id_prefix}-{secrets.token_hex(16)}",
+        "object": kind,
+        "created": int(time.time()),
+        "model": model,
+    }

@@ -1,0 +1,99 @@
+"""Request bodies: which fields there are, and which of them work."""
+
+import json
+from typing import Any, Required, TypeVar
+
+import msgspec
+
+from despina.errors import InvalidRequest
+from despina.text.options import Options, checked
+
+
+class StreamOptions(msgspec.Struct, forbid_unknown_fields=True):
+    """Both flags count as true when absent, as in `trtllm-serve`."""
+
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class Request(Options, total=False):
+    model: str
+    user: str
+    stream: bool
+    stream_options: StreamOptions
+
+
+class CompletionRequest(Request, total=False):
+    prompt: Required[Any]
+    echo: bool
+    logprobs: int
+
+
+class ChatRequest(Request, total=False):
+    messages: Required[list[Any]]
+    max_completion_tokens: int
+    add_generation_prompt: bool
+    chat_template_kwargs: dict[str, Any]
+    prompt_token_ids: list[int]
+    logprobs: bool
+    top_logprobs: int
+
+
+# Features that despina lacks, each with the values, besides null, that do not ask for it.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "audio": (),
+    "best_of": (1,),
+    "chat_template": (),
+    "detokenize": (True,),
+    "disaggregated_params": ({},),
+    "documents": ([],),
+    "early_stopping": (False,),
+    "echo": (False,),  # In chat.
+    "function_call": ("none", "auto"),
+    "functions": ([],),
+    "length_penalty": (1, 0),
+    "lora_request": (),
+    "metadata": ({},),
+    "modalities": (["text"],),
+    "parallel_tool_calls": (True, False),
+    "prediction": (),
+    "reasoning_effort": (),
+    "response_format": ({"type": "text"},),
+    "return_context_logits": (False,),
+    "service_tier": ("auto", "default"),
+    "spaces_between_special_tokens": (True, False),
+    "store": (False,),
+    "suffix": ("",),
+    "tool_choice": ("none", "auto"),
+    "tools": ([],),
+    "top_p_min": (0,),
+    "truncate_prompt_tokens": (),
+    "use_beam_search": (False,),
+}
+
+Schema = TypeVar("Schema", bound=Request)
+
+
+def parse(body: bytes, schema: type[Schema]) -> Schema:
+    fields = _json_object(body)
+    if fields.get("best_of") == fields.get("n"):
+        fields.pop("best_of", None)
+    for name in sorted((fields.keys() & _NEUTRAL.keys()) - schema.__optional_keys__):
+        value = fields.pop(name)
+        if value is not None and value not in _NEUTRAL[name]:
+            other = f", or send {json.dumps(_NEUTRAL[name][0])}" if _NEUTRAL[name] else ""
+            raise InvalidRequest(f"is not supported. Leave it out{other}.", param=name)
+    return checked(fields, schema)
+
+
+def _json_object(body: bytes) -> dict[str, Any]:
+    try:
+        encoding = json.detect_encoding(body)  # Windows tools add a byte-order mark.
+        fields = msgspec.json.decode(body if encoding == "utf-8" else body.decode(encoding))
+    except RecursionError:
+        raise InvalidRequest("The body's JSON is nested too deeply.") from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise InvalidRequest(f"The body must be a JSON object in UTF-8: {error}.") from None
+    if not isinstance(fields, dict):
+        raise InvalidRequest('The body must be a JSON object, such as {"model": ...}.')
+    return fields

@@ -1,0 +1,156 @@
+"""From a request body to a running batch and its reply."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from despina.api.openai.choices import ChatChoices, Choices, CompletionChoices
+from despina.api.openai.errors import error_body
+from despina.api.openai.replies import json_reply, streamed_reply, whole_reply
+from despina.api.openai.requests import ChatRequest, CompletionRequest, Request, parse
+from despina.errors import DespinaError, InvalidRequest, NotFound, Unavailable
+from despina.text import completion
+from despina.text.batch import Batch
+from despina.text.generator import TextDelta, TextGenerator
+from despina.text.prompts import encode_prompts, plain_messages, split_prompts
+from despina.version import __version__
+
+MAX_CHOICES = 4096  # Prompts times samples, in one request.
+
+
+def add_routes(app: web.Application, llms: Mapping[str, TextGenerator]) -> None:
+    """Run the app with `handler_cancellation=True`, so that a disconnect cancels its request."""
+    routes = _Routes(llms)
+    app.router.add_post("/v1/completions", _reporting_errors(routes.complete))
+    app.router.add_post("/v1/chat/completions", _reporting_errors(routes.chat))
+    app.router.add_get("/v1/models", routes.models)
+    app.router.add_get("/v1/models/{name:.+}", _reporting_errors(routes.model))
+    app.router.add_get("/health", _reporting_errors(routes.health))
+    app.router.add_get("/version", routes.version)
+
+
+class _Routes:
+    def __init__(self, llms: Mapping[str, TextGenerator]) -> None:
+        self._llms = llms
+        self._created = int(time.time())
+
+    async def complete(self, request: web.Request) -> web.StreamResponse:
+        body = parse(await request.read(), CompletionRequest)
+        name, llm = self._choose(body.get("model"))
+        sent, n = split_prompts(body["prompt"]), completion.num_samples(body)
+        if len(sent) > 1 and len(sent) * n > MAX_CHOICES:
+            raise InvalidRequest(
+                f"asks for {len(sent)} x {n} choices; the limit is {MAX_CHOICES}. Split the batch.",
+                param="prompt",
+            )
+        echo, logprobs = body.get("echo", False), body.get("logprobs")
+        if echo_only := echo and body.get("max_tokens") == 0:
+            body["max_tokens"] = 1
+        add_special_tokens = body.get("add_special_tokens") is not False
+        prompts = await encode_prompts(llm, sent, add_special_tokens=add_special_tokens)
+        choices = CompletionChoices(
+            llm.tokenizer,
+            prompts,
+            n,
+            logprobs=logprobs is not None,
+            skip_special_tokens=body.get("skip_special_tokens") is not False,
+            echo=sent if echo else None,
+            echo_only=echo_only,
+        )
+        with await completion.start(
+            llm, prompts, body, logprobs=logprobs, prompt_logprobs=logprobs if echo else None
+        ) as batch:
+            return await _reply(request, body, name, choices, batch)
+
+    async def chat(self, request: web.Request) -> web.StreamResponse:
+        body = parse(await request.read(), ChatRequest)
+        name, llm = self._choose(body.get("model"))
+        names = {
+            "prompt": "prompt_token_ids" if "prompt_token_ids" in body else "messages",
+            "logprobs": "top_logprobs",
+        }
+        if "max_completion_tokens" in body:
+            body["max_tokens"] = body["max_completion_tokens"]
+            names["max_tokens"] = "max_completion_tokens"
+        if body.get("top_logprobs") and not body.get("logprobs"):
+            raise InvalidRequest("needs logprobs set to true.", param="top_logprobs")
+        logprobs = body.get("top_logprobs", 0) if body.get("logprobs") else None
+        try:
+            prompt = await _chat_prompt(llm, body)
+            batch = await completion.start(llm, [prompt], body, logprobs=logprobs)
+        except InvalidRequest as error:
+            raise error.renamed(names) from None
+        with batch:
+            vocabulary, n = llm.tokenizer.vocabulary, completion.num_samples(body)
+            choices = ChatChoices(vocabulary, prompt, n, logprobs=logprobs is not None)
+            return await _reply(request, body, name, choices, batch)
+
+    async def models(self, _: web.Request) -> web.Response:
+        return json_reply({"object": "list", "data": [self._card(name) for name in self._llms]})
+
+    async def model(self, request: web.Request) -> web.Response:
+        if (name := request.match_info["name"]) not in self._llms:
+            raise self._not_found(name)
+        return json_reply(self._card(name))
+
+    async def health(self, _: web.Request) -> web.Response:
+        if not all(llm.tokens.ready for llm in self._llms.values()):
+            raise Unavailable("The engine has stopped. See the server's log.")
+        return web.Response()
+
+    async def version(self, _: web.Request) -> web.Response:
+        return json_reply({"version": __version__})
+
+    def _choose(self, name: str | None) -> tuple[str, TextGenerator]:
+        """A lone model answers to any name, because clients of `trtllm-serve` send any."""
+        if len(self._llms) == 1:
+            return next(iter(self._llms.items()))
+        if name is None:
+            raise InvalidRequest("is required. /v1/models lists the names.", param="model")
+        if name not in self._llms:
+            raise self._not_found(name)
+        return name, self._llms[name]
+
+    def _not_found(self, name: str) -> NotFound:
+        served = ", ".join(self._llms) or "no language model"
+        return NotFound(f"There is no model named {name[:200]!r}. This server has {served}.")
+
+    def _card(self, name: str) -> dict[str, Any]:
+        # The owner is the one that `trtllm-serve` reports, which its clients may look for.
+        return {"id": name, "object": "model", "created": self._created, "owned_by": "tensorrt_llm"}
+
+
+async def _chat_prompt(llm: TextGenerator, body: ChatRequest) -> list[int]:
+    if "prompt_token_ids" in body:
+        return body["prompt_token_ids"]
+    text = await llm.tokenizer.render_chat(
+        plain_messages(body["messages"]),
+        add_generation_prompt=body.get("add_generation_prompt", True),
+        template_kwargs=body.get("chat_template_kwargs"),
+    )
+    return await llm.encode(text, add_special_tokens=bool(body.get("add_special_tokens")))
+
+
+async def _reply(
+    request: web.Request, body: Request, model: str, choices: Choices, batch: Batch[TextDelta]
+) -> web.StreamResponse:
+    if body.get("stream"):
+        return await streamed_reply(request, model, choices, batch, body.get("stream_options"))
+    return await whole_reply(model, choices, batch)
+
+
+def _reporting_errors(handler: Handler) -> Handler:
+    async def handle(request: web.Request) -> web.StreamResponse:
+        try:
+            return await handler(request)
+        except web.HTTPRequestEntityTooLarge as error:
+            limit = request.client_max_size
+            body = error_body(InvalidRequest(f"The body is over {limit} bytes."), error.status)
+        except DespinaError as error:
+            body = error_body(error)
+        return json_reply(body, body["code"])
+
+    return handle

@@ -1,0 +1,72 @@
+"""Generation options under their usual names, which the OpenAI routes and `LLM` share."""
+
+import difflib
+import re
+from collections.abc import Mapping
+from typing import Any, TypedDict, TypeVar
+
+import msgspec
+
+from despina.errors import InvalidRequest
+from despina.generation import Sampling
+
+
+class Options(TypedDict, total=False):
+    """`None` is the same as leaving an option out."""
+
+    n: int | None
+    max_tokens: int | None
+    min_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: dict[int, float] | None
+    seed: int | None
+    stop: str | list[str] | None
+    stop_token_ids: list[int] | None
+    bad_words: list[str] | None
+    ignore_eos: bool | None
+    include_stop_str_in_output: bool | None
+    skip_special_tokens: bool | None
+    add_special_tokens: bool | None
+
+
+Schema = TypeVar("Schema", bound=Options)
+
+_COMPLAINT = re.compile(r"(?P<what>.*) - at `(?:key` in `)?\$\.(?P<path>(?P<name>\w+).*)`", re.S)
+
+
+def checked(fields: Mapping[str, Any], schema: type[Schema]) -> Schema:
+    """`fields` without the `None`s, if every one is known and of the right type."""
+    given = {name: value for name, value in fields.items() if value is not None}
+    known = schema.__required_keys__ | schema.__optional_keys__
+    if unknown := given.keys() - known:
+        name = min(unknown)[:100]
+        close = difflib.get_close_matches(name, known, n=1, cutoff=0.7)
+        remedy = f"Did you mean {close[0]}?" if close else "Remove it."
+        raise InvalidRequest(f"is not a known option. {remedy}", param=name or '""')
+    if missing := schema.__required_keys__ - given.keys():
+        raise InvalidRequest("is required.", param=min(missing))
+    try:
+        return msgspec.convert(given, schema, strict=False, str_keys=True)
+    except msgspec.ValidationError as error:
+        if not (found := _COMPLAINT.fullmatch(str(error))):
+            raise InvalidRequest(f"The request is not valid: {error}.") from None
+        place = "" if found["path"] == found["name"] else f" at {found['path']}"
+        what = found["what"].replace(" | null", "")[:200]
+        raise InvalidRequest(f"is not valid{place}. {what}.", param=found["name"]) from None
+
+
+def sampling_fields(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that `Sampling` takes as they are."""
+    fields = {name: options[name] for name in _SAMPLING_NAMES & options.keys()}
+    if fields.get("top_k") == -1:  # vLLM's way of saying "no limit".
+        fields["top_k"] = 0
+    return fields
+
+
+_SAMPLING_NAMES = Options.__optional_keys__ & set(Sampling.__struct_fields__)
