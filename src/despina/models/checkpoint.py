@@ -1,0 +1,105 @@
+"""From a model's name to a checked folder on this machine."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from despina.errors import StartupError
+from despina.messages import Progress
+from despina.models.config import read_config, read_json, tensorrt_folder
+
+_INDEX = "model.safetensors.index.json"
+_SINGLE = "model.safetensors"
+_SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+
+
+def locate(model: str, *, with_weights: bool, on_progress: Callable[[Progress], None]) -> Path:
+    """Download the model unless it is a folder. A wrong kind is refused before its weights come."""
+    folder = Path(model).expanduser()
+    local = folder.exists() or not _HUB_NAME.fullmatch(model)
+    if not local:
+        folder = _download(model, _SMALL_FILES, on_progress)
+    if folder.suffix == ".engine" or (folder.is_dir() and any(folder.glob("*.engine"))):
+        raise tensorrt_folder(folder)
+    if not folder.is_dir():
+        raise StartupError(
+            f"{model} is not a folder. Give the folder that holds a checkpoint's config.json, or "
+            "a hub name such as HuggingFaceTB/SmolLM2-135M-Instruct."
+        )
+    if not (folder / "config.json").is_file():
+        raise StartupError(
+            f"{model} has no config.json. Give a Hugging Face checkpoint: config.json, "
+            "tokenizer files and safetensors weights."
+        )
+    read_config(folder)
+    if with_weights:
+        if not local:
+            folder = _download(model, _weight_names(folder), on_progress)
+        weight_files(folder)
+    return folder
+
+
+def weight_files(folder: Path) -> list[Path]:
+    files = [folder / name for name in _weight_names(folder)]
+    if missing := [file.name for file in files if not file.is_file()]:
+        raise StartupError(
+            f"{folder} lacks the weights file {missing[0]}. Download it. Weights in another format "
+            "can be rewritten as safetensors by `save_pretrained` in transformers."
+        )
+    return files
+
+
+def _weight_names(folder: Path) -> list[str]:
+    if (folder / _SINGLE).is_file() or not (folder / _INDEX).is_file():
+        return [_SINGLE]
+    shards = read_json(folder / _INDEX).get("weight_map")
+    if not isinstance(shards, dict) or not all(
+        isinstance(name, str) and Path(name).name == name for name in shards.values()
+    ):
+        raise StartupError(
+            f"weight_map in {folder / _INDEX} must name files beside it. Download it again."
+        )
+    return sorted(set(shards.values()))
+
+
+def _download(model: str, patterns: list[str], on_progress: Callable[[Progress], None]) -> Path:
+    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    stage = f"Downloading {model}"
+
+    class Reporter(tqdm):
+        """Stands in for the hub's bars. The one that counts bytes on disk is passed on."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"disable": True})
+            self._counts_bytes = options.get("name") == "huggingface_hub.snapshot_download"
+
+        def update(self, n: float | None = 1) -> None:
+            self.n += n or 0
+            if self._counts_bytes and self.total:
+                on_progress(Progress(stage, int(self.n), int(self.total)))
+
+    try:
+        return Path(
+            snapshot_download(
+                model, allow_patterns=patterns, ignore_patterns="*/*", tqdm_class=Reporter
+            )
+        )
+    except errors.GatedRepoError:
+        raise StartupError(
+            f"{model} is gated. Ask for access on its Hugging Face page, and run `hf auth login`."
+        ) from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise StartupError(
+            f"{model} is neither a folder nor a model on the Hugging Face hub. Check the name; "
+            "for a private model, run `hf auth login`."
+        ) from None
+    except Exception as error:  # The hub passes on whatever its HTTP libraries raise.
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+        raise StartupError(
+            f"{model} is not a folder, and could not be downloaded: {cause}. Check the name, the "
+            "network and the disk, or give a local folder."
+        ) from None

@@ -1,0 +1,173 @@
+"""A checkpoint's config.json, read without `transformers`, which takes seconds to import."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from despina.errors import StartupError
+
+_Size = Annotated[int, msgspec.Meta(gt=0)]
+_Positive = Annotated[float, msgspec.Meta(gt=0)]
+
+_FAMILIES = "Llama, Mistral, Qwen2 and Qwen3"
+# What `transformers` assumes when config.json is silent.
+_QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "llama": {"max_position_embeddings": 2048},
+    "mistral": {
+        "max_position_embeddings": 131072,
+        "num_key_value_heads": 8,
+        "sliding_window": 4096,
+    },
+    "qwen2": _QWEN,
+    "qwen3": _QWEN | {"head_dim": 128},
+}
+_ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
+_MAX_HEAD_DIM = 256
+
+
+class Rope(msgspec.Struct, frozen=True, kw_only=True):
+    rope_type: str = "default"
+    rope_theta: _Positive = 10000.0
+    partial_rotary_factor: float = 1.0
+    factor: _Positive = 1.0
+    original_max_position_embeddings: _Size
+    # llama3
+    low_freq_factor: _Positive = 1.0
+    high_freq_factor: _Positive = 4.0
+    # yarn
+    attention_factor: float | None = None
+    mscale: float = 0.0
+    mscale_all_dim: float = 0.0
+    beta_fast: _Positive = 32.0
+    beta_slow: _Positive = 1.0
+    truncate: bool = True
+
+
+class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
+    model_type: str
+    vocab_size: _Size
+    hidden_size: _Size
+    intermediate_size: _Size
+    num_hidden_layers: _Size
+    num_attention_heads: _Size
+    num_key_value_heads: _Size
+    head_dim: _Size
+    max_position_embeddings: _Size
+    rope: Rope
+    rms_norm_eps: float = 1e-6
+    tie_word_embeddings: bool = False
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    hidden_act: str = "silu"
+    dtype: str = "float32"
+    sliding_window: _Size | None = None
+    use_sliding_window: bool = False
+    max_window_layers: int = 0
+    layer_types: list[str] | None = None
+
+    @property
+    def qkv_bias(self) -> bool:
+        return self.attention_bias or self.model_type == "qwen2"
+
+    @property
+    def qk_norm(self) -> bool:
+        return self.model_type == "qwen3"
+
+    def window(self, layer: int) -> int | None:
+        """How many positions the layer attends to; None is all."""
+        if self.model_type == "mistral":
+            return self.sliding_window
+        if self.model_type == "llama" or not self.use_sliding_window:
+            return None
+        if self.layer_types:
+            return self.sliding_window if self.layer_types[layer] == "sliding_attention" else None
+        return self.sliding_window if layer >= self.max_window_layers else None
+
+
+def read_config(folder: Path) -> ModelConfig:
+    path = folder / "config.json"
+    given = read_json(path)
+    if "pretrained_config" in given or "build_config" in given or "mapping" in given:
+        raise tensorrt_folder(folder)
+    model_type = given.get("model_type")
+    named = given.get("architectures") or [f"{model_type}ForCausalLM"]
+    if not (
+        isinstance(model_type, str) and model_type in _DEFAULTS and "ForCausalLM" in f"{named}"
+    ):
+        raise StartupError(
+            f"{path} describes the architecture {given.get('architectures') or model_type}, which "
+            f"despina cannot run. Serve a causal language model of the {_FAMILIES} families."
+        )
+    if given.get("quantization_config"):
+        raise StartupError(
+            f"{path} describes a quantised checkpoint (quantization_config), which despina cannot "
+            "load. Serve the 16-bit checkpoint that it was made from."
+        )
+    try:
+        config = msgspec.convert(_completed(given, _DEFAULTS[model_type]), ModelConfig)
+    except msgspec.ValidationError as error:
+        raise StartupError(f"{path} is not valid: {error}. Correct it.") from None
+    if fault := _unsupported(config):
+        raise StartupError(f"{path} cannot be served: {fault}.")
+    return config
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())  # Given bytes, it detects a byte-order mark.
+    except OSError as error:
+        raise StartupError(f"{path} cannot be read: {error.strerror}.") from None
+    except (ValueError, RecursionError) as error:
+        raise StartupError(
+            f"{path} is not valid JSON: {error}. Correct it, or download it again."
+        ) from None
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} must hold a JSON object. Correct it, or download it again.")
+    return content
+
+
+def tensorrt_folder(folder: Path) -> StartupError:
+    return StartupError(
+        f"{folder} was built for TensorRT-LLM. despina needs no engine: give it the Hugging Face "
+        "checkpoint that this was built from, by folder or by hub name."
+    )
+
+
+def _completed(given: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    """The fields under today's names, with those that follow from others filled in."""
+    fields = defaults | given
+    fields = {name: value for name, value in fields.items() if value is not None}
+    hidden, heads = fields.get("hidden_size"), fields.get("num_attention_heads")
+    if isinstance(hidden, int) and isinstance(heads, int) and heads > 0:
+        fields = {"num_key_value_heads": heads, "head_dim": hidden // heads} | fields
+    if "torch_dtype" in fields:
+        fields.setdefault("dtype", fields["torch_dtype"])
+    rope = fields.get("rope_scaling") or fields.get("rope_parameters") or {}
+    if isinstance(rope, dict):
+        inherited = {
+            "rope_type": rope.get("type"),
+            "rope_theta": fields.get("rope_theta"),
+            "partial_rotary_factor": fields.get("partial_rotary_factor"),
+            "original_max_position_embeddings": fields.get("max_position_embeddings"),
+        }
+        rope = {name: value for name, value in (inherited | rope).items() if value is not None}
+    return fields | {"rope": rope}
+
+
+def _unsupported(config: ModelConfig) -> str | None:
+    if config.hidden_act not in ("silu", "swish"):
+        return f"hidden_act is {config.hidden_act!r}, and despina has only silu"
+    if config.rope.rope_type not in _ROPE_TYPES:
+        return f"rope_type is {config.rope.rope_type!r}, and despina has {', '.join(_ROPE_TYPES)}"
+    if config.rope.partial_rotary_factor != 1:
+        return "partial_rotary_factor must be 1"
+    if config.head_dim % 2 or config.head_dim > _MAX_HEAD_DIM:
+        return f"head_dim is {config.head_dim}, and must be even and at most {_MAX_HEAD_DIM}"
+    if config.num_attention_heads % config.num_key_value_heads:
+        return "num_attention_heads must be a multiple of num_key_value_heads"
+    if config.layer_types and len(config.layer_types) < config.num_hidden_layers:
+        return "layer_types must have an entry for each of num_hidden_layers"
+    return None

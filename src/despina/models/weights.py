@@ -1,0 +1,58 @@
+"""Where a model's tensors come from: safetensors files, or a random generator."""
+
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from despina.errors import StartupError
+from despina.models.checkpoint import weight_files
+
+
+class Weights(Protocol):
+    def get(self, name: str, *shape: int) -> Tensor:
+        """The named tensor, on the device and in the precision that the model runs with."""
+
+
+class StoredWeights:
+    def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
+        self._folder, self._device, self._dtype = folder, device, dtype
+        self._files = {}  # By tensor name.
+        for path in weight_files(folder):
+            try:
+                file = safe_open(path, "pt")
+            except (SafetensorError, OSError) as error:
+                raise StartupError(
+                    f"{path} cannot be read ({error}). Download it again; in a git clone, run "
+                    "`git lfs pull`."
+                ) from None
+            self._files |= dict.fromkeys(file.keys(), file)
+
+    def get(self, name: str, *shape: int) -> Tensor:
+        if name not in self._files:
+            raise StartupError(
+                f"The weights in {self._folder} lack {name}. Check that config.json belongs to them."
+            )
+        tensor: Tensor = self._files[name].get_tensor(name)
+        if tensor.shape != shape or not tensor.is_floating_point():
+            raise StartupError(
+                f"{name} in {self._folder} is {tensor.dtype} {list(tensor.shape)}, but config.json "
+                f"implies floats of shape {list(shape)}. Check that they belong together."
+            )
+        return tensor.to(self._device).to(self._dtype)
+
+
+class DummyWeights:
+    """As large as those of a model before training, so that activations are ordinary numbers."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self._device, self._dtype = device, dtype
+        self._generator = torch.Generator(device).manual_seed(0)
+
+    def get(self, name: str, *shape: int) -> Tensor:
+        tensor = torch.empty(shape, dtype=self._dtype, device=self._device)
+        if name.endswith("norm.weight"):
+            return tensor.fill_(1)
+        return tensor.normal_(0, 0.02, generator=self._generator)

@@ -1,0 +1,38 @@
+"""The checkpoints that tests run on."""
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+SMALL = {
+    "vocab_size": 320,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+    "initializer_range": 0.12,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+
+
+def random_model(model_type, dtype="float32", device="cpu", **config):
+    """A `transformers` model whose norms and biases are random too, so that none can be skipped."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    with torch.device(device):
+        model = AutoModelForCausalLM.from_config(
+            AutoConfig.for_model(model_type, **SMALL | config), dtype=getattr(torch, dtype)
+        )
+    for name, parameter in model.named_parameters():
+        if parameter.dim() == 1:
+            parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.2)
+    return model.eval().requires_grad_(False)
+
+
+def random_checkpoint(folder, model_type, **config):
+    """Writes config.json and weights, but no tokenizer."""
+    random_model(model_type, **config).save_pretrained(folder)
+    return folder
