@@ -1,0 +1,1 @@
+"""A load generator for OpenAI and KServe gRPC servers: what `despina bench` runs."""
