@@ -51,6 +51,10 @@ class Tokenizer:
             raise StartupError(f"The tokenizer in {folder} needs a tokenizer.json. Add that file.")
         return cls(pretrained, _eos_token_ids(folder, pretrained.eos_token_id))
 
+    @property
+    def can_chat(self) -> bool:
+        return bool(self._pretrained.chat_template)
+
     async def encode(
         self, text: str, *, add_special_tokens: bool = True, max_seq_len: int | None = None
     ) -> list[int]:
@@ -84,7 +88,7 @@ class Tokenizer:
         template_kwargs: Mapping[str, Any] | None = None,
     ) -> str:
         """The prompt for a conversation. It holds its special tokens already."""
-        if not self._pretrained.chat_template:
+        if not self.can_chat:
             raise InvalidRequest(
                 "This model has no chat template, so it cannot chat. Send it a plain prompt "
                 "(/v1/completions), or add a chat_template.jinja file to the checkpoint."

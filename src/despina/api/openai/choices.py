@@ -109,7 +109,9 @@ class CompletionChoices(Choices):
         sent = self._echo[row]
         skip = self._skip_special_tokens and not isinstance(sent, str)
         text = (
-            sent if isinstance(sent, str) else self._tokenizer.decode(sent, skip_special_tokens=skip)
+            sent
+            if isinstance(sent, str)
+            else self._tokenizer.decode(sent, skip_special_tokens=skip)
         )
         if not self._logprobs:
             return text, []

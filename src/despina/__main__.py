@@ -1,0 +1,3 @@
+from despina.cli import main
+
+main()

@@ -1,0 +1,116 @@
+"""Running `despina serve` as users do: in its own process, reached over the network."""
+
+import re
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+START_TIMEOUT_S = 280  # A first start downloads the model and compiles the CPU kernels.
+
+_DEFAULTS = {"--device": "cpu", "--port": "0", "--grpc-port": "0", "--metrics-port": "0"}
+
+
+class Server:
+    """Once it is ready, `http`, `grpc` and `metrics` are each HOST:PORT."""
+
+    def __init__(self, process, log):
+        self.process = process
+        self._log = log
+
+    @property
+    def url(self):
+        return f"http://{self.http}"
+
+    def output(self):
+        """All that it has printed, on both streams."""
+        return self._log.read_text(errors="replace")
+
+    def family(self):
+        """The server's process, and then its descendants."""
+        root = psutil.Process(self.process.pid)
+        return [root, *root.children(recursive=True)]
+
+    def wait_for_output(self, text):
+        wait_until(
+            lambda: text in self.output() or self.process.poll() is not None, START_TIMEOUT_S
+        )
+        assert text in self.output(), self.output()
+
+    def wait_until_ready(self):
+        self.wait_for_output("Ctrl-C stops the server.")
+        self.http, self.grpc, self.metrics = (
+            re.search(rf"^  {label} +(?:http://)?([^/\s]+)", self.output(), re.M)[1]
+            for label in ("KServe HTTP", "KServe gRPC", "Metrics")
+        )
+
+    def metric(self, name, **labels):
+        """The sum of the samples that have this name and these labels. There must be one."""
+        from prometheus_client.parser import text_string_to_metric_families
+
+        with urllib.request.urlopen(f"http://{self.metrics}/metrics", timeout=30) as reply:
+            families = text_string_to_metric_families(reply.read().decode())
+        values = [
+            sample.value
+            for family in families
+            for sample in family.samples
+            if sample.name == name and labels.items() <= sample.labels.items()
+        ]
+        assert values, f"no metric {name} with {labels}"
+        return sum(values)
+
+    def wait_until_idle(self):
+        """No request is active, and no KV block is in use."""
+        wait_until(
+            lambda: (
+                not self.metric("nv_trt_llm_request_metrics", request_type="active")
+                and not self.metric("nv_trt_llm_kv_cache_block_metrics", kv_cache_block_type="used")
+            )
+        )
+
+
+@contextmanager
+def running_server(*args, env=None):
+    """`despina serve *args`, ready for clients. Unless told, it takes the CPU and free ports."""
+    with started_server(*args, env=env) as server:
+        server.wait_until_ready()
+        yield server
+
+
+@contextmanager
+def started_server(*args, env=None):
+    """The same, without waiting. The server leads its own process group, as under a shell."""
+    args = [str(arg) for arg in args]
+    given = {arg.split("=")[0] for arg in args}
+    args += [f"{flag}={value}" for flag, value in _DEFAULTS.items() if flag not in given]
+    with tempfile.NamedTemporaryFile("ab", prefix="despina-", suffix=".log") as log:
+        process = subprocess.Popen(
+            [sys.executable, "-m", "despina", "serve", *args],
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            env=env,
+            process_group=0,
+        )
+        server = Server(process, Path(log.name))
+        try:
+            yield server
+        finally:
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(20)
+            process.kill()
+            process.wait()
+            print(server.output())  # pytest shows it beside a failure.
+
+
+def wait_until(condition, timeout_s=30):
+    deadline = time.monotonic() + timeout_s
+    while not condition():
+        assert time.monotonic() < deadline, f"still not so after {timeout_s} s"
+        time.sleep(0.02)
