@@ -97,9 +97,10 @@ def read_config(folder: Path) -> ModelConfig:
     if not (
         isinstance(model_type, str) and model_type in _DEFAULTS and "ForCausalLM" in f"{named}"
     ):
+        name = named[0] if given.get("architectures") and isinstance(named, list) else model_type
         raise StartupError(
-            f"{path} describes the architecture {given.get('architectures') or model_type}, which "
-            f"despina cannot run. Serve a causal language model of the {_FAMILIES} families."
+            f"{path} describes the architecture {name}, which despina cannot run. Serve a causal "
+            f"language model of the {_FAMILIES} families."
         )
     if given.get("quantization_config"):
         raise StartupError(

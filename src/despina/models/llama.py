@@ -1,7 +1,9 @@
 """The decoder of Llama, which Mistral, Qwen2 and Qwen3 vary by a window, a bias and a norm."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -44,6 +46,12 @@ class Llama:
         for index in range(config.num_hidden_layers):
             self.layers.append(load.layer(index))
             on_layer(index + 1)
+
+    def first_layers(self, count: int) -> Self:
+        """A shallower model on the same weights. It launches the same kernels."""
+        shallow = copy.copy(self)
+        shallow.layers = self.layers[:count]
+        return shallow
 
     def new_cache(self, num_blocks: int) -> Tensor:
         """[layer, block, (key, value), kv head, block_size * dim]"""

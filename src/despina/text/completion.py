@@ -1,14 +1,21 @@
 """Completing a batch of prompts as `Options` ask."""
 
 from collections.abc import Iterator, Sequence
+from typing import Literal
 
 from despina.errors import InvalidRequest
-from despina.generation import GenerateRequest, Sampling
+from despina.generation import FinishReason, GenerateRequest, Sampling
 from despina.text.batch import Batch
 from despina.text.generator import TextDelta, TextGeneration, TextGenerator, TextOptions
 from despina.text.options import Options, sampling_fields
 from despina.text.prompts import in_row
 
+FINISH_REASONS: dict[FinishReason | None, Literal["stop", "length"] | None] = {
+    None: None,
+    "end": "stop",
+    "stop": "stop",
+    "length": "length",
+}
 _OPTION_NAMES = {
     "num_samples": "n",
     "end_token_ids": "stop_token_ids",
@@ -57,7 +64,7 @@ async def start(
 
 
 async def collect(batch: Batch[TextDelta]) -> list[tuple[int, TextDelta]]:
-    """Read to the end: for each sample in order, its prompt's position and all its deltas as one."""
+    """For each sample in order, its prompt's position and all of its deltas as one."""
     pieces: dict[tuple[int, int], list[TextDelta]] = {}
     async for row, delta in batch:
         pieces.setdefault((row, delta.sample), []).append(delta)

@@ -35,6 +35,11 @@ class Options(TypedDict, total=False):
     add_special_tokens: bool | None
 
 
+class ChatOptions(Options, total=False):
+    add_generation_prompt: bool | None
+    chat_template_kwargs: dict[str, Any] | None
+
+
 Schema = TypeVar("Schema", bound=Options)
 
 _COMPLAINT = re.compile(r"(?P<what>.*) - at `(?:key` in `)?\$\.(?P<path>(?P<name>\w+).*)`", re.S)

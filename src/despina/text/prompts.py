@@ -6,6 +6,7 @@ from typing import Any
 
 from despina.errors import InvalidRequest
 from despina.text.generator import TextGenerator
+from despina.text.options import ChatOptions, Options
 
 Prompt = str | list[int]
 
@@ -22,8 +23,38 @@ def split_prompts(given: Any) -> list[Prompt]:
     )
 
 
+def split_chats(given: Any) -> list[list[Any]]:
+    """Read a list of messages, or a list of such lists."""
+    if not isinstance(given, list):
+        raise InvalidRequest(
+            'must be a list, such as [{"role": "user", "content": "Hello"}].', param="messages"
+        )
+    return given if given and all(isinstance(each, list) for each in given) else [given]
+
+
 async def encode_prompts(
-    llm: TextGenerator, prompts: Sequence[Prompt], *, add_special_tokens: bool
+    llm: TextGenerator, prompts: Sequence[Prompt], options: Options
+) -> list[list[int]]:
+    return await _encode_all(llm, prompts, options.get("add_special_tokens") is not False)
+
+
+async def encode_chats(
+    llm: TextGenerator, conversations: Sequence[Sequence[Any]], options: ChatOptions
+) -> list[list[int]]:
+    """Templates write the special tokens themselves, so by default none are added."""
+    texts = [
+        await llm.tokenizer.render_chat(
+            [_plain_message(index, message) for index, message in enumerate(messages)],
+            add_generation_prompt=options.get("add_generation_prompt") is not False,
+            template_kwargs=options.get("chat_template_kwargs"),
+        )
+        for messages in conversations
+    ]
+    return await _encode_all(llm, texts, bool(options.get("add_special_tokens")))
+
+
+async def _encode_all(
+    llm: TextGenerator, prompts: Sequence[Prompt], add_special_tokens: bool
 ) -> list[list[int]]:
     encoded = []
     for row, prompt in enumerate(prompts):
@@ -45,12 +76,9 @@ def in_row(error: InvalidRequest, row: int, num_rows: int) -> InvalidRequest:
     return InvalidRequest(f"at index {row} {error.problem}", param="prompt")
 
 
-def plain_messages(messages: Sequence[Any]) -> list[dict[str, Any]]:
-    """The messages as chat templates expect them: each with a role, and one string of content."""
-    return [_plain_message(index, message) for index, message in enumerate(messages)]
-
-
 def _plain_message(index: int, message: Any) -> dict[str, Any]:
+    """The message as chat templates expect it: with a role, and one string of content."""
+
     def refuse(problem: str) -> InvalidRequest:
         return InvalidRequest(f"at index {index} {problem}", param="messages")
 

@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import msgspec
 
 from despina.generation import Logprob
+from despina.text.completion import FINISH_REASONS
 from despina.text.detokenizer import Detokenizer, Vocabulary
 from despina.text.generator import TextDelta
 from despina.text.prompts import Prompt
@@ -16,7 +17,6 @@ from despina.text.tokenizer import Tokenizer
 Choice = dict[str, Any]
 
 _LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks.
-_FINISH_REASONS = {None: None, "end": "stop", "stop": "stop", "length": "length"}
 
 
 class Choices(ABC):
@@ -188,7 +188,7 @@ def _choice(index: int, content: Choice, logprobs: Any, delta: TextDelta) -> Cho
         "index": index,
         **content,
         "logprobs": logprobs,
-        "finish_reason": _FINISH_REASONS[delta.finish_reason],
+        "finish_reason": FINISH_REASONS[delta.finish_reason],
         "stop_reason": delta.stop_reason,
     }
 

@@ -6,7 +6,7 @@ from typing import Any, Required, TypeVar
 import msgspec
 
 from despina.errors import InvalidRequest
-from despina.text.options import Options, checked
+from despina.text.options import ChatOptions, Options, checked
 
 
 class StreamOptions(msgspec.Struct, forbid_unknown_fields=True):
@@ -29,11 +29,9 @@ class CompletionRequest(Request, total=False):
     logprobs: int
 
 
-class ChatRequest(Request, total=False):
+class ChatRequest(Request, ChatOptions, total=False):
     messages: Required[list[Any]]
     max_completion_tokens: int
-    add_generation_prompt: bool
-    chat_template_kwargs: dict[str, Any]
     prompt_token_ids: list[int]
     logprobs: bool
     top_logprobs: int

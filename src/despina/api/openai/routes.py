@@ -15,7 +15,7 @@ from despina.errors import DespinaError, InvalidRequest, NotFound, Unavailable
 from despina.text import completion
 from despina.text.batch import Batch
 from despina.text.generator import TextDelta, TextGenerator
-from despina.text.prompts import encode_prompts, plain_messages, split_prompts
+from despina.text.prompts import encode_chats, encode_prompts, split_prompts
 from despina.version import __version__
 
 MAX_CHOICES = 4096  # Prompts times samples, in one request.
@@ -49,8 +49,7 @@ class _Routes:
         echo, logprobs = body.get("echo", False), body.get("logprobs")
         if echo_only := echo and body.get("max_tokens") == 0:
             body["max_tokens"] = 1
-        add_special_tokens = body.get("add_special_tokens") is not False
-        prompts = await encode_prompts(llm, sent, add_special_tokens=add_special_tokens)
+        prompts = await encode_prompts(llm, sent, body)
         choices = CompletionChoices(
             llm.tokenizer,
             prompts,
@@ -126,12 +125,8 @@ class _Routes:
 async def _chat_prompt(llm: TextGenerator, body: ChatRequest) -> list[int]:
     if "prompt_token_ids" in body:
         return body["prompt_token_ids"]
-    text = await llm.tokenizer.render_chat(
-        plain_messages(body["messages"]),
-        add_generation_prompt=body.get("add_generation_prompt", True),
-        template_kwargs=body.get("chat_template_kwargs"),
-    )
-    return await llm.encode(text, add_special_tokens=bool(body.get("add_special_tokens")))
+    (prompt,) = await encode_chats(llm, [body["messages"]], body)
+    return prompt
 
 
 async def _reply(

@@ -1,0 +1,70 @@
+"""Who holds each KV block, and which blocks can be found again by their contents."""
+
+import hashlib
+from collections import OrderedDict
+from collections.abc import Sequence
+
+from despina.kernels.interface import Int32Array
+
+
+def chained_key(previous: bytes, tokens: Int32Array) -> bytes:
+    """Names a block's tokens together with all that came before them."""
+    return hashlib.sha256(previous + tokens.tobytes()).digest()
+
+
+class BlockPool:
+    """A block that nobody holds keeps its keys until its room is needed, oldest first."""
+
+    def __init__(self, num_blocks: int) -> None:
+        self.num_blocks = num_blocks
+        self._holders = [0] * num_blocks
+        self._blank = list(reversed(range(num_blocks)))
+        self._evictable: OrderedDict[int, None] = OrderedDict()
+        self._by_key: dict[bytes, int] = {}
+        self._keys: dict[int, list[bytes]] = {}
+
+    @property
+    def num_free(self) -> int:
+        return len(self._blank) + len(self._evictable)
+
+    def find(self, key: bytes) -> int | None:
+        return self._by_key.get(key)
+
+    def name(self, block: int, key: bytes) -> bool:
+        """Let the block be found by the key, unless another already is."""
+        if key in self._by_key:
+            return False
+        self._by_key[key] = block
+        self._keys.setdefault(block, []).append(key)
+        return True
+
+    def count_unheld(self, blocks: Sequence[int]) -> int:
+        """By how much `share` would lower `num_free`."""
+        return sum(not self._holders[block] for block in blocks)
+
+    def share(self, blocks: Sequence[int]) -> None:
+        for block in blocks:
+            self._evictable.pop(block, None)
+            self._holders[block] += 1
+
+    def take(self) -> int:
+        if self._blank:
+            block = self._blank.pop()
+        else:
+            block, _ = self._evictable.popitem(last=False)
+            for key in self._keys.pop(block):
+                del self._by_key[key]
+        self._holders[block] = 1
+        return block
+
+    def release(self, blocks: Sequence[int]) -> None:
+        # A block is of no use without those before it, so the last is the first to be evicted.
+        for block in reversed(blocks):
+            assert self._holders[block] > 0
+            self._holders[block] -= 1
+            if self._holders[block]:
+                continue
+            if block in self._keys:
+                self._evictable[block] = None
+            else:
+                self._blank.append(block)

@@ -1,0 +1,46 @@
+"""Warming an engine up, and timing it for the scheduler's cost model."""
+
+import math
+import time
+from collections.abc import Sequence
+
+from despina.engine.engine import Engine
+from despina.engine.pacing import StepCost
+from despina.engine.runner import Runner
+from despina.engine.scheduler import Scheduler
+from despina.generation import EngineInfo, GenerateRequest, Sampling
+from despina.models.config import ModelConfig
+from despina.models.llama import count_parameters
+
+_DECODE_STEPS = 4
+_ATTENTION_EFFICIENCY = 0.6  # Its FLOP/s, as a share of those of the projections.
+
+
+def calibrate(
+    info: EngineInfo, runner: Runner, config: ModelConfig, sizes: Sequence[int]
+) -> StepCost:
+    def seconds(prompt_len: int, sampling: Sampling, num_samples: int = 1) -> float:
+        scheduler = Scheduler(info, StepCost(least_s=1, row_s=1, pair_s=0, context_s=0))
+        engine = Engine(info, scheduler, runner)
+        prompt = [token % info.vocab_size for token in range(min(prompt_len, info.max_seq_len - 1))]
+        scheduler.submit(0, 0, GenerateRequest(prompt, sampling, num_samples))
+        began = time.perf_counter()
+        while not engine.idle:
+            engine.advance()
+        return time.perf_counter() - began
+
+    # Touch every feature once, so that no request waits for code to be loaded.
+    seconds(3, Sampling(max_tokens=2, logprobs=1, prompt_logprobs=1, logit_bias={0: 1}), 2)
+    rows = min(32 if info.kernels != "cuda" else 1024, info.max_num_tokens, info.max_seq_len - 1)
+    least_s = row_s = math.inf
+    for _ in range(2):
+        least_s = min(least_s, seconds(1, Sampling(max_tokens=_DECODE_STEPS)) / _DECODE_STEPS)
+        row_s = min(row_s, seconds(rows, Sampling(max_tokens=1)) / rows)
+    head_values = config.num_hidden_layers * config.head_dim / count_parameters(config)
+    return StepCost(
+        least_s=least_s,
+        row_s=row_s,
+        pair_s=row_s * 2 * config.num_attention_heads * head_values / _ATTENTION_EFFICIENCY,
+        context_s=least_s * 2 * config.num_key_value_heads * head_values,
+        sizes=sizes,
+    )

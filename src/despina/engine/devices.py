@@ -1,0 +1,66 @@
+"""Choosing the device, the precision and the kernels."""
+
+import torch
+
+from despina.errors import StartupError
+from despina.kernels.interface import Backend
+from despina.kernels.reference import ReferenceBackend
+from despina.models.config import ModelConfig
+from despina.settings import EngineSettings
+
+_DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+_LEAST_CAPABILITY = (8, 0)
+
+
+def choose_device(settings: EngineSettings, warnings: list[str]) -> torch.device:
+    automatic = settings.device == "auto"
+    if settings.device == "cpu" or (automatic and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    index = int(settings.device.partition(":")[2] or 0)
+    if index >= (count := torch.cuda.device_count()):
+        found = f"finds {count} GPUs" if torch.version.cuda else "is built for CPUs only"
+        raise StartupError(
+            f"--device is {settings.device}, but this PyTorch {found}. Check the installation, "
+            "the driver and CUDA_VISIBLE_DEVICES, or use --device cpu."
+        )
+    device = torch.device("cuda", index)
+    if torch.cuda.get_device_capability(device) < _LEAST_CAPABILITY:
+        problem = f"{torch.cuda.get_device_name(device)} is too old: despina needs Ampere or later."
+        if not automatic:
+            raise StartupError(f"{problem} Use another GPU, or --device cpu.")
+        warnings.append(f"{problem} It runs on the CPU instead.")
+        return torch.device("cpu")
+    return device
+
+
+def choose_dtype(
+    config: ModelConfig, settings: EngineSettings, device: torch.device
+) -> torch.dtype:
+    """Of the weights. By default it is the checkpoint's, but never fp32 on a GPU."""
+    dtype = _DTYPES.get(config.dtype if settings.dtype == "auto" else settings.dtype, torch.float32)
+    if device.type == "cpu" or dtype != torch.float32:
+        return dtype
+    if settings.dtype == "float32":
+        raise StartupError(
+            "--dtype float32 works only on the CPU. Use bfloat16 or float16, or --device cpu."
+        )
+    return torch.bfloat16
+
+
+def cpu_backend(warnings: list[str]) -> Backend:
+    try:
+        from despina.kernels import cpu
+    except ImportError as error:
+        reason: str | None = f"Numba cannot be imported ({error})"
+    else:
+        if not (reason := cpu.unavailable_reason()):
+            return cpu.CpuBackend()
+    warnings.append(f"Running on plain PyTorch, which is several times slower, because {reason}.")
+    return ReferenceBackend()
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    threads = torch.get_num_threads()
+    return f"CPU ({threads} thread{'s' * (threads > 1)})"

@@ -1,0 +1,79 @@
+"""Running the parts of a step: as they are, or by replaying CUDA graphs."""
+
+import bisect
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from despina.kernels.interface import Int32Array
+
+Result = TypeVar("Result")
+
+_PLAN_WORDS_PER_ROW = 16
+_PLAN_WORDS_BESIDES = 2**16
+
+
+class Eager:
+    def padded(self, rows: int, *, one_each: bool) -> int:
+        """The rows to run. `one_each` says that there is one for each sequence."""
+        return rows
+
+    def place(self, plan: Int32Array) -> Tensor:
+        """The step's plan, on the device."""
+        return torch.from_numpy(plan)
+
+    def run(self, key: Hashable, work: Callable[[], Result]) -> Result:
+        return work()
+
+
+class Graphs(Eager):
+    """Work with the same key must launch the same kernels on the same addresses.
+
+    All graphs share their temporary memory, so a result lasts until a graph with another key
+    runs, unless it lives in a buffer of its own.
+    """
+
+    def __init__(self, max_batch_size: int, max_num_tokens: int, device: torch.device) -> None:
+        self.sequence_sizes = _sizes(1, max_batch_size)
+        self.token_sizes = _sizes(16, max_num_tokens)
+        self.capturing = False  # Until it is set, work runs eagerly, at the padded sizes.
+        words = _PLAN_WORDS_PER_ROW * (max_batch_size + max_num_tokens) + _PLAN_WORDS_BESIDES
+        self._plan = torch.zeros(words, dtype=torch.int32, device=device)
+        self._pool = torch.cuda.graph_pool_handle()
+        self._captured: dict[Hashable, tuple[torch.cuda.CUDAGraph, Any]] = {}
+
+    def padded(self, rows: int, *, one_each: bool) -> int:
+        sizes = self.sequence_sizes if one_each else self.token_sizes
+        return sizes[bisect.bisect_left(sizes, rows)]
+
+    def place(self, plan: Int32Array) -> Tensor:
+        staged = torch.from_numpy(plan).pin_memory()
+        return self._plan[: len(plan)].copy_(staged, non_blocking=True)
+
+    def run(self, key: Hashable, work: Callable[[], Result]) -> Result:
+        if key in self._captured:
+            graph, result = self._captured[key]
+            graph.replay()
+            return result  # type: ignore[no-any-return]
+        if not self.capturing:
+            return work()
+        # `torch.cuda.graph` would also synchronise and collect garbage, for every graph.
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(self._pool, capture_error_mode="relaxed")
+        try:
+            self._captured[key] = graph, work()
+        finally:
+            graph.capture_end()
+        return self.run(key, work)
+
+
+def _sizes(least: int, most: int) -> list[int]:
+    """Doubling at first, where rows are free, then in steps that waste ever less of the whole."""
+    sizes, size = [], least
+    while size < most:
+        sizes.append(size)
+        octave = 1 << (size.bit_length() - 1)
+        size += size if size < 32 else max(octave // 4, 16 if size < 64 else 32)
+    return [*sizes, most]

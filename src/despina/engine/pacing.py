@@ -1,0 +1,39 @@
+"""How many prompt tokens a step may carry: a budget of time, not of tokens."""
+
+import bisect
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+_STRETCH = 2.2  # With streams running, a step may take this many times a decode-only step,
+_UNNOTICED_S = 0.006  # or this long, if that is more.
+_BACKLOG_PER_STREAM = 256  # When more prompt tokens than this wait for each stream, steps grow,
+_MOST_GROWTH = 4.0  # up to this many times.
+_LEAST_CHUNK = 32  # So that prompts never starve.
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepCost:
+    """A step takes about max(least_s, rows * row_s), and then its attention."""
+
+    least_s: float  # Reading the weights once.
+    row_s: float
+    pair_s: float  # A prompt token attends to one position.
+    context_s: float  # A stream reads one cached position.
+    sizes: Sequence[int] = ()  # Ascending. A step is padded to the next of these row counts.
+
+    def prompt_rows(self, streams: int, context: int, backlog: int, position: int) -> int:
+        """The rows to spend on prompts beside `streams`, whose lengths add up to `context`.
+
+        `backlog` prompt tokens wait, and the next of them stands at `position`.
+        """
+        if not streams:
+            return backlog
+        reading_s = context * self.context_s
+        decode_s = max(self.least_s, streams * self.row_s) + reading_s
+        growth = min(max(math.sqrt(backlog / (_BACKLOG_PER_STREAM * streams)), 1), _MOST_GROWTH)
+        spare_s = max(_STRETCH * decode_s, _UNNOTICED_S) * growth - reading_s - streams * self.row_s
+        rows = streams + int(spare_s / (self.row_s + position * self.pair_s))
+        if index := bisect.bisect_right(self.sizes, rows):
+            rows = self.sizes[index - 1]
+        return max(rows - streams, _LEAST_CHUNK)

@@ -1,0 +1,82 @@
+"""A request, and each of its samples, as the engine keeps them."""
+
+import secrets
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from despina.engine.blocks import chained_key
+from despina.generation import FinishReason, GenerateRequest, Logprob, Sampling
+from despina.kernels.interface import Int32Array
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    """What the samples of one prompt have in common."""
+
+    client: int
+    sampling: Sampling
+    prompt_len: int
+    limit: int  # The most tokens that a sample may reach, prompt included.
+    last_tokens: list[int]  # Each token that may end a sample, once.
+    unscored: range  # Prompt positions whose logits are wanted, and are in no step yet.
+    prompt_logprobs: list[Logprob] | None  # Until they are sent.
+
+    def finish_reason(self, tokens: Int32Array) -> FinishReason | None:
+        """Why a sample with these tokens is over, if it is."""
+        last, output = int(tokens[-1]), tokens[self.prompt_len :]
+        if last in self.sampling.end_token_ids:
+            return "end"
+        for word in self.sampling.stop_sequences:
+            if word[-1] == last and output[-len(word) :].tolist() == word:
+                return "stop"
+        return "length" if len(tokens) >= self.limit else None
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    request: Request
+    id: int  # The client's.
+    seed: int
+    tokens: Int32Array  # As of when it last had no slot. A slot's are in the scheduler's table.
+    slot: int | None = None
+    blocks: list[int] = field(default_factory=list)
+    _keys: list[bytes] = field(default_factory=list)
+
+    def block_keys(self, tokens: Int32Array, block_size: int) -> list[bytes]:
+        """A key for each full block of `tokens`, which are a beginning of this sequence."""
+        keys, count = self._keys, len(tokens) // block_size
+        for start in range(len(keys) * block_size, count * block_size, block_size):
+            keys.append(chained_key(keys[-1] if keys else b"", tokens[start : start + block_size]))
+        return keys[:count]
+
+    def tail_key(self, block_size: int) -> bytes | None:
+        """A key for the part-filled block that ends just before the last of `tokens`.
+
+        The last token is left out because it is always computed again, for its logits.
+        """
+        head = self.tokens[:-1]
+        if not (rest := len(head) % block_size):
+            return None
+        return chained_key(b"".join(self.block_keys(head, block_size)[-1:]), head[-rest:])
+
+
+def new_sequences(
+    client: int, first_id: int, given: GenerateRequest, max_seq_len: int
+) -> list[Sequence]:
+    sampling, prompt = given.sampling, np.array(given.prompt, np.int32)
+    scored = sampling.prompt_logprobs is not None
+    request = Request(
+        client,
+        sampling,
+        prompt_len=len(prompt),
+        limit=min(max_seq_len, len(prompt) + (sampling.max_tokens or max_seq_len)),
+        last_tokens=[*{*sampling.end_token_ids, *(word[-1] for word in sampling.stop_sequences)}],
+        unscored=range(len(prompt) - 1 if scored else 0),
+        prompt_logprobs=[] if scored else None,
+    )
+    seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
+    return [
+        Sequence(request, first_id + sample, (seed + sample) % 2**64, prompt)
+        for sample in range(given.num_samples)
+    ]

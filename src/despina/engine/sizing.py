@@ -1,0 +1,118 @@
+"""From a user's settings and the machine's memory to the engine's limits."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from despina.errors import StartupError
+from despina.models.config import ModelConfig
+from despina.models.llama import count_parameters
+from despina.settings import EngineSettings
+
+_GIB = 2**30
+_GPU_CACHE_SHARE = 0.9  # Of the memory that is free after the weights and the largest step.
+_CPU_CACHE_BYTES = _GIB
+_CPU_CACHE_TOKENS = 4096  # At least, if half of the free memory holds them.
+
+
+@dataclass
+class Limits:
+    max_seq_len: int
+    max_batch_size: int
+    max_num_tokens: int
+    warnings: list[str] = field(default_factory=list)
+
+
+def choose_limits(config: ModelConfig, settings: EngineSettings, device: torch.device) -> Limits:
+    trained = config.max_position_embeddings
+    if config.rope.rope_type in ("yarn", "linear"):  # Some configs give only the unstretched.
+        stretched = config.rope.original_max_position_embeddings * config.rope.factor
+        allowed = max(trained, int(stretched))
+    else:
+        allowed = trained
+    if settings.max_seq_len and settings.max_seq_len > allowed:
+        raise StartupError(
+            f"--max-seq-len is {settings.max_seq_len}, but this model takes at most {allowed} "
+            "tokens (max_position_embeddings). Lower it."
+        )
+    batch, tokens = 64, 512
+    if device.type == "cuda":
+        large = torch.cuda.get_device_properties(device).total_memory > 30 * _GIB
+        batch, tokens = (512, 8192) if large else (128, 2048)
+    batch = settings.max_batch_size or batch
+    tokens = settings.max_num_tokens or max(tokens, batch)
+    limits = Limits(settings.max_seq_len or trained, min(batch, tokens), tokens)
+    if settings.max_batch_size and batch > tokens:
+        limits.warnings.append(
+            f"--max-batch-size is lowered to {tokens}, since each running sequence takes one of "
+            "a step's --max-num-tokens."
+        )
+    return limits
+
+
+def check_weights_fit(config: ModelConfig, dtype: torch.dtype, device: torch.device) -> None:
+    needed, free = count_parameters(config) * dtype.itemsize, free_memory(device)
+    if needed > free:
+        narrower = ", try --dtype bfloat16" if dtype.itemsize > 2 else ""
+        raise StartupError(
+            f"The model does not fit: its weights take {_size(needed)}, and {device} has "
+            f"{_size(free)} free. Stop other programs there{narrower}, or serve a smaller model."
+        )
+
+
+def size_cache(
+    settings: EngineSettings,
+    limits: Limits,
+    device: torch.device,
+    block_size: int,
+    token_bytes: int,
+    free: int,
+) -> int:
+    """The number of KV blocks. Lowers `limits.max_seq_len` to what they hold, unless it was set."""
+    wanted, option = settings.kv_cache_tokens, "--kv-cache-tokens"
+    if wanted is None:
+        wanted, option = settings.max_seq_len or block_size, "--max-seq-len"
+    blocks = -(-wanted // block_size)
+    if blocks * block_size * token_bytes > free:
+        raise StartupError(
+            f"The KV cache does not fit: {wanted} tokens take {_size(wanted * token_bytes)}, and "
+            f"{device} has {_size(max(free, 0))} free beside the model. Lower {option}, "
+            "--max-batch-size or --max-num-tokens, or serve a smaller model."
+        )
+    if settings.kv_cache_tokens is None:
+        room = int(free * _GPU_CACHE_SHARE)
+        if device.type == "cpu":
+            room = min(max(_CPU_CACHE_BYTES, _CPU_CACHE_TOKENS * token_bytes), free // 2)
+        useful = limits.max_batch_size * -(-limits.max_seq_len // block_size)
+        blocks = max(blocks, min(room // (block_size * token_bytes), useful))
+    if (held := blocks * block_size) < limits.max_seq_len:
+        if settings.max_seq_len:
+            raise StartupError(
+                f"--max-seq-len is {limits.max_seq_len}, but the KV cache holds {held} tokens. "
+                "Lower it, or raise --kv-cache-tokens."
+            )
+        limits.warnings.append(
+            f"Sequences are limited to the {held} tokens that the KV cache holds, though the model "
+            f"takes {limits.max_seq_len}. --kv-cache-tokens sets its size."
+        )
+        limits.max_seq_len = held
+    return blocks
+
+
+def free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if (meminfo := Path("/proc/meminfo")).exists():
+        words = meminfo.read_text().split()
+        free = int(words[words.index("MemAvailable:") + 1]) * 1024
+    if (container := Path("/sys/fs/cgroup/memory.max")).exists():
+        limit = container.read_text().strip()
+        free = min(free, int(limit)) if limit.isdigit() else free
+    return free
+
+
+def _size(num_bytes: int) -> str:
+    return f"{num_bytes / _GIB:,.1f} GiB"

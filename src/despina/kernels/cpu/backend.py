@@ -1,0 +1,99 @@
+"""The kernel seam on a CPU."""
+
+import platform
+from typing import Literal
+
+import torch
+from numba.core import config
+from torch import Tensor
+
+from despina.kernels.cpu import attention, sampling
+from despina.kernels.cpu.launch import openmp_parallel
+from despina.kernels.cpu.products import Finish, pack, project, weight_rows
+from despina.kernels.cpu.rowwise import place_heads, rms_norm
+from despina.kernels.cpu.vectors import CPU_FEATURES
+from despina.kernels.interface import Batch, Heads, Int32Array, Norm, Projection, Residual, Spans
+from despina.kernels.sampling import SamplingState
+
+
+def unavailable_reason() -> str | None:
+    """Why `CpuBackend` cannot run here, if it cannot."""
+    if getattr(config, "DISABLE_JIT", False):
+        return "NUMBA_DISABLE_JIT is set"
+    if not openmp_parallel:
+        return "this build of PyTorch has no OpenMP runtime to share"
+    missing = {"avx2", "fma", "f16c"} - CPU_FEATURES
+    if missing and platform.machine().lower() in ("x86_64", "amd64"):
+        return f"this CPU lacks {', '.join(sorted(missing)).upper()}"
+    return None
+
+
+class CpuBackend:
+    """Computes in fp32. A row's results are the same bits in any batch, on any number of threads.
+
+    The kernels take raw addresses, so the last dimension of every tensor must be dense.
+    """
+
+    name: Literal["cuda", "cpu", "reference"] = "cpu"
+    device = torch.device("cpu")
+    dtype = torch.float32
+    block_size = attention.BLOCK_SIZE
+
+    def projection(self, weight: Tensor, bias: Tensor | None) -> Projection:
+        return pack(weight, bias)
+
+    def norm(self, weight: Tensor, eps: float) -> Norm:
+        return Norm(weight.float().contiguous(), eps)
+
+    def attention_work(
+        self, spans: Spans, heads: Heads, rows: int, decode_only: bool
+    ) -> Int32Array:
+        return attention.plan(spans, heads)
+
+    def embed(self, batch: Batch, table: Projection, norm: Norm) -> Residual:
+        assert batch.slots.is_contiguous() and batch.positions.is_contiguous()
+        values = weight_rows(table, batch.tokens[batch.slots, batch.positions])
+        return Residual(values, rms_norm(values, norm, torch.empty_like(values)))
+
+    def qkv(
+        self,
+        stream: Residual,
+        projection: Projection,
+        qk_norms: tuple[Norm, Norm] | None,
+        heads: Heads,
+        rope: Tensor,
+        cache: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        x = stream.normed
+        projected = project(x, projection, _rows_like(x, projection.out_features), Finish.STORE)
+        queries = _rows_like(x, heads.num_query * heads.dim)
+        return place_heads(projected, qk_norms, heads, rope, cache, batch, queries)
+
+    def attend(
+        self, queries: Tensor, heads: Heads, window: int | None, cache: Tensor, batch: Batch
+    ) -> Tensor:
+        return attention.attend(queries, heads, window, cache, batch)
+
+    def swiglu(self, stream: Residual, gate_up: Projection) -> Tensor:
+        x = stream.normed
+        return project(x, gate_up, _rows_like(x, gate_up.out_features // 2), Finish.SWIGLU)
+
+    def project_add(
+        self, x: Tensor, projection: Projection, stream: Residual, norm: Norm
+    ) -> Residual:
+        rms_norm(project(x, projection, stream.values, Finish.ADD), norm, stream.normed)
+        return stream
+
+    def logits(self, stream: Residual, rows: Tensor, head: Projection) -> Tensor:
+        x = stream.normed.index_select(0, rows)
+        return project(x, head, _rows_like(x, head.out_features), Finish.STORE)
+
+    def sample(
+        self, logits: Tensor, slots: Tensor, positions: Tensor, tokens: Tensor, state: SamplingState
+    ) -> Tensor:
+        return sampling.sample(logits, slots.contiguous(), positions.contiguous(), tokens, state)
+
+
+def _rows_like(x: Tensor, width: int) -> Tensor:
+    return x.new_empty((x.shape[0], width))

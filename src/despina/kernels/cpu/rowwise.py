@@ -1,0 +1,174 @@
+"""The small operations between the products: RMSNorm, and RoPE with the write to the KV cache."""
+
+import math
+from typing import NamedTuple
+
+from torch import Tensor
+
+from despina.kernels.cpu.attention import BLOCK_SIZE
+from despina.kernels.cpu.launch import Kernel, helper
+from despina.kernels.cpu.vectors import (
+    LANES,
+    Floats,
+    Ints,
+    Pointer,
+    claim,
+    complex_product,
+    fma,
+    is_null,
+    lane_sum,
+    load_first,
+    splat,
+    stack_floats,
+    store_first,
+)
+from despina.kernels.interface import Batch, Heads, Norm
+
+PIECE_ROWS = 32
+
+
+def rms_norm(x: Tensor, norm: Norm, out: Tensor) -> Tensor:
+    rows, width = x.shape
+    _norm_rows.launch(
+        x.data_ptr(),
+        norm.weight.data_ptr(),
+        out.data_ptr(),
+        rows,
+        width,
+        norm.eps,
+        parallel=rows > PIECE_ROWS,
+    )
+    return out
+
+
+class Norming(NamedTuple):
+    x: Floats
+    weight: Floats
+    out: Floats
+    rows: int
+    width: int
+    eps: float
+
+
+@Kernel
+def _norm_rows(shared: Pointer[Norming]) -> None:
+    job = shared[0]
+    while True:
+        piece = claim(shared)
+        if piece * PIECE_ROWS >= job.rows:
+            return
+        first = piece * PIECE_ROWS
+        for row in range(first, min(first + PIECE_ROWS, job.rows)):
+            at = row * job.width
+            _norm(job.x + at, job.weight, job.out + at, job.width, job.eps)
+
+
+@helper
+def _norm(x: Floats, weight: Floats, out: Floats, width: int, eps: float) -> None:
+    squares = splat(0.0)
+    for at in range(0, width, LANES):
+        values = load_first(x + at, width - at)
+        squares = fma(values, values, squares)
+    scale = 1 / math.sqrt(lane_sum(squares) / width + eps)
+    for at in range(0, width, LANES):
+        left = width - at
+        store_first(
+            out + at, left, load_first(x + at, left) * scale * load_first(weight + at, left)
+        )
+
+
+def place_heads(
+    projected: Tensor,
+    qk_norms: tuple[Norm, Norm] | None,
+    heads: Heads,
+    rope: Tensor,
+    cache: Tensor,
+    batch: Batch,
+    queries: Tensor,
+) -> Tensor:
+    """Norm and turn the heads of a QKV projection, and put them in `queries` and the cache."""
+    rows = projected.shape[0]
+    assert rope.is_contiguous()
+    query_norm, key_norm = qk_norms or (None, None)
+    _place_heads.launch(
+        projected.data_ptr(),
+        queries.data_ptr(),
+        cache.data_ptr(),
+        cache.stride(0),
+        rope.data_ptr(),
+        batch.slots.data_ptr(),
+        batch.positions.data_ptr(),
+        batch.block_tables.data_ptr(),
+        batch.block_tables.stride(0),
+        rows,
+        heads.num_query,
+        heads.num_kv,
+        heads.dim,
+        *((query_norm.weight.data_ptr(), query_norm.eps) if query_norm else (None, 0)),
+        *((key_norm.weight.data_ptr(), key_norm.eps) if key_norm else (None, 0)),
+        parallel=rows > 2,
+    )
+    return queries
+
+
+class Placing(NamedTuple):
+    projected: Floats  # [row, queries then keys then values, dim]; overwritten.
+    queries: Floats
+    cache: Floats
+    block_stride: int
+    rope: Floats
+    slots: Ints
+    positions: Ints
+    block_tables: Ints
+    table_stride: int
+    rows: int
+    num_query: int
+    num_kv: int
+    dim: int
+    query_norm: Floats  # Or null, as is `key_norm`.
+    query_eps: float
+    key_norm: Floats
+    key_eps: float
+
+
+@Kernel
+def _place_heads(shared: Pointer[Placing]) -> None:
+    """A piece is some rows of one KV head, and of the query heads that read it."""
+    job = shared[0]
+    dim, group, page = job.dim, job.num_query // job.num_kv, job.dim * BLOCK_SIZE
+    key = stack_floats(dim)
+    while True:
+        piece = claim(shared)
+        if piece // job.num_kv * PIECE_ROWS >= job.rows:
+            return
+        first, head = piece // job.num_kv * PIECE_ROWS, piece % job.num_kv
+        for row in range(first, min(first + PIECE_ROWS, job.rows)):
+            position = job.positions[row]
+            turns = job.rope + position * dim
+            source = job.projected + row * (job.num_query + 2 * job.num_kv) * dim
+            for query in range(head * group, (head + 1) * group):
+                out = job.queries + (row * job.num_query + query) * dim
+                _turn(source + query * dim, job.query_norm, job.query_eps, turns, out, dim)
+            _turn(source + (job.num_query + head) * dim, job.key_norm, job.key_eps, turns, key, dim)
+
+            block = job.block_tables[job.slots[row] * job.table_stride + position // BLOCK_SIZE]
+            keys, token = (
+                job.cache + (block * job.block_stride + head * page),
+                position % BLOCK_SIZE,
+            )
+            for at in range(dim):
+                keys[at * BLOCK_SIZE + token] = key[at]
+            value = source + (job.num_query + job.num_kv + head) * dim
+            out = keys + (job.num_kv * page + token * dim)
+            for at in range(0, dim, LANES):
+                store_first(out + at, dim - at, load_first(value + at, dim - at))
+
+
+@helper
+def _turn(head: Floats, norm: Floats, eps: float, turns: Floats, out: Floats, dim: int) -> None:
+    if not is_null(norm):
+        _norm(head, norm, head, dim, eps)
+    for at in range(0, dim, LANES):
+        left = dim - at
+        turned = complex_product(load_first(head + at, left), load_first(turns + at, left))
+        store_first(out + at, left, turned)

@@ -1,0 +1,139 @@
+"""The one inner loop of all products, in projections and in attention, and its weight formats.
+
+A panel is a [depth, PANEL] strip of the right-hand matrix. A tile is a few rows of sums, held in
+registers while the panel streams past. Every sum is a single chain of fused multiply-adds in the
+order of depth, so its bits are the same in a tile of any height, and when the chain is cut into
+several calls.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from llvmlite import ir
+from numba.core import cgutils, types
+
+from despina.kernels.cpu.vectors import (
+    BYTES,
+    F32_LANES,
+    FLOATS,
+    I32,
+    I32_LANES,
+    I64,
+    LANES,
+    emit_call,
+    emit_fma,
+    emit_load,
+    emit_splat,
+    emit_store,
+    primitive,
+)
+
+PANEL = 2 * LANES
+TILE_ROWS = 12 if LANES == 16 else 6  # Two vectors of sums for each: 3/4 of the registers.
+_HEIGHTS = (1, TILE_ROWS // 3, 2 * TILE_ROWS // 3, TILE_ROWS)
+_CACHE_LINE = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Format:
+    """How the PANEL weights at one depth are stored, and become two fp32 vectors."""
+
+    dtype: torch.dtype
+    widen: Callable[[ir.IRBuilder, ir.Value], list[ir.Value]]
+    interleaved: bool = False  # Columns j and j + LANES are neighbours.
+
+
+def _widen_bf16(b: ir.IRBuilder, address: ir.Value) -> list[ir.Value]:
+    pairs = emit_load(b, address, I32_LANES)
+    halves = b.shl(pairs, I32_LANES(16)), b.and_(pairs, I32_LANES(-65536))
+    return [b.bitcast(half, F32_LANES) for half in halves]
+
+
+def _widen_fp16(b: ir.IRBuilder, address: ir.Value) -> list[ir.Value]:
+    kind = ir.VectorType(ir.HalfType(), LANES)
+    return [b.fpext(emit_load(b, _at(b, address, at), kind), F32_LANES) for at in (0, 2 * LANES)]
+
+
+def _widen_fp32(b: ir.IRBuilder, address: ir.Value) -> list[ir.Value]:
+    return [emit_load(b, _at(b, address, at)) for at in (0, 4 * LANES)]
+
+
+FORMATS = {
+    "bf16": Format(torch.bfloat16, _widen_bf16, interleaved=True),
+    "fp16": Format(torch.float16, _widen_fp16),
+    "fp32": Format(torch.float32, _widen_fp32),
+}
+
+
+def accumulator(weights: Format) -> Callable[..., None]:
+    """accumulate(sums, sums_stride, x, x_stride, panel, panel_stride, rows, depth, resume, upcoming)
+
+    sums[rows, PANEL] = x[rows, depth] @ panel, plus the old sums if `resume`.
+
+    `panel` and `upcoming` point to bytes, and strides count a pointer's items. `sums` needs room
+    for `rows` rounded up to a multiple of TILE_ROWS / 3. Meanwhile as many bytes as the panel has
+    are prefetched, at an even pace, from `upcoming`, which may be any address.
+    """
+    number = types.int64
+    matrices = FLOATS, number, FLOATS, number, BYTES, number
+
+    def lower(b: ir.IRBuilder, *values: ir.Value) -> None:
+        kind = ir.FunctionType(ir.VoidType(), [value.type for value in values])
+        function = cgutils.get_or_insert_function(b.module, kind, "accumulate")
+        if function.is_declaration:
+            function.linkage = "internal"
+            function.attributes.add("noinline")  # The tiles need all the registers to themselves.
+            _emit_tiles(ir.IRBuilder(function.append_basic_block()), weights, *function.args)
+        b.call(function, values)
+
+    return primitive(types.void(*matrices, number, number, types.boolean, BYTES))(lower)
+
+
+def _emit_tiles(b: ir.IRBuilder, weights: Format, *arguments: ir.Value) -> None:
+    sums, sums_stride, x, x_stride, panel, panel_stride, rows, depth, resume, upcoming = arguments
+    step_bytes = PANEL * weights.dtype.itemsize
+    num_tiles = b.udiv(b.add(rows, I64(TILE_ROWS - 1)), I64(TILE_ROWS))
+    prefetch_step = b.udiv(b.add(num_tiles, I64(step_bytes - 1)), num_tiles)
+
+    def emit_tile(tile: ir.Value, first_row: ir.Value, height: int) -> None:
+        numbers = [b.add(first_row, I64(row)) for row in range(height)]
+        # A tile that is taller than the rows left repeats the last one.
+        last_row = b.sub(rows, I64(1))
+        sources = [
+            _at(b, x, emit_call(b, "llvm.smin.i64", I64, row, last_row), x_stride)
+            for row in numbers
+        ]
+        homes = [_at(b, _at(b, sums, row, sums_stride), at) for row in numbers for at in (0, LANES)]
+        registers = [cgutils.alloca_once_value(b, F32_LANES(None)) for _ in homes]
+        with b.if_then(resume):
+            for home, register in zip(homes, registers, strict=True):
+                b.store(emit_load(b, home), register)
+        prefetched = _at(b, upcoming, b.mul(tile, depth), prefetch_step)
+        with cgutils.for_range(b, depth) as step:
+            for line in range(0, step_bytes, _CACHE_LINE):
+                address = _at(b, _at(b, prefetched, step.index, prefetch_step), line)
+                emit_call(b, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
+            columns = weights.widen(b, _at(b, panel, step.index, panel_stride))
+            for row, source in enumerate(sources):
+                factor = emit_splat(b, b.load(_at(b, source, step.index)))
+                for register, column in zip(registers[2 * row :], columns, strict=False):
+                    b.store(emit_fma(b, factor, column, b.load(register)), register)
+        for home, register in zip(homes, registers, strict=True):
+            emit_store(b, home, b.load(register))
+
+    with cgutils.for_range(b, num_tiles) as tile:
+        first_row = b.mul(tile.index, I64(TILE_ROWS))
+        rows_left = emit_call(b, "llvm.smin.i64", I64, b.sub(rows, first_row), I64(TILE_ROWS))
+        for lower, height in zip((0, *_HEIGHTS), _HEIGHTS, strict=False):
+            above = b.icmp_signed(">", rows_left, I64(lower))
+            with b.if_then(b.and_(above, b.icmp_signed("<=", rows_left, I64(height)))):
+                emit_tile(tile.index, first_row, height)
+    b.ret_void()
+
+
+def _at(
+    b: ir.IRBuilder, pointer: ir.Value, index: ir.Value | int, stride: ir.Value | None = None
+) -> ir.Value:
+    offset = I64(index) if isinstance(index, int) else index
+    return b.gep(pointer, [offset if stride is None else b.mul(offset, stride)])

@@ -1,0 +1,199 @@
+"""The CPU kernels against the reference, and against themselves in other batches."""
+
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+import torch
+
+from despina.kernels.cpu import CpuBackend, unavailable_reason
+from despina.kernels.interface import Batch, Heads, Residual, Spans
+from despina.kernels.reference import ReferenceBackend
+
+pytestmark = pytest.mark.skipif(bool(unavailable_reason()), reason=str(unavailable_reason()))
+
+CPU, REFERENCE = CpuBackend(), ReferenceBackend()
+FORMATS = [torch.bfloat16, torch.float16, torch.float32]
+
+
+@pytest.fixture(autouse=True)
+def seed():
+    torch.manual_seed(0)
+
+
+@contextmanager
+def threads(count):
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def assert_close(got, want):
+    torch.testing.assert_close(got, want, rtol=2e-5, atol=2e-5)
+
+
+def ints(values):
+    return torch.as_tensor(np.asarray(values, np.int32))
+
+
+def products(backend, x, weight, bias, residual):
+    """What each operation that ends a projection gives."""
+    projection = backend.projection(weight, bias)
+    norm = backend.norm(torch.linspace(0.5, 2, len(weight)).to(weight.dtype), 1e-5)
+    stream = Residual(residual.clone(), torch.empty_like(residual))
+    added = backend.project_add(x, projection, stream, norm)
+    even = len(weight) // 2 * 2
+    gate_up = backend.projection(weight[:even], None if bias is None else bias[:even])
+    return [
+        backend.logits(Residual(x, x), ints(range(len(x))), projection),
+        added.values,
+        added.normed,
+        backend.swiglu(Residual(x, x), gate_up),
+    ]
+
+
+@pytest.mark.parametrize("dtype", FORMATS)
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.parametrize(
+    ("rows", "columns", "depth"),
+    [(1, 2, 1), (3, 17, 5), (5, 32001, 24), (13, 576, 576), (97, 70, 2051), (200, 610, 33)],
+)
+def test_products_match_the_reference(dtype, has_bias, rows, columns, depth):
+    weight = (torch.randn(columns, depth) / depth**0.5).to(dtype)
+    bias = torch.randn(columns).to(dtype) if has_bias else None
+    arguments = torch.randn(rows, depth), weight, bias, torch.randn(rows, columns)
+    assert_close(products(CPU, *arguments), products(REFERENCE, *arguments))
+
+
+@pytest.mark.parametrize("dtype", FORMATS)
+def test_products_of_a_row_are_the_same_bits_in_any_batch(dtype):
+    weight, bias = torch.randn(301, 1700).to(dtype), torch.randn(301)
+    x, residual = torch.randn(130, 1700), torch.randn(130, 301)
+    together = products(CPU, x, weight, bias, residual)
+    for count in [*range(1, 15), 50, 97]:
+        rows = torch.randperm(130)[:count]
+        with threads(1 + count % 3):
+            apart = products(CPU, x[rows], weight, bias, residual[rows])
+        assert all(torch.equal(a, b[rows]) for a, b in zip(apart, together, strict=True))
+
+
+@pytest.mark.parametrize("dtype", FORMATS)
+def test_weights_keep_their_size_and_every_bit(dtype):
+    weight = (torch.randn(96, 40) * torch.logspace(-7, 3, 40)).to(dtype)
+    projection, identity = CPU.projection(weight, None), torch.eye(40)
+    assert projection.weight.nbytes == weight.nbytes
+    got = CPU.logits(Residual(identity, identity), ints(range(40)), projection)
+    assert torch.equal(got.T, weight.float())
+
+
+def test_swiglu_is_accurate_for_gates_of_any_size():
+    gates = torch.cat([torch.linspace(-80, 80, 4001), torch.tensor([-1e4, -89, 89, 1e4, 1e30])])
+    weight = torch.stack([gates, torch.ones_like(gates)], dim=1).view(-1, 1)
+    one = torch.ones(1, 1)
+    got = CPU.swiglu(Residual(one, one), CPU.projection(weight, None))[0]
+    want = torch.nn.functional.silu(gates.double()).float()
+    torch.testing.assert_close(got, want, rtol=4e-7, atol=1e-30)
+
+
+def test_logits_of_no_rows():
+    x, head = torch.randn(3, 8), CPU.projection(torch.randn(50, 8), None)
+    assert CPU.logits(Residual(x, x), ints([]), head).shape == (0, 50)
+
+
+@pytest.mark.parametrize("dtype", FORMATS)
+def test_embedding_matches_the_reference(dtype):
+    weight, gains = torch.randn(101, 37).to(dtype), torch.randn(37).to(dtype)
+    tokens = ints(np.random.default_rng(0).permutation(202).reshape(2, 101) % 101)
+    batch = Batch(ints([1] * 101 + [0] * 101), ints([*range(101)] * 2), None, False, tokens, None)
+    got, want = (
+        backend.embed(batch, backend.projection(weight, None), backend.norm(gains, 1e-6))
+        for backend in (CPU, REFERENCE)
+    )
+    assert torch.equal(got.values, want.values)
+    assert_close(got.normed, want.normed)
+
+
+class Layer:
+    """One layer's attention, over sequences whose inputs are fixed in advance."""
+
+    def __init__(self, heads, window, lengths, qk_norm=False, hidden=24):
+        self.heads, self.window, self.lengths = heads, window, lengths
+        width = (heads.num_query + 2 * heads.num_kv) * heads.dim
+        self.weight, self.bias = torch.randn(width, hidden) / hidden**0.5, torch.randn(width)
+        self.gains = torch.rand(2, heads.dim) + 0.5 if qk_norm else None
+        self.inputs = torch.randn(len(lengths), max(lengths), hidden)
+        angles = torch.rand(max(lengths), heads.dim // 2) * 6.28
+        self.rope = torch.stack([angles.cos(), angles.sin()], dim=-1)
+
+    def run(self, backend, next_count):
+        """Every position's result, when each step takes `next_count(slot, start)` tokens a slot."""
+        heads, num_slots = self.heads, len(self.lengths)
+        per_slot = -(-max(self.lengths) // backend.block_size)
+        tables = torch.randperm(num_slots * per_slot).int().view(num_slots, per_slot)
+        stale = torch.randn(tables.numel(), 2, heads.num_kv, backend.block_size * heads.dim)
+        cache = stale * 100
+        projection = backend.projection(self.weight, self.bias)
+        norms = None if self.gains is None else tuple(backend.norm(g, 1e-6) for g in self.gains)
+        results = torch.zeros(num_slots, max(self.lengths), heads.num_query * heads.dim)
+        done = [0] * num_slots
+        while done != self.lengths:
+            spans = [
+                (slot, start, min(next_count(slot, start), length - start))
+                for slot, (start, length) in enumerate(zip(done, self.lengths, strict=True))
+                if start < length
+            ]
+            rows = [(slot, start + i) for slot, start, count in spans for i in range(count)]
+            slots, positions = (ints(column) for column in zip(*rows, strict=True))
+            decode_only = len(rows) == len(spans)
+            columns = Spans(*np.array(spans, np.int32).T)
+            work = ints(backend.attention_work(columns, heads, len(rows), decode_only))
+            batch = Batch(slots, positions, work, decode_only, None, tables)
+            x = self.inputs[slots, positions]
+            queries = backend.qkv(Residual(x, x), projection, norms, heads, self.rope, cache, batch)
+            results[slots, positions] = backend.attend(queries, heads, self.window, cache, batch)
+            for slot, _, count in spans:
+                done[slot] += count
+        return results
+
+
+ATTENTION_SHAPES = [
+    (Heads(9, 3, 64), None),
+    (Heads(4, 4, 8), None),
+    (Heads(7, 1, 80), 300),
+    (Heads(4, 2, 128), 33),
+    (Heads(50, 1, 2), 1),
+    (Heads(2, 1, 22), 256),
+]
+
+
+@pytest.mark.parametrize("qk_norm", [False, True])
+@pytest.mark.parametrize(("heads", "window"), ATTENTION_SHAPES)
+def test_attention_matches_the_reference(heads, window, qk_norm):
+    layer = Layer(heads, window, [600, 1, 70], qk_norm)
+
+    def next_count(slot, start):
+        return 199 if slot == 0 else 65 if start == 0 else 1
+
+    assert_close(layer.run(CPU, next_count), layer.run(REFERENCE, next_count))
+
+
+@pytest.mark.parametrize(("heads", "window"), ATTENTION_SHAPES)
+def test_attention_is_the_same_bits_however_it_is_divided(heads, window):
+    layer = Layer(heads, window, [800, 40, 257])
+    at_once = layer.run(CPU, lambda slot, start: 800)
+    random = np.random.default_rng(0)
+    with threads(1):
+        assert torch.equal(layer.run(CPU, lambda slot, start: 1), at_once)
+    with threads(3):
+        uneven = layer.run(CPU, lambda slot, start: int(random.choice([1, 1, 1, 2, 5, 31, 90])))
+    assert torch.equal(uneven, at_once)
+
+
+def test_one_long_sequence_gives_every_thread_work():
+    spans = Spans(*np.array([[0], [8000], [1]], np.int32))
+    with threads(8):
+        num_tasks = CPU.attention_work(spans, Heads(8, 1, 64), 1, True)[0]
+    assert num_tasks >= 8
