@@ -8,7 +8,8 @@ DespinaError
 └── Unavailable       the engine has stopped, or the server is shutting down
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 
 class DespinaError(Exception):
@@ -27,10 +28,6 @@ class InvalidRequest(DespinaError):
         self.problem = problem
         self.param = param
 
-    def renamed(self, names: Mapping[str, str]) -> "InvalidRequest":
-        """The same error for an interface that spells the field another way."""
-        return InvalidRequest(self.problem, param=self.param and names.get(self.param, self.param))
-
 
 class NotFound(DespinaError):
     pass
@@ -42,3 +39,13 @@ class Unsupported(DespinaError):
 
 class Unavailable(DespinaError):
     pass
+
+
+@contextmanager
+def naming_fields(names: Mapping[str, str]) -> Iterator[None]:
+    """Errors name their field as an interface that spells it another way does."""
+    try:
+        yield
+    except InvalidRequest as error:
+        param = error.param and names.get(error.param, error.param)
+        raise InvalidRequest(error.problem, param=param) from None

@@ -7,6 +7,7 @@ from typing import Literal, Protocol, Self
 import msgspec
 
 from despina.errors import InvalidRequest
+from despina.latency import Latencies
 
 MAX_SAMPLES = 1024
 MAX_TOP_LOGPROBS = 20
@@ -122,6 +123,9 @@ class TokenGenerator(Protocol):
 
     @property
     def stats(self) -> EngineStats: ...
+
+    @property
+    def latencies(self) -> Latencies: ...
 
     @property
     def ready(self) -> bool: ...

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self, Unpack
 
 from despina.cluster.portal import Portal
 from despina.cluster.progress import Stages
-from despina.errors import InvalidRequest
+from despina.errors import naming_fields
 from despina.generation import Logprob
 from despina.settings import DType, EngineSettings, LoadFormat
 from despina.text import completion
@@ -159,12 +159,10 @@ class LLM:
 
     async def _start_chats(self, given: Any, options: _ChatOptions) -> _Running:
         options = checked(options, _ChatOptions)
-        try:
+        with naming_fields({"prompt": "messages"}):
             return await self._start(
                 await encode_chats(self._llm, split_chats(given), options), options
             )
-        except InvalidRequest as error:
-            raise error.renamed({"prompt": "messages"}) from None
 
     async def _start(self, prompts: list[list[int]], options: _GenerateOptions) -> _Running:
         batch = await completion.start(

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 import torch
+from kernel_cases import ATTENTION_SHAPES, Layer, ints
 
 from despina.kernels.cpu import CpuBackend, unavailable_reason
 from despina.kernels.interface import Batch, Heads, Residual, Spans
@@ -33,10 +34,6 @@ def threads(count):
 
 def assert_close(got, want):
     torch.testing.assert_close(got, want, rtol=2e-5, atol=2e-5)
-
-
-def ints(values):
-    return torch.as_tensor(np.asarray(values, np.int32))
 
 
 def products(backend, x, weight, bias, residual):
@@ -114,59 +111,6 @@ def test_embedding_matches_the_reference(dtype):
     )
     assert torch.equal(got.values, want.values)
     assert_close(got.normed, want.normed)
-
-
-class Layer:
-    """One layer's attention, over sequences whose inputs are fixed in advance."""
-
-    def __init__(self, heads, window, lengths, qk_norm=False, hidden=24):
-        self.heads, self.window, self.lengths = heads, window, lengths
-        width = (heads.num_query + 2 * heads.num_kv) * heads.dim
-        self.weight, self.bias = torch.randn(width, hidden) / hidden**0.5, torch.randn(width)
-        self.gains = torch.rand(2, heads.dim) + 0.5 if qk_norm else None
-        self.inputs = torch.randn(len(lengths), max(lengths), hidden)
-        angles = torch.rand(max(lengths), heads.dim // 2) * 6.28
-        self.rope = torch.stack([angles.cos(), angles.sin()], dim=-1)
-
-    def run(self, backend, next_count):
-        """Every position's result, when each step takes `next_count(slot, start)` tokens a slot."""
-        heads, num_slots = self.heads, len(self.lengths)
-        per_slot = -(-max(self.lengths) // backend.block_size)
-        tables = torch.randperm(num_slots * per_slot).int().view(num_slots, per_slot)
-        stale = torch.randn(tables.numel(), 2, heads.num_kv, backend.block_size * heads.dim)
-        cache = stale * 100
-        projection = backend.projection(self.weight, self.bias)
-        norms = None if self.gains is None else tuple(backend.norm(g, 1e-6) for g in self.gains)
-        results = torch.zeros(num_slots, max(self.lengths), heads.num_query * heads.dim)
-        done = [0] * num_slots
-        while done != self.lengths:
-            spans = [
-                (slot, start, min(next_count(slot, start), length - start))
-                for slot, (start, length) in enumerate(zip(done, self.lengths, strict=True))
-                if start < length
-            ]
-            rows = [(slot, start + i) for slot, start, count in spans for i in range(count)]
-            slots, positions = (ints(column) for column in zip(*rows, strict=True))
-            decode_only = len(rows) == len(spans)
-            columns = Spans(*np.array(spans, np.int32).T)
-            work = ints(backend.attention_work(columns, heads, len(rows), decode_only))
-            batch = Batch(slots, positions, work, decode_only, None, tables)
-            x = self.inputs[slots, positions]
-            queries = backend.qkv(Residual(x, x), projection, norms, heads, self.rope, cache, batch)
-            results[slots, positions] = backend.attend(queries, heads, self.window, cache, batch)
-            for slot, _, count in spans:
-                done[slot] += count
-        return results
-
-
-ATTENTION_SHAPES = [
-    (Heads(9, 3, 64), None),
-    (Heads(4, 4, 8), None),
-    (Heads(7, 1, 80), 300),
-    (Heads(4, 2, 128), 33),
-    (Heads(50, 1, 2), 1),
-    (Heads(2, 1, 22), 256),
-]
 
 
 @pytest.mark.parametrize("qk_norm", [False, True])

@@ -15,6 +15,7 @@ from despina.generation import (
     TokenDelta,
     validate,
 )
+from despina.latency import Latencies
 from despina.messages import (
     Cancel,
     Failed,
@@ -38,6 +39,7 @@ class EngineClient(asyncio.Protocol):
 
     def __init__(self, on_progress: Callable[[Progress], None]) -> None:
         self.stats = EngineStats()
+        self.latencies = Latencies()
         self.ready = False
         self._on_progress = on_progress
         self._reader = MessageReader[FromEngine](FromEngine)
@@ -67,6 +69,7 @@ class EngineClient(asyncio.Protocol):
         ids = range(self._next_id, self._next_id + request.num_samples)
         self._send(Submit(ids.start, request))
         self._next_id = ids.stop
+        self.latencies.submitted(ids)
         generation = _Generation(ids, self._cancel)
         self._generations.update(dict.fromkeys(ids, generation))
         return generation
@@ -116,12 +119,15 @@ class EngineClient(asyncio.Protocol):
 
     def _cancel(self, ids: range) -> None:
         live = [each for each in ids if self._generations.pop(each, None)]
+        self.latencies.ended(live)
         if live and self.ready:
             self._send(Cancel(live))
 
     def _deliver(self, step: StepOutput) -> None:
         """The hottest loop of the server: it runs once for every token."""
         self.stats = step.stats
+        self.latencies.arrived(step.ids)
+        self.latencies.ended(step.finished)
         generations = self._generations
         for sequence_id, logprobs in step.prompt_logprobs.items():
             if generation := generations.get(sequence_id):

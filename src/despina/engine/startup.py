@@ -26,7 +26,7 @@ def start_engine(
     settings: EngineSettings,
     on_progress: Callable[[Progress], None] = lambda _: None,
 ) -> Engine:
-    """Raises `StartupError`. Step the engine on this thread, whose OpenMP team and stream it has."""
+    """Raises `StartupError`. Step it on this thread, whose OpenMP team and stream it has."""
     try:
         return _Startup(checkpoint, settings, on_progress).engine()
     except torch.OutOfMemoryError:

@@ -148,5 +148,5 @@ class _Loader:
 
     def _paired(self, rows: Tensor) -> Tensor:
         """A checkpoint's RoPE turns row i of a head with row i + dim / 2. Make them neighbours."""
-        halves = rows.unflatten(0, (-1, 2, self._config.head_dim // 2))
+        halves: Tensor = rows.unflatten(0, (-1, 2, self._config.head_dim // 2))
         return halves.transpose(1, 2).flatten(0, 2)

@@ -19,7 +19,7 @@ class Weights(Protocol):
 class StoredWeights:
     def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
         self._folder, self._device, self._dtype = folder, device, dtype
-        self._files = {}  # By tensor name.
+        self._files: dict[str, safe_open] = {}  # By tensor name.
         for path in weight_files(folder):
             try:
                 file = safe_open(path, "pt")
@@ -33,7 +33,7 @@ class StoredWeights:
     def get(self, name: str, *shape: int) -> Tensor:
         if name not in self._files:
             raise StartupError(
-                f"The weights in {self._folder} lack {name}. Check that config.json belongs to them."
+                f"The weights in {self._folder} lack {name}. Check that they match config.json."
             )
         tensor: Tensor = self._files[name].get_tensor(name)
         if tensor.shape != shape or not tensor.is_floating_point():

@@ -1,8 +1,11 @@
 """Several generations, of tokens or of text, read as one stream."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Generic, Protocol, Self, TypeVar
+
+from despina.errors import InvalidRequest
 
 Delta = TypeVar("Delta")
 Delta_co = TypeVar("Delta_co", covariant=True)
@@ -16,21 +19,33 @@ class Stream(Protocol[Delta_co]):
     def cancel(self) -> None: ...
 
 
+@contextmanager
+def naming_row(row: int, num_rows: int) -> Iterator[None]:
+    """An error in a prompt says which of several is at fault."""
+    try:
+        yield
+    except InvalidRequest as error:
+        if error.param != "prompt" or num_rows == 1:
+            raise
+        raise InvalidRequest(f"at index {row} {error.problem}", param="prompt") from None
+
+
 class Batch(Generic[Delta]):
     """Gives (the generation's position, its delta). Leaving the `with` block cancels them all.
 
-        with Batch(llm.generate(request, options) for request in requests) as batch:
+        with Batch(len(requests), lambda row: llm.generate(requests[row], options)) as batch:
             async for row, delta in batch:
                 ...
 
-    Start the generations lazily, as above: if one is refused, the others are then cancelled.
+    If one row is refused, those before it are cancelled.
     """
 
-    def __init__(self, generations: Iterable[Stream[Delta]]) -> None:
+    def __init__(self, num_rows: int, start: Callable[[int], Stream[Delta]]) -> None:
         self._generations: list[Stream[Delta]] = []
         try:
-            for generation in generations:
-                self._generations.append(generation)
+            for row in range(num_rows):
+                with naming_row(row, num_rows):
+                    self._generations.append(start(row))
         except BaseException:
             for generation in self._generations:
                 generation.cancel()

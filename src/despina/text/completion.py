@@ -1,14 +1,13 @@
 """Completing a batch of prompts as `Options` ask."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Literal
 
-from despina.errors import InvalidRequest
+from despina.errors import naming_fields
 from despina.generation import FinishReason, GenerateRequest, Sampling
 from despina.text.batch import Batch
-from despina.text.generator import TextDelta, TextGeneration, TextGenerator, TextOptions
+from despina.text.generator import TextDelta, TextGenerator, TextOptions
 from despina.text.options import Options, sampling_fields
-from despina.text.prompts import in_row
 
 FINISH_REASONS: dict[FinishReason | None, Literal["stop", "length"] | None] = {
     None: None,
@@ -46,21 +45,16 @@ async def start(
         prompt_logprobs=prompt_logprobs,
     )
     stop = options.get("stop") or ()
+    include_stop = bool(options.get("include_stop_str_in_output"))
     text_options = TextOptions(
         stop=[stop] if isinstance(stop, str) else stop,
-        include_stop=bool(options.get("include_stop_str_in_output")),
+        include_stop=include_stop,
+        include_end=include_stop,
         skip_special_tokens=options.get("skip_special_tokens") is not False,
     )
-
-    def generations() -> Iterator[TextGeneration]:
-        for row, prompt in enumerate(prompts):
-            request = GenerateRequest(prompt, sampling, num_samples(options))
-            try:
-                yield llm.generate(request, text_options)
-            except InvalidRequest as error:
-                raise in_row(error, row, len(prompts)).renamed(_OPTION_NAMES) from None
-
-    return Batch(generations())
+    requests = [GenerateRequest(prompt, sampling, num_samples(options)) for prompt in prompts]
+    with naming_fields(_OPTION_NAMES):
+        return Batch(len(requests), lambda row: llm.generate(requests[row], text_options))
 
 
 async def collect(batch: Batch[TextDelta]) -> list[tuple[int, TextDelta]]:

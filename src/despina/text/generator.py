@@ -26,7 +26,8 @@ MAX_BAD_WORD_CHARS = 65536
 class TextOptions(msgspec.Struct, frozen=True, kw_only=True):
     # Matched in the output alone, once it has `min_tokens` tokens. Empty strings mean nothing.
     stop: Sequence[str] = ()
-    include_stop: bool = False  # Keep the stop string, or the end token, in the text.
+    include_stop: bool = False  # Keep the stop string in the text.
+    include_end: bool = False  # Keep the end token in the text.
     skip_special_tokens: bool = True
 
 
@@ -125,7 +126,7 @@ class _Sample:
             tokenizer.vocabulary, request.prompt, skip_special_tokens=options.skip_special_tokens
         )
         self._eos_token_ids = tokenizer.eos_token_ids
-        self._include_stop = options.include_stop
+        self._include_stop, self._include_end = options.include_stop, options.include_end
         self._stops = stops
         self._tokens_owed = request.sampling.min_tokens
         self._held = ""  # Text that may be the beginning of a stop string.
@@ -138,7 +139,7 @@ class _Sample:
         if tokens.finish_reason == "end":
             if spoken[-1] not in self._eos_token_ids:
                 delta.stop_reason = spoken[-1]
-            if not self._include_stop:
+            if not self._include_end:
                 spoken = spoken[:-1]
         if self._stops is None:
             delta.text = self._detokenizer.add(spoken)

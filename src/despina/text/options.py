@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections.abc import Mapping
-from typing import Any, TypedDict, TypeVar
+from typing import Any, TypedDict, TypeVar, cast
 
 import msgspec
 
@@ -45,16 +45,21 @@ Schema = TypeVar("Schema", bound=Options)
 _COMPLAINT = re.compile(r"(?P<what>.*) - at `(?:key` in `)?\$\.(?P<path>(?P<name>\w+).*)`", re.S)
 
 
+def option_names(schema: type[Options]) -> set[str]:
+    return set(schema.__annotations__)
+
+
 def checked(fields: Mapping[str, Any], schema: type[Schema]) -> Schema:
     """`fields` without the `None`s, if every one is known and of the right type."""
     given = {name: value for name, value in fields.items() if value is not None}
-    known = schema.__required_keys__ | schema.__optional_keys__
+    known = option_names(schema)
     if unknown := given.keys() - known:
         name = min(unknown)[:100]
         close = difflib.get_close_matches(name, known, n=1, cutoff=0.7)
         remedy = f"Did you mean {close[0]}?" if close else "Remove it."
         raise InvalidRequest(f"is not a known option. {remedy}", param=name or '""')
-    if missing := schema.__required_keys__ - given.keys():
+    required = cast(Any, schema).__required_keys__
+    if missing := required - given.keys():
         raise InvalidRequest("is required.", param=min(missing))
     try:
         return msgspec.convert(given, schema, strict=False, str_keys=True)

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from despina.errors import InvalidRequest
+from despina.text.batch import naming_row
 from despina.text.generator import TextGenerator
 from despina.text.options import ChatOptions, Options
 
@@ -61,19 +62,10 @@ async def _encode_all(
         if isinstance(prompt, str):
             if row:
                 await asyncio.sleep(0)  # Many short texts must not hold up the streams either.
-            try:
+            with naming_row(row, len(prompts)):
                 prompt = await llm.encode(prompt, add_special_tokens=add_special_tokens)
-            except InvalidRequest as error:
-                raise in_row(error, row, len(prompts)) from None
         encoded.append(prompt)
     return encoded
-
-
-def in_row(error: InvalidRequest, row: int, num_rows: int) -> InvalidRequest:
-    """The same error, saying which of several prompts is at fault."""
-    if error.param != "prompt" or num_rows == 1:
-        return error
-    return InvalidRequest(f"at index {row} {error.problem}", param="prompt")
 
 
 def _plain_message(index: int, message: Any) -> dict[str, Any]:

@@ -103,7 +103,7 @@ class Tokenizer:
                 param="chat_template_kwargs",
             )
         try:
-            return await asyncio.to_thread(
+            text: str = await asyncio.to_thread(
                 apply,
                 list(messages),
                 tokenize=False,
@@ -114,6 +114,7 @@ class Tokenizer:
             raise InvalidRequest(
                 f"were refused by the model's chat template: {error}", param="messages"
             ) from error
+        return text
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         try:

@@ -79,7 +79,7 @@ class CompletionChoices(Choices):
             return _choice(index, {"text": delta.text}, None, delta)
         text, token_ids = delta.text, delta.token_ids
         logprobs: list[Logprob | None] = [*(delta.logprobs or ())]
-        offsets = []
+        offsets: list[int] = []
         if index not in self._offsets:
             prompt = self.prompts[index // self.n]
             echoed, offsets = self._echoed(index // self.n)

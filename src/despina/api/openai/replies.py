@@ -5,9 +5,9 @@ import time
 from contextlib import suppress
 from typing import Any
 
-import msgspec
 from aiohttp import web
 
+from despina.api.bodies import EVENT_STREAM_HEADERS, encode_json, json_reply
 from despina.api.openai.choices import Choice, Choices
 from despina.api.openai.errors import error_body
 from despina.api.openai.requests import StreamOptions
@@ -16,19 +16,8 @@ from despina.text.batch import Batch
 from despina.text.completion import collect
 from despina.text.generator import TextDelta
 
-_encode = msgspec.json.Encoder().encode
-
 _DONE = b"data: [DONE]\n\n"
 _USAGE = b'],"usage":{"prompt_tokens":%d,"completion_tokens":%d,"total_tokens":%d}}\n\n'
-_STREAM_HEADERS = {
-    "Content-Type": "text/event-stream; charset=utf-8",
-    "Cache-Control": "no-cache",
-    "X-Accel-Buffering": "no",  # Or nginx holds the events back.
-}
-
-
-def json_reply(body: Any, status: int = 200) -> web.Response:
-    return web.Response(body=_encode(body), status=status, content_type="application/json")
 
 
 async def whole_reply(model: str, choices: Choices, batch: Batch[TextDelta]) -> web.Response:
@@ -54,7 +43,7 @@ async def streamed_reply(
 ) -> web.StreamResponse:
     """The server's hot loop. While a write waits for a slow client, its tokens merge."""
     events = _Events(model, choices, options)
-    response = web.StreamResponse(headers=_STREAM_HEADERS)
+    response = web.StreamResponse(headers=EVENT_STREAM_HEADERS)
     with suppress(ConnectionError):  # The client has left, and the caller cancels the batch.
         await response.prepare(request)
         if opening := choices.opening():
@@ -68,7 +57,7 @@ async def streamed_reply(
                 else:
                     await response.write(event)
         except DespinaError as error:
-            await response.write_eof(b"data: %b\n\n%b" % (_encode(error_body(error)), _DONE))
+            await response.write_eof(b"data: %b\n\n%b" % (encode_json(error_body(error)), _DONE))
     return response
 
 
@@ -78,7 +67,7 @@ class _Events:
     def __init__(self, model: str, choices: Choices, options: StreamOptions | None) -> None:
         self._choices = choices
         heading = _heading(model, choices.id_prefix, choices.chunk_object)
-        self._head = b'data: %b,"choices":[' % _encode(heading)[:-1]
+        self._head = b'data: %b,"choices":[' % encode_json(heading)[:-1]
         self._final_usage = self._running_usage = False
         if options is not None and options.include_usage is not False:
             self._final_usage = True
@@ -93,16 +82,16 @@ class _Events:
             return self.of_choice(self._choices.chunk(index, delta))
         self._completion_tokens += len(delta.token_ids)
         before, after = self._around_text.get(index) or self._pre_encode(index)
-        return b"".join((before, _encode(delta.text), after, self._tail()))
+        return b"".join((before, encode_json(delta.text), after, self._tail()))
 
     def of_choice(self, choice: Choice) -> bytes:
-        return b"".join((self._head, _encode(choice), self._tail()))
+        return b"".join((self._head, encode_json(choice), self._tail()))
 
     def closing(self) -> bytes:
         return self._head + self._usage() + _DONE if self._final_usage else _DONE
 
     def _pre_encode(self, index: int) -> tuple[bytes, bytes]:
-        before, after = _encode(self._choices.chunk(index, TextDelta(0, "", []))).split(b'""')
+        before, after = encode_json(self._choices.chunk(index, TextDelta(0, "", []))).split(b'""')
         parts = self._around_text[index] = self._head + before, after
         return parts
 

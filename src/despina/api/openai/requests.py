@@ -5,8 +5,9 @@ from typing import Any, Required, TypeVar
 
 import msgspec
 
+from despina.api.bodies import json_object
 from despina.errors import InvalidRequest
-from despina.text.options import ChatOptions, Options, checked
+from despina.text.options import ChatOptions, Options, checked, option_names
 
 
 class StreamOptions(msgspec.Struct, forbid_unknown_fields=True):
@@ -73,25 +74,12 @@ Schema = TypeVar("Schema", bound=Request)
 
 
 def parse(body: bytes, schema: type[Schema]) -> Schema:
-    fields = _json_object(body)
+    fields = json_object(body)
     if fields.get("best_of") == fields.get("n"):
         fields.pop("best_of", None)
-    for name in sorted((fields.keys() & _NEUTRAL.keys()) - schema.__optional_keys__):
+    for name in sorted((fields.keys() & _NEUTRAL.keys()) - option_names(schema)):
         value = fields.pop(name)
         if value is not None and value not in _NEUTRAL[name]:
             other = f", or send {json.dumps(_NEUTRAL[name][0])}" if _NEUTRAL[name] else ""
             raise InvalidRequest(f"is not supported. Leave it out{other}.", param=name)
     return checked(fields, schema)
-
-
-def _json_object(body: bytes) -> dict[str, Any]:
-    try:
-        encoding = json.detect_encoding(body)  # Windows tools add a byte-order mark.
-        fields = msgspec.json.decode(body if encoding == "utf-8" else body.decode(encoding))
-    except RecursionError:
-        raise InvalidRequest("The body's JSON is nested too deeply.") from None
-    except (msgspec.DecodeError, UnicodeError) as error:
-        raise InvalidRequest(f"The body must be a JSON object in UTF-8: {error}.") from None
-    if not isinstance(fields, dict):
-        raise InvalidRequest('The body must be a JSON object, such as {"model": ...}.')
-    return fields

@@ -7,11 +7,12 @@ from typing import Any
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from despina.api.bodies import json_reply
 from despina.api.openai.choices import ChatChoices, Choices, CompletionChoices
 from despina.api.openai.errors import error_body
-from despina.api.openai.replies import json_reply, streamed_reply, whole_reply
+from despina.api.openai.replies import streamed_reply, whole_reply
 from despina.api.openai.requests import ChatRequest, CompletionRequest, Request, parse
-from despina.errors import DespinaError, InvalidRequest, NotFound, Unavailable
+from despina.errors import DespinaError, InvalidRequest, NotFound, Unavailable, naming_fields
 from despina.text import completion
 from despina.text.batch import Batch
 from despina.text.generator import TextDelta, TextGenerator
@@ -77,11 +78,9 @@ class _Routes:
         if body.get("top_logprobs") and not body.get("logprobs"):
             raise InvalidRequest("needs logprobs set to true.", param="top_logprobs")
         logprobs = body.get("top_logprobs", 0) if body.get("logprobs") else None
-        try:
+        with naming_fields(names):
             prompt = await _chat_prompt(llm, body)
             batch = await completion.start(llm, [prompt], body, logprobs=logprobs)
-        except InvalidRequest as error:
-            raise error.renamed(names) from None
         with batch:
             vocabulary, n = llm.tokenizer.vocabulary, completion.num_samples(body)
             choices = ChatChoices(vocabulary, prompt, n, logprobs=logprobs is not None)

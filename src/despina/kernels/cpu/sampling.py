@@ -18,8 +18,8 @@ from torch import Tensor
 from despina.kernels.cpu.launch import Kernel, helper
 from despina.kernels.cpu.vectors import (
     BYTES,
-    LANES,
     I8,
+    LANES,
     Bytes,
     Floats,
     Ints,
@@ -182,7 +182,7 @@ def _widest_kept(
     """Among gaps up to `widest`, the first at which the weights, added from the narrowest gap on,
     reach `amount` plus `fraction` of their total. `widest` if they never do.
     """
-    low, high = 0, np.int64(np.float32(widest).view(np.int32))  # As bits; the answer is within.
+    low, high = 0, int(np.float32(widest).view(np.int32))  # As bits; the answer is within.
     for shift in range(2 * DIGIT_BITS - 2, -DIGIT_BITS, -DIGIT_BITS + 1):
         for digit in range(1 << DIGIT_BITS):
             histogram[digit] = 0.0
@@ -192,7 +192,7 @@ def _widest_kept(
                 for token in range(at, at + LANES):
                     bits = np.float32(gaps[token]).view(np.int32)
                     if low <= bits <= high:
-                        histogram[(bits - low) >> shift] += weights[token]
+                        histogram[int(bits - low) >> shift] += weights[token]
         last = (high - low) >> shift
         if fraction:
             for digit in range(last + 1):
@@ -237,14 +237,14 @@ def _race(
 
 
 @helper
-def _uniform(token: int, first: int, second: int) -> float:
+def _uniform(token: int, first: np.uint32, second: np.uint32) -> np.float32:
     bits = _mix(_mix(token ^ first) + second)
     uniform = (np.float32(bits) + np.float32(0.5)) * np.float32(2.0**-32)
     return min(uniform, np.float32(1 - 2.0**-24))
 
 
 @helper
-def _mix(number: int) -> int:
+def _mix(number: int | np.uint32) -> np.uint32:
     bits = np.uint32(number)
     bits = np.uint32((bits ^ (bits >> 16)) * 0x85EBCA6B)
     bits = np.uint32((bits ^ (bits >> 13)) * 0xC2B2AE35)

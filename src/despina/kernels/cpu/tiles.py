@@ -67,7 +67,7 @@ FORMATS = {
 
 
 def accumulator(weights: Format) -> Callable[..., None]:
-    """accumulate(sums, sums_stride, x, x_stride, panel, panel_stride, rows, depth, resume, upcoming)
+    """Takes (sums, sums_stride, x, x_stride, panel, panel_stride, rows, depth, resume, upcoming).
 
     sums[rows, PANEL] = x[rows, depth] @ panel, plus the old sums if `resume`.
 

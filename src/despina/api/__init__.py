@@ -1,0 +1,1 @@
+"""The network interfaces: KServe over HTTP and gRPC, OpenAI, and metrics."""

@@ -1,0 +1,128 @@
+"""Prometheus metrics: Triton's, TensorRT-LLM's, and despina's own."""
+
+from collections.abc import Iterator, Mapping
+from itertools import accumulate
+
+from aiohttp import web
+from prometheus_client import Metric, generate_latest
+from prometheus_client.core import HistogramMetricFamily
+from prometheus_client.registry import Collector
+
+from despina.generation import TokenGenerator
+from despina.latency import BOUNDS_S, Histogram
+from despina.repository.registry import Repository
+from despina.repository.served import ServedModel
+
+# The library would add "_total" to a counter's name, and Triton's dashboards know them without.
+_TRITON_COUNTER = "untyped"
+
+
+def add_routes(app: web.Application, repository: Repository) -> None:
+    async def metrics(_: web.Request) -> web.Response:
+        body = generate_latest(_Collector(repository)).replace(b" untyped\n", b" counter\n")
+        headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+        return web.Response(body=body, headers=headers)
+
+    app.router.add_get("/metrics", metrics)
+
+
+class _Collector(Collector):
+    def __init__(self, repository: Repository) -> None:
+        self._repository = repository
+
+    def collect(self) -> Iterator[Metric]:
+        families: dict[str, Metric] = {}
+        for served in self._repository:
+            labels = {"model": served.name, "version": served.version}
+            for metric in _of_model(served):
+                family = families.setdefault(
+                    metric.name, Metric(metric.name, metric.documentation, metric.type)
+                )
+                for sample in metric.samples:
+                    family.add_sample(sample.name, labels | sample.labels, sample.value)
+        return iter(families.values())
+
+
+def _of_model(served: ServedModel) -> Iterator[Metric]:
+    counted = served.statistics
+    counters = {
+        "request_success": ("Requests that succeeded", counted.success.count),
+        "count": ("Rows in those requests", counted.rows),
+        "exec_count": ("Executions of the model", counted.execution_count),
+    }
+    durations = {
+        "request": counted.success,
+        "queue": counted.queue,
+        "compute_input": counted.compute.compute_input,
+        "compute_infer": counted.compute.compute_infer,
+        "compute_output": counted.compute.compute_output,
+    }
+    for part, duration in durations.items():
+        counters[f"{part}_duration_us"] = f"Microseconds in all: {part}", duration.ns // 1000
+    for name, (meaning, value) in counters.items():
+        yield _single(f"nv_inference_{name}", meaning, _TRITON_COUNTER, value)
+    failures = {str(reason): count for reason, count in counted.failures.items()}
+    yield _labelled(
+        "nv_inference_request_failure", "Requests that failed", _TRITON_COUNTER, "reason", failures
+    )
+    pending = served.pending_requests
+    yield _single("nv_inference_pending_request_count", "Requests not yet begun", "gauge", pending)
+    if served.model.engine:
+        yield from _of_engine(served.model.engine)
+
+
+def _of_engine(engine: TokenGenerator) -> Iterator[Metric]:
+    info, stats = engine.info, engine.stats
+    gauges: dict[tuple[str, str, str], dict[str, float]] = {
+        ("request", "request_type", "Sequences in the engine"): {
+            "active": stats.running + stats.paused,
+            "max": info.max_batch_size,
+            "scheduled": stats.scheduled,
+            "context": stats.prefilling,
+            "waiting": stats.waiting - stats.paused,
+        },
+        ("kv_cache_block", "kv_cache_block_type", "KV blocks"): {
+            "max": info.num_blocks,
+            "free": info.num_blocks - stats.used_blocks,
+            "used": stats.used_blocks,
+            "tokens_per": info.block_size,
+            "reused": stats.reused_blocks,
+            "fraction": stats.used_blocks / info.num_blocks,
+        },
+        ("inflight_batcher", "inflight_batcher_specific_metric", "The latest step"): {
+            "generation_requests": stats.scheduled - stats.prefilling,
+            "paused_requests": stats.paused,
+        },
+        ("general", "general_type", "Steps since the start"): {"iteration_counter": stats.steps},
+    }
+    for (name, label, meaning), values in gauges.items():
+        yield _labelled(f"nv_trt_llm_{name}_metrics", meaning, "gauge", label, values)
+    for name, meaning, value in (
+        ("prompt_tokens", "Prompt tokens computed, so not found in the cache", stats.prompt_tokens),
+        ("generated_tokens", "Tokens generated", stats.generated_tokens),
+        ("preemptions", "Sequences paused for lack of KV blocks", stats.preemptions),
+    ):
+        yield _single(f"despina_{name}", meaning, "counter", value)
+    latencies = engine.latencies
+    yield _histogram("time_to_first_token", "From tokenised to first token", latencies.first_token)
+    yield _histogram("time_between_tokens", "From one token to the next", latencies.between_tokens)
+
+
+def _single(name: str, meaning: str, kind: str, value: float) -> Metric:
+    metric = Metric(name, meaning, kind)
+    metric.add_sample(f"{name}_total" if kind == "counter" else name, {}, value)
+    return metric
+
+
+def _labelled(
+    name: str, meaning: str, kind: str, label: str, values: Mapping[str, float]
+) -> Metric:
+    metric = Metric(name, meaning, kind)
+    for key, value in values.items():
+        metric.add_sample(name, {label: key}, value)
+    return metric
+
+
+def _histogram(name: str, meaning: str, counted: Histogram) -> Metric:
+    buckets = list(zip([*map(str, BOUNDS_S), "+Inf"], accumulate(counted.counts), strict=True))
+    return HistogramMetricFamily(f"despina_{name}_seconds", meaning, buckets, counted.total_s)

@@ -1,0 +1,6 @@
+"""Kernels for NVIDIA GPUs from Ampere on, in the Triton language."""
+
+from despina.kernels.cuda.backend import CudaBackend
+from despina.kernels.cuda.launch import Card, compiling_ahead
+
+__all__ = ["Card", "CudaBackend", "compiling_ahead"]

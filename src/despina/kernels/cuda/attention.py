@@ -1,0 +1,289 @@
+"""Paged attention. A KV block holds a head's keys, and its values, as [token, dim].
+
+A program takes one *piece* for one KV head. Its tile has a *line* for each query head of that
+group, for each token of the piece. A prompt's pieces are runs of its tokens. A stream's pieces
+are parts of its context, and whichever ends last combines them.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from despina.kernels.cuda.launch import Card, Launcher, arrives_last, follow, prefetch
+from despina.kernels.interface import Batch, Heads, Int32Array, Spans
+
+BLOCK_SIZE = 64
+
+# The work is the numbers of stream and of prompt pieces, and then those pieces, each as: first
+# row, slot, first position, tokens, which part it is, and of how many.
+_HEADER_WORDS = tl.constexpr(2)
+_PIECE_WORDS = tl.constexpr(6)
+_BLOCK = tl.constexpr(BLOCK_SIZE)
+_HIDDEN = tl.constexpr(-1e30)  # Finite, so that a block that a line cannot see gives no NaN.
+_MAX_PARTS = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    lines: int
+    warps: int
+    stages: int
+    programs: int  # For streams: how many to divide the contexts among.
+    tma: bool = False
+    prefetch: int = 0
+
+
+def stream_shape(card: Card, heads: Heads, rows: int) -> Shape:
+    lines = max(16, triton.next_power_of_2(heads.num_query // heads.num_kv))
+    return Shape(lines, 4, 3 if heads.dim <= 128 else 1, 2 * card.processors)
+
+
+def prompt_shape(card: Card, heads: Heads, rows: int) -> Shape:
+    roomy = card.shared_bytes > 160_000 and heads.dim <= 128
+    lines = 128 if roomy and rows * heads.num_query >= 96 * card.processors else 64
+    lines = max(lines, triton.next_power_of_2(heads.num_query // heads.num_kv))
+    return Shape(lines, 8 if lines >= 128 else 4, 3 if roomy else 2 if heads.dim <= 128 else 1, 0)
+
+
+def plan(card: Card, spans: Spans, heads: Heads, rows: int) -> Int32Array:
+    pieces = np.zeros((len(spans.slots), _PIECE_WORDS.value), np.int32)
+    pieces[:, 0] = spans.counts.cumsum() - spans.counts
+    pieces[:, 1], pieces[:, 2], pieces[:, 3], pieces[:, 5] = *spans, 1
+    single = spans.counts == 1
+    streams, prompts = pieces[single], pieces[~single]
+    if len(streams):
+        blocks = streams[:, 2] // BLOCK_SIZE + 1
+        programs = stream_shape(card, heads, rows).programs
+        blocks_each = -(-int(blocks.sum()) * heads.num_kv // programs)
+        streams[:, 5] = parts = np.minimum(-(-blocks // blocks_each), _MAX_PARTS)
+        if parts.max() > 1:
+            streams = streams.repeat(parts, axis=0)
+            streams[:, 4] = _ranks(parts)
+    if len(prompts):
+        tokens = prompt_shape(card, heads, rows).lines // (heads.num_query // heads.num_kv)
+        runs = -(-prompts[:, 3] // tokens)
+        prompts, skipped = prompts.repeat(runs, axis=0), _ranks(runs) * tokens
+        prompts[:, 0] += skipped
+        prompts[:, 2] += skipped
+        prompts[:, 3] = np.minimum(prompts[:, 3] - skipped, tokens)
+        prompts = prompts[np.argsort(-prompts[:, 2], kind="stable")]  # The longest go first.
+    header = np.array([len(streams), len(prompts)], np.int32)
+    return np.concatenate([header, streams.ravel(), prompts.ravel()])
+
+
+def _ranks(counts: Int32Array) -> Int32Array:
+    """0 to count - 1, for each count in turn."""
+    ends = counts.cumsum(dtype=np.int32)
+    ranks: Int32Array = np.arange(ends[-1], dtype=np.int32) - (ends - counts).repeat(counts)
+    return ranks
+
+
+def attend(
+    launch: Launcher,
+    queries: Tensor,
+    heads: Heads,
+    window: int | None,
+    cache: Tensor,
+    batch: Batch,
+) -> Tensor:
+    card, rows, out = launch.card, len(queries), torch.empty_like(queries)
+    group, dim = heads.num_query // heads.num_kv, max(16, triton.next_power_of_2(heads.dim))
+    max_streams = min(rows, len(batch.block_tables))
+    most_parts = 8 * card.processors + len(batch.block_tables) * heads.num_kv
+    partials = launch.buffer("partial attention", torch.float32, most_parts, group, dim + 4)
+    arrivals = launch.buffer("partial attention's arrivals", torch.int32, most_parts)
+
+    def run(shape: Shape, programs: int, *, streams: bool) -> None:
+        pages = None
+        if shape.tma:
+            pages = TensorDescriptor.from_tensor(cache.view(-1, heads.dim), [BLOCK_SIZE, dim])
+        launch(
+            _attend,
+            (programs,),
+            *(queries, cache, pages, out, batch.work, batch.block_tables),
+            *(batch.block_tables.stride(0), partials, arrivals, window),
+            SCALE=math.log2(math.e) / math.sqrt(heads.dim),
+            NUM_KV=heads.num_kv,
+            GROUP=group,
+            DIM=heads.dim,
+            PADDED_DIM=dim,
+            LINES=shape.lines,
+            STREAMS=streams,
+            BESIDE_PROMPTS=streams and not batch.decode_only,
+            PREFETCH=shape.prefetch,
+            num_warps=shape.warps,
+            num_stages=shape.stages,
+        )
+
+    if not batch.decode_only:
+        shape = prompt_shape(card, heads, rows)
+        run(shape, (triton.cdiv(rows, shape.lines // group) + 4) * heads.num_kv, streams=False)
+    shape = stream_shape(card, heads, rows)
+    programs = shape.programs + max_streams * heads.num_kv
+    run(shape, min(programs, (8 if batch.decode_only else 4) * card.processors), streams=True)
+    return out
+
+
+@triton.jit
+def _attend(
+    queries: tl.tensor,
+    cache: tl.tensor,
+    pages: "tl.tensor | None",  # The cache again, as a descriptor of [line, dim].
+    out: tl.tensor,
+    work: tl.tensor,
+    block_tables: tl.tensor,
+    table_stride: tl.tensor,
+    partials: tl.tensor,
+    arrivals: tl.tensor,
+    window: "tl.tensor | None",
+    SCALE: tl.constexpr,
+    NUM_KV: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    LINES: tl.constexpr,
+    STREAMS: tl.constexpr,
+    BESIDE_PROMPTS: tl.constexpr,
+    PREFETCH: tl.constexpr,
+    CHAINED: tl.constexpr,
+) -> None:
+    pieces = work + _HEADER_WORDS
+    if not STREAMS:
+        pieces += tl.load(work) * _PIECE_WORDS
+    num_tasks = tl.load(work + (0 if STREAMS else 1)) * NUM_KV
+    if tl.program_id(0) >= num_tasks and not BESIDE_PROMPTS:
+        follow(CHAINED)
+    for task in range(tl.program_id(0), num_tasks, tl.num_programs(0)):
+        piece, head = pieces + task // NUM_KV * _PIECE_WORDS, task % NUM_KV
+        row, slot, position = tl.load(piece), tl.load(piece + 1), tl.load(piece + 2)
+        tokens, part, parts = tl.load(piece + 3), tl.load(piece + 4), tl.load(piece + 5)
+        table, length = block_tables + slot * table_stride, position + tokens
+        first, end = 0, tl.cdiv(length, _BLOCK)
+        if window is not None:
+            first = tl.maximum(position + 1 - window, 0) // _BLOCK
+        if STREAMS:
+            span = end - first
+            first, end = first + span * part // parts, first + span * (part + 1) // parts
+        if PREFETCH:
+            lane = tl.arange(0, tl.extra.cuda.num_threads())
+            wanted = (first + lane // 2 < end) & (lane < 2 * PREFETCH)
+            block = tl.load(table + first + lane // 2, wanted, 0).to(tl.int64)
+            starts = cache + ((2 * block + lane % 2) * NUM_KV + head) * (_BLOCK * DIM)
+            prefetch(starts, tl.where(wanted, 2 * _BLOCK * DIM, 0))
+        if not BESIDE_PROMPTS:
+            follow(CHAINED)
+
+        line, d = tl.arange(0, LINES), tl.arange(0, PADDED_DIM)
+        heads = ((row + line // GROUP).to(tl.int64) * NUM_KV + head) * GROUP + line % GROUP
+        places = heads[:, None] * DIM + d[None, :]
+        is_real = (line < tokens * GROUP)[:, None] & (d < DIM)[None, :]
+        q = tl.load(queries + places, is_real, 0.0)
+        state = (
+            tl.zeros((LINES, PADDED_DIM), tl.float32),
+            tl.full((LINES,), _HIDDEN, tl.float32),
+            tl.zeros((LINES,), tl.float32),
+        )
+        positions = position + tl.minimum(line // GROUP, tokens - 1)
+        context = cache, pages, table, head, positions, length, window
+        if not STREAMS and window is None:
+            whole = (position + 1) // _BLOCK  # Every line sees all of the blocks before this.
+            state = _fold(state, q, context, 0, whole, SCALE, NUM_KV, DIM, MASKED=False)
+            first = whole
+        total, top, mass = _fold(state, q, context, first, end, SCALE, NUM_KV, DIM, MASKED=True)
+
+        if not STREAMS or parts == 1:
+            tl.store(out + places, total / mass[:, None], is_real)
+        else:
+            saved = partials + (task * GROUP + line) * (PADDED_DIM + 4)
+            tl.store(saved[:, None] + d[None, :], total, (line < GROUP)[:, None])
+            tl.store(saved + PADDED_DIM, top, line < GROUP)
+            tl.store(saved + PADDED_DIM + 1, mass, line < GROUP)
+            first_task = task - part * NUM_KV
+            if arrives_last(arrivals + first_task, parts):
+                _combine(
+                    partials + first_task * GROUP * (PADDED_DIM + 4),
+                    parts,
+                    out + (row * NUM_KV + head) * GROUP * DIM,
+                    NUM_KV,
+                    GROUP,
+                    DIM,
+                    PADDED_DIM,
+                )
+    # This kernel runs beside the prompts', which began only when the queries were ready. One
+    # program waits for that kernel, so that the end of this one stands for the end of both.
+    if BESIDE_PROMPTS:  # noqa: SIM102  Triton settles this condition when it compiles.
+        if tl.program_id(0) == tl.num_programs(0) - 1:
+            follow(CHAINED)
+
+
+@triton.jit
+def _fold(
+    state: tl.tuple,
+    q: tl.tensor,
+    context: tl.tuple,
+    first: tl.tensor,
+    end: tl.tensor,
+    SCALE: tl.constexpr,
+    NUM_KV: tl.constexpr,
+    DIM: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> tl.tuple:
+    """The online softmax, in base 2, over blocks `first` to `end` of a sequence."""
+    total, top, mass = state
+    cache, pages, table, head, positions, length, window = context
+    t, d = tl.arange(0, _BLOCK), tl.arange(0, q.shape[1])
+    for index in range(first, end):
+        page, keyed = 2 * tl.load(table + index) * NUM_KV + head, t + index * _BLOCK
+        if pages is not None and not MASKED:
+            k, v = pages.load([page * _BLOCK, 0]), pages.load([(page + NUM_KV) * _BLOCK, 0])
+        else:
+            keys = cache + page.to(tl.int64) * (_BLOCK * DIM) + t[:, None] * DIM + d[None, :]
+            # What an earlier holder left past the end may be NaN, which no zero weight hides.
+            held = (d < DIM)[None, :] & (keyed < length)[:, None] if MASKED else (d < DIM)[None, :]
+            k, v = tl.load(keys, held, 0.0), tl.load(keys + NUM_KV * _BLOCK * DIM, held, 0.0)
+        scores = tl.dot(q, k.T)
+        if MASKED:
+            distance = positions[:, None] - keyed[None, :]
+            visible = distance >= 0 if window is None else (distance >= 0) & (distance < window)
+            scores = tl.where(visible, scores, float("-inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1) * SCALE)
+        weights, decay = tl.exp2(scores * SCALE - new_top[:, None]), tl.exp2(top - new_top)
+        total = tl.dot(weights.to(v.dtype), v, total * decay[:, None])
+        top, mass = new_top, mass * decay + tl.sum(weights, 1)
+    return total, top, mass
+
+
+@triton.jit
+def _combine(
+    partials: tl.tensor,
+    parts: tl.tensor,
+    out: tl.tensor,
+    NUM_KV: tl.constexpr,
+    GROUP: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+) -> None:
+    LINES: tl.constexpr = triton.next_power_of_2(GROUP)
+    AT_ONCE: tl.constexpr = min(max(8192 // (LINES * PADDED_DIM), 1), 16)
+    line, d = tl.arange(0, LINES), tl.arange(0, PADDED_DIM)
+    total = tl.zeros((LINES, PADDED_DIM), tl.float32)
+    top, mass = tl.full((LINES,), _HIDDEN, tl.float32), tl.zeros((LINES,), tl.float32)
+    for start in range(0, parts, AT_ONCE):
+        part = start + tl.arange(0, AT_ONCE)
+        saved = partials + (part[:, None] * NUM_KV * GROUP + line[None, :]) * (PADDED_DIM + 4)
+        held = (part < parts)[:, None] & (line < GROUP)[None, :]
+        totals = tl.load(saved[:, :, None] + d, held[:, :, None], 0.0, cache_modifier=".cg")
+        tops = tl.load(saved + PADDED_DIM, held, _HIDDEN, cache_modifier=".cg")
+        masses = tl.load(saved + PADDED_DIM + 1, held, 0.0, cache_modifier=".cg")
+        new_top = tl.maximum(top, tl.max(tops, 0))
+        weights, decay = tl.exp2(tops - new_top[None, :]), tl.exp2(top - new_top)
+        total = total * decay[:, None] + tl.sum(totals * weights[:, :, None], 0)
+        top, mass = new_top, mass * decay + tl.sum(masses * weights, 0)
+    is_real = (line < GROUP)[:, None] & (d < DIM)[None, :]
+    tl.store(out + line[:, None] * DIM + d[None, :], total / mass[:, None], is_real)

@@ -1,0 +1,141 @@
+"""The kernel seam on a GPU."""
+
+import math
+from typing import Literal
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from despina.kernels.cuda import attention, epilogues, products, sampling, tiles
+from despina.kernels.cuda.epilogues import Addition, Epilogue, HeadNorms, Placement
+from despina.kernels.cuda.launch import Card, Launcher
+from despina.kernels.cuda.stream import Scale, Stream, embed, normed_rows
+from despina.kernels.interface import Batch, Heads, Int32Array, Norm, Projection, Residual, Spans
+from despina.kernels.sampling import SamplingState
+
+
+class CudaBackend:
+    """With few rows, a layer is five launches: four products with epilogues, and attention.
+
+    The stream, the logits and the sampled tokens live in buffers that the next step reuses.
+    """
+
+    name: Literal["cuda", "cpu", "reference"] = "cuda"
+    block_size = attention.BLOCK_SIZE
+
+    def __init__(
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        max_rows: int,
+        max_logit_rows: int,
+        card: Card | None = None,
+    ) -> None:
+        self.device, self.dtype = device, dtype
+        self._max_rows, self._max_logit_rows = max_rows, max_logit_rows
+        self._card = card or Card.of(device)
+        self._launch = Launcher(device, self._card)
+
+    def projection(self, weight: Tensor, bias: Tensor | None) -> Projection:
+        return Projection(weight.contiguous(), bias, *weight.shape)
+
+    def norm(self, weight: Tensor, eps: float) -> Norm:
+        # The stream is multiplied by the weight before it is normed, and must still fit in fp16.
+        gain = 2.0 ** math.frexp(float(weight.abs().max()))[1]
+        return Norm(weight.float() / gain, eps, gain)
+
+    def attention_work(
+        self, spans: Spans, heads: Heads, rows: int, decode_only: bool
+    ) -> Int32Array:
+        return attention.plan(self._card, spans, heads, rows)
+
+    def embed(self, batch: Batch, table: Projection, norm: Norm) -> Residual:
+        return embed(self._launch, batch, table.weight, norm, self._max_rows)
+
+    def qkv(
+        self,
+        stream: Residual,
+        projection: Projection,
+        qk_norms: tuple[Norm, Norm] | None,
+        heads: Heads,
+        rope: Tensor,
+        cache: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        assert isinstance(stream, Stream)
+        x, norms = stream.normed, None
+        queries = x.new_empty(len(x), heads.num_query * heads.dim)
+        if qk_norms:
+            query, key = qk_norms
+            norms = HeadNorms(query.weight, key.weight, query.eps, query.gain, key.gain)
+        tables = batch.block_tables
+        sizes = map(tl.constexpr, (heads.num_query, heads.num_kv, heads.dim, self.block_size))
+        epilogue = epilogues.placed(
+            Placement(
+                *(queries, cache, rope, batch.slots, batch.positions, tables, tables.stride(0)),
+                *(norms, *sizes),
+            )
+        )
+        if norms:
+            product = self._product(x, projection, x.new_empty(len(x), projection.out_features))
+            products.finish(
+                self._launch, product, stream.scale, projection.bias, epilogue, heads.dim
+            )
+        else:
+            self._project(x, stream.scale, projection, epilogue)
+        return queries
+
+    def attend(
+        self, queries: Tensor, heads: Heads, window: int | None, cache: Tensor, batch: Batch
+    ) -> Tensor:
+        return attention.attend(self._launch, queries, heads, window, cache, batch)
+
+    def swiglu(self, stream: Residual, gate_up: Projection) -> Tensor:
+        assert isinstance(stream, Stream)
+        out = stream.normed.new_empty(len(stream.normed), gate_up.out_features // 2)
+        self._project(stream.normed, stream.scale, gate_up, epilogues.gated(out))
+        return out
+
+    def project_add(
+        self, x: Tensor, projection: Projection, stream: Residual, norm: Norm
+    ) -> Residual:
+        assert isinstance(stream, Stream)
+        used, squares = stream.scale.squares, stream.spare
+        addition = Addition(stream.values, stream.normed, norm.weight, squares, used)
+        self._project(x, None, projection, epilogues.added(addition))
+        scale = Scale(squares, stream.scale.width, norm.eps, norm.gain)
+        return Stream(stream.values, stream.normed, scale, used)
+
+    def logits(self, stream: Residual, rows: Tensor, head: Projection) -> Tensor:
+        assert isinstance(stream, Stream)
+        out = self._launch.buffer("logits", torch.float32, self._max_logit_rows, head.out_features)
+        return self._product(normed_rows(self._launch, stream, rows), head, out[: len(rows)])
+
+    def sample(
+        self, logits: Tensor, slots: Tensor, positions: Tensor, tokens: Tensor, state: SamplingState
+    ) -> Tensor:
+        return sampling.sample(self._launch, logits, slots, positions, tokens, state)
+
+    def _project(
+        self, x: Tensor, scale: Scale | None, projection: Projection, epilogue: Epilogue
+    ) -> None:
+        if tile := self._tile(x, projection):
+            products.multiply(self._launch, x, scale, projection, epilogue, tile)
+        else:
+            product = torch.mm(x, projection.weight.T)
+            products.finish(self._launch, product, scale, projection.bias, epilogue)
+
+    def _product(self, x: Tensor, projection: Projection, out: Tensor) -> Tensor:
+        """Without the bias."""
+        if tile := self._tile(x, projection):
+            plain = Projection(projection.weight, None, *projection.weight.shape)
+            products.multiply(self._launch, x, None, plain, epilogues.stored(out), tile)
+        elif out.dtype == x.dtype:
+            torch.mm(x, projection.weight.T, out=out)
+        else:
+            torch.mm(x, projection.weight.T, out_dtype=out.dtype, out=out)
+        return out
+
+    def _tile(self, x: Tensor, projection: Projection) -> tiles.Tile | None:
+        return tiles.choose_tile(self._card, len(x), *projection.weight.shape)

@@ -1,0 +1,130 @@
+"""Launching kernels, chaining them, and compiling them ahead of use.
+
+On Hopper the kernels of a step are *chained*: each may start while the one before it still runs.
+Until it calls `follow`, it may write nothing, and read nothing that its predecessor writes. All
+earlier kernels have ended by then, since a kernel lets its successor start only within `follow`.
+"""
+
+import gc
+import math
+import os
+import shutil
+import subprocess
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from despina.errors import StartupError
+
+_compiled_ahead: ContextVar[list[Any] | None] = ContextVar("compiled_ahead", default=None)
+
+
+@dataclass(frozen=True)
+class Card:
+    capability: int  # 90 for sm_90.
+    processors: int
+    shared_bytes: int  # The most that one program may use.
+
+    @classmethod
+    def of(cls, device: torch.device) -> Self:
+        found: Any = torch.cuda.get_device_properties(device)
+        capability = 10 * found.major + found.minor
+        return cls(capability, found.multi_processor_count, found.shared_memory_per_block_optin)
+
+    @property
+    def hopper(self) -> bool:
+        """Whether it chains kernels and has the tensor memory accelerator, as later cards do."""
+        return self.capability >= 90
+
+
+class Launcher:
+    def __init__(self, device: torch.device, card: Card) -> None:
+        self.device, self.card = device, card
+        self._buffers: dict[tuple[object, ...], Tensor] = {}
+
+    def __call__(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+        chained, ahead = self.card.hopper, _compiled_ahead.get()
+        options |= {"CHAINED": chained, "launch_pdl": chained}
+        compiled = kernel.run(*args, grid=grid, warmup=ahead is not None, **options)
+        if ahead is not None:
+            ahead.append(compiled)
+
+    def buffer(self, name: str, dtype: torch.dtype, *shape: int) -> Tensor:
+        """The same memory on every call, so that graphs can share it. Zero at first."""
+        key = name, dtype, shape
+        if key not in self._buffers:
+            zeros = torch.zeros(math.prod(shape), dtype=dtype, device=self.device)
+            self._buffers[key] = zeros.view(shape)
+        return self._buffers[key]
+
+
+@contextmanager
+def compiling_ahead() -> Iterator[list[Any]]:
+    """Within the block kernels are compiled, in parallel, and not run. Gives a list of them."""
+    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+        raise _no_toolchain("there is no C compiler")
+    kernels: list[Any] = []
+    token = _compiled_ahead.set(kernels)
+    gc.disable()  # Before Python 3.11.8, a collection can break `ast.parse` in another thread.
+    try:
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 16)) as threads:
+            with triton.AsyncCompileMode(threads):
+                yield kernels
+            kernels[:] = {each.result() if hasattr(each, "result") else each for each in kernels}
+            # Each kernel is called through a C module, which Triton builds and keeps on disk.
+            build = triton.runtime.driver.active.launcher_cls
+            list(threads.map(lambda kernel: build(kernel.src, kernel.metadata), kernels))
+    except subprocess.CalledProcessError:
+        raise _no_toolchain("the C compiler failed") from None
+    finally:
+        gc.enable()
+        _compiled_ahead.reset(token)
+
+
+def _no_toolchain(cause: str) -> StartupError:
+    return StartupError(
+        f"The GPU kernels cannot be built, because {cause}. Install gcc and Python's headers "
+        "(on Debian and Ubuntu: apt install gcc python3-dev)."
+    )
+
+
+@triton.jit
+def follow(CHAINED: tl.constexpr) -> None:
+    """Wait until the kernel before this one has ended, and let the one after it start."""
+    if CHAINED:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def prefetch(addresses: tl.tensor, sizes: tl.tensor) -> None:
+    """Start reading into the L2 cache, on Hopper. All are in bytes and multiples of 16, or 0."""
+    tl.inline_asm_elementwise(
+        "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2;"
+        " mov.u32 $0, 0; }",
+        "=r,l,r",
+        [addresses.to(tl.int64), sizes],
+        dtype=tl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@triton.jit
+def arrives_last(counter: tl.tensor, expected: tl.tensor) -> tl.tensor:
+    """Whether the other programs that share the counter have all called this before.
+
+    If so, what they stored can be read, with the cache modifier ".cg", and the counter is reset.
+    """
+    tl.debug_barrier()
+    last = tl.atomic_add(counter, 1, sem="acq_rel", scope="gpu") == expected - 1
+    tl.store(counter, 0, mask=last)
+    return last

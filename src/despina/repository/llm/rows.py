@@ -1,0 +1,127 @@
+"""Reading the rows of a request's tensors as prompts and settings."""
+
+import logging
+from collections.abc import Mapping
+from functools import lru_cache
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from despina.errors import InvalidRequest, Unsupported
+from despina.generation import GenerateRequest, Sampling
+from despina.repository.llm.signatures import UNSUPPORTED
+from despina.repository.model import InferRequest
+from despina.repository.signature import did_you_mean, quoted
+from despina.repository.tensors import Tensor
+
+logger = logging.getLogger(__name__)
+
+MAX_SEQUENCES = 4096  # Rows times samples, in one request.
+
+# For each kind of model, its tensors' names for the fields of a `GenerateRequest`.
+_NAMES = {"num_samples": "num_return_sequences", "end_token_ids": "end_id"}
+TOKEN_NAMES = _NAMES | {
+    "prompt": "input_ids",
+    "max_tokens": "request_output_len",
+    "top_k": "runtime_top_k",
+    "top_p": "runtime_top_p",
+    "logit_bias": "embedding_bias",
+    "stop_sequences": "stop_words_list",
+    "bad_sequences": "bad_words_list",
+}
+TEXT_NAMES = _NAMES | {
+    "prompt": "text_input",
+    "logit_bias": "embedding_bias_weights",
+    "stop": "stop_words",
+    "bad_sequences": "bad_words",
+}
+# Parameters that belong to the protocol, or that stock clients send and no backend reads.
+_EXPECTED_PARAMETERS = ("triton_", "binary_data_output", "request_type", "Streaming", "headers")
+_WARNINGS_PER_REQUEST = 8
+
+
+class Row:
+    def __init__(self, inputs: Mapping[str, Tensor], index: int) -> None:
+        self._inputs, self._index = inputs, index
+
+    def value(self, name: str, default: Any = None) -> Any:
+        tensor = self._inputs.get(name)
+        return default if tensor is None else tensor.item(self._index)
+
+    def array(self, name: str) -> Tensor:
+        """Empty if the input is absent."""
+        tensor = self._inputs.get(name)
+        return np.zeros(0) if tensor is None else tensor[self._index]
+
+    def texts(self, name: str) -> list[str]:
+        try:
+            return [each.decode() for each in self.array(name).tolist()]
+        except UnicodeDecodeError:
+            raise InvalidRequest("is not UTF-8 text.", param=name) from None
+
+    def words(self, name: str) -> list[list[int]]:
+        """From [(all words' ids, where each word ends), -1], padded with -1."""
+        if not self.array(name).size:
+            return []
+        token_ids, ends = self.array(name).tolist()
+        bounds = [0, *(end for end in ends if end >= 0)]
+        if bounds != sorted(bounds) or bounds[-1] > len(token_ids):
+            raise InvalidRequest(
+                f"must have, in its second row, rising offsets up to {len(token_ids)}.", param=name
+            )
+        return [token_ids[start:end] for start, end in pairwise(bounds) if end > start]
+
+    def request(
+        self, prompt: list[int], names: Mapping[str, str], eos_token_ids: list[int], **more: Any
+    ) -> GenerateRequest:
+        """`eos_token_ids` end the output unless the row has an end_id."""
+        top_k, top_p = (self.value(names.get(name, name), 0) for name in ("top_k", "top_p"))
+        temperature, end_id = self.value("temperature", 1.0), self.value("end_id")
+        if temperature > 0 and (top_k == 1 or (top_k == 0 and top_p <= 0)):
+            temperature = 0.0
+        max_tokens = self.value(names.get("max_tokens", "max_tokens"))
+        min_tokens = max(self.value("min_tokens", self.value("min_length", 1)), 0)
+        sampling = Sampling(
+            max_tokens=max_tokens,
+            min_tokens=min(min_tokens, max_tokens or min_tokens),
+            temperature=temperature,
+            top_k=top_k,
+            top_p=1.0 if top_p <= 0 else top_p,
+            repetition_penalty=self.value("repetition_penalty", 1.0),
+            presence_penalty=self.value("presence_penalty", 0.0),
+            frequency_penalty=self.value("frequency_penalty", 0.0),
+            end_token_ids=eos_token_ids if end_id is None else [] if end_id == -1 else [end_id],
+            seed=self.value("seed", self.value("random_seed")),
+            logprobs=0 if self.value("return_log_probs") else None,
+            **more,
+        )
+        return GenerateRequest(prompt, sampling, self.value("num_return_sequences", 1))
+
+
+def rows_of(request: InferRequest, known: Mapping[str, str]) -> list[Row]:
+    """Refuses a request that asks for a feature that despina lacks."""
+    inputs = request.inputs
+    for name in inputs.keys() & UNSUPPORTED.keys():
+        neutral = UNSUPPORTED[name][1]
+        if not all(value == neutral for value in inputs[name].flat):
+            other = "" if neutral in (None, b"") else f", or send {str(neutral).lower()}"
+            raise Unsupported(f"{name} is not supported. Leave it out{other}.")
+    if request.parameters.get("request_type", "context_and_generation") != "context_and_generation":
+        raise Unsupported("request_type must be context_and_generation, or be left out.")
+    unread = [name for name in request.parameters if not name.startswith(_EXPECTED_PARAMETERS)]
+    for name in unread[:_WARNINGS_PER_REQUEST]:
+        _warn_once(f"Request parameter {quoted(name)} is ignored.{did_you_mean(name, known)}")
+    rows = [Row(inputs, index) for index in range(len(next(iter(inputs.values()))))]
+    sequences = sum(row.value("num_return_sequences", 1) for row in rows)
+    if len(rows) > 1 and sequences > MAX_SEQUENCES:
+        raise InvalidRequest(
+            f"adds up to {sequences} sequences; the limit is {MAX_SEQUENCES}. Split the batch.",
+            param="num_return_sequences",
+        )
+    return rows
+
+
+@lru_cache(maxsize=256)
+def _warn_once(message: str) -> None:
+    logger.warning("%s", message)

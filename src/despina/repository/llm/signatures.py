@@ -1,0 +1,106 @@
+"""The tensors of the built-in models. Each is "DATATYPE dims...", and its dims default to [1]."""
+
+from tritonclient.grpc.model_config_pb2 import ModelConfig
+
+from despina.repository.config import CONFIG_TYPES
+
+MAX_ROWS = 1024
+
+_SAMPLING = {
+    **dict.fromkeys(["end_id", "pad_id", "min_length", "min_tokens"], "INT32"),
+    **dict.fromkeys(["random_seed", "seed"], "UINT64"),
+    **dict.fromkeys(["exclude_input_in_output", "return_log_probs"], "BOOL"),
+    "num_return_sequences": "INT32",
+    "temperature": "FP32",
+    **{f"{kind}_penalty": "FP32" for kind in ("repetition", "presence", "frequency")},
+}
+TOKEN_INPUTS = {
+    "input_ids": "INT32 -1",
+    "request_output_len": "INT32",
+    "input_lengths": "INT32",
+    "streaming": "BOOL",
+    "stop": "BOOL",
+    "runtime_top_k": "INT32",
+    "runtime_top_p": "FP32",
+    "stop_words_list": "INT32 2 -1",
+    "bad_words_list": "INT32 2 -1",
+    "embedding_bias": "FP32 -1",
+    **_SAMPLING,
+}
+TEXT_INPUTS = {
+    "text_input": "BYTES",
+    "max_tokens": "INT32",
+    "stream": "BOOL",
+    "top_k": "INT32",
+    "top_p": "FP32",
+    "stop_words": "BYTES -1",
+    "bad_words": "BYTES -1",
+    "embedding_bias_words": "BYTES -1",
+    "embedding_bias_weights": "FP32 -1",
+    **_SAMPLING,
+}
+_REQUIRED = {"input_ids", "request_output_len", "text_input"}
+
+# Inputs that mean nothing to a decoder without beams, or that are only hints.
+IGNORED = {
+    "decoder_input_ids": "INT32 -1",
+    "decoder_input_lengths": "INT32",
+    "decoder_text_input": "BYTES",
+    **dict.fromkeys(["len_penalty", "length_penalty", "beam_search_diversity_rate"], "FP32"),
+    "early_stopping": "BOOL",
+    **{
+        f"retention_token_range_{part}": "INT32 -1"
+        for part in ("starts", "ends", "priorities", "durations_ms")
+    },
+    **dict.fromkeys(["retention_decode_priority", "retention_decode_duration_ms"], "INT32"),
+    **{f"lookahead_{part}_size": "INT32" for part in ("window", "ngram", "verification_set")},
+}
+# Features that despina lacks, each with the value that does not ask for it, if there is one.
+UNSUPPORTED: dict[str, tuple[str, object]] = {
+    "beam_width": ("INT32", 1),
+    **{
+        f"return_{what}": ("BOOL", False)
+        for what in ("context_logits", "generation_logits", "perf_metrics")
+    },
+    **{f"return_num_{what}_tokens": ("BOOL", False) for what in ("input", "output")},
+    "runtime_top_p_min": ("FP32", None),
+    "runtime_top_p_decay": ("FP32", 1),
+    "runtime_top_p_reset_ids": ("INT32", -1),
+    "prompt_embedding_table": ("FP16 -1 -1", None),
+    "prompt_vocab_size": ("INT32", 0),
+    "lora_task_id": ("UINT64", None),
+    "lora_weights": ("FP16 -1 -1", None),
+    "lora_config": ("INT32 -1 3", None),
+    "guided_decoding_guide_type": ("BYTES", b""),
+    "guided_decoding_guide": ("BYTES", b""),
+    "draft_input_ids": ("INT32 -1", None),
+    "num_draft_tokens": ("INT32", 0),
+    "use_draft_logits": ("BOOL", False),
+    "context_phase_params": ("UINT8 -1", None),
+}
+
+TOKEN_OUTPUTS = {"output_ids": "INT32 -1 -1", "sequence_length": "INT32 -1"}
+TEXT_OUTPUTS = {"text_output": "BYTES -1"}
+_OTHER_OUTPUTS = {
+    "cum_log_probs": "FP32 -1",
+    "output_log_probs": "FP32 -1 -1",
+    "batch_index": "INT32",
+    "sequence_index": "INT32",
+}
+
+
+def model_config(name: str, inputs: dict[str, str], outputs: dict[str, str]) -> ModelConfig:
+    inputs = inputs | IGNORED | {key: form for key, (form, _) in UNSUPPORTED.items()}
+    return ModelConfig(
+        name=name,
+        backend="tensorrtllm",
+        max_batch_size=MAX_ROWS,
+        model_transaction_policy={"decoupled": True},
+        input=[_tensor(*each) | {"optional": each[0] not in _REQUIRED} for each in inputs.items()],
+        output=[_tensor(*each) for each in (outputs | _OTHER_OUTPUTS).items()],
+    )
+
+
+def _tensor(name: str, form: str) -> dict[str, object]:
+    datatype, *dims = form.split()
+    return {"name": name, "data_type": CONFIG_TYPES[datatype], "dims": [*map(int, dims or ["1"])]}

@@ -1,0 +1,115 @@
+"""The one door through which every caller reaches a model."""
+
+import logging
+from contextlib import aclosing
+from time import monotonic_ns
+
+from despina.errors import DespinaError, InvalidRequest, Unavailable
+from despina.repository.model import LONE_FINAL, InferRequest, InferResponse, Model, Responses
+from despina.repository.signature import Signature
+from despina.repository.statistics import FailureReason, Statistics
+
+logger = logging.getLogger(__name__)
+
+
+class ServedModel:
+    """One version of a model, with its requests validated and counted."""
+
+    def __init__(self, model: Model, version: int = 1) -> None:
+        self.model = model
+        self.name: str = model.config.name
+        self.version = str(version)
+        self.signature = Signature(model.config)
+        self.statistics = Statistics()
+        self._in_flight: dict[int, InferRequest] = {}
+
+    @property
+    def pending_requests(self) -> int:
+        return sum(not request.started_ns for request in self._in_flight.values())
+
+    async def infer(self, request: InferRequest) -> Responses:
+        """The model's responses, of which exactly the last is final. Errors are responses too.
+
+        Close the iterator to cancel the request.
+        """
+        received_ns = monotonic_ns()
+        try:
+            rows = self.signature.check(request)
+        except InvalidRequest as error:
+            self.statistics.record_failure("OTHER", monotonic_ns() - received_ns)
+            yield InferResponse({}, final=True, error=error)
+            return
+
+        checked_ns = monotonic_ns()
+        failure: FailureReason | None = None
+        last = LONE_FINAL
+        self._in_flight[id(request)] = request
+        try:
+            async with aclosing(self.model.infer(request)) as responses:
+                async for response in responses:
+                    if response.final:
+                        last = response
+                        break
+                    if response.error:
+                        failure = "BACKEND"
+                    yield _requested(response, request) if request.outputs else response
+        except DespinaError as error:
+            last = InferResponse({}, final=True, error=error)
+        except Exception:
+            logger.exception("Model '%s' failed on a request.", self.name)
+            bug = DespinaError(f"Model '{self.name}' failed. The server's log has the cause.")
+            last = InferResponse({}, final=True, error=bug)
+        except BaseException:
+            self.statistics.record_failure(failure or "CANCELED", monotonic_ns() - received_ns)
+            raise
+        finally:
+            del self._in_flight[id(request)]
+
+        # The count comes before the last response, so a client that has it finds it counted.
+        finished_ns = monotonic_ns()
+        if last.error:
+            failure = "REJECTED" if isinstance(last.error, Unavailable) else "BACKEND"
+        elif request.outputs:
+            last = _requested(last, request)
+        if failure:
+            self.statistics.record_failure(failure, finished_ns - received_ns)
+        else:
+            started_ns = request.started_ns or checked_ns
+            self.statistics.record_success(
+                rows,
+                input_ns=checked_ns - received_ns,
+                queue_ns=started_ns - checked_ns,
+                infer_ns=finished_ns - started_ns,
+                output_ns=monotonic_ns() - finished_ns,
+            )
+        yield last
+
+    async def infer_once(self, request: InferRequest) -> InferResponse:
+        """The only response to a unary request. Errors are raised."""
+        request.unary = True
+        answers: list[InferResponse] = []
+        async with aclosing(self.infer(request)) as responses:
+            async for response in responses:
+                if response.error:
+                    raise response.error
+                if response is not LONE_FINAL:
+                    answers.append(response)
+                if len(answers) > 1:
+                    break
+        if len(answers) != 1:
+            raise InvalidRequest(
+                f"Model '{self.name}' gave {'several responses' if answers else 'no response'}, "
+                "and this route carries exactly one. Use generate_stream or a gRPC stream."
+            )
+        return answers[0]
+
+
+def _requested(response: InferResponse, request: InferRequest) -> InferResponse:
+    """The response without the outputs that the client did not ask for."""
+    for name in response.outputs:
+        if name not in request.outputs:
+            outputs = {
+                key: each for key, each in response.outputs.items() if key in request.outputs
+            }
+            return InferResponse(outputs, response.final, response.parameters)
+    return response

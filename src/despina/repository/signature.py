@@ -1,0 +1,105 @@
+"""The tensors that a config declares, and the checks that hold a request to them."""
+
+import difflib
+import reprlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from tritonclient.grpc.model_config_pb2 import ModelConfig, ModelInput, ModelOutput
+
+from despina.errors import InvalidRequest
+from despina.repository.config import WIRE_TYPES
+from despina.repository.model import InferRequest
+from despina.repository.tensors import DATATYPES, Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class TensorSpec:
+    name: str
+    datatype: str
+    shape: tuple[int, ...]  # As clients see it, batch dimension included. -1 is any size.
+
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        return len(shape) == len(self.shape) and all(
+            declared in (size, -1) for size, declared in zip(shape, self.shape, strict=True)
+        )
+
+
+class Signature:
+    def __init__(self, config: ModelConfig) -> None:
+        self.model_name: str = config.name
+        self.max_batch_size: int = config.max_batch_size  # 0: there is no batch dimension.
+        self.inputs = {tensor.name: self._spec(tensor) for tensor in config.input}
+        self.outputs = {tensor.name: self._spec(tensor) for tensor in config.output}
+        self._required = [tensor.name for tensor in config.input if not tensor.optional]
+
+    def check(self, request: InferRequest) -> int:
+        """Return the number of rows in the request, or raise `InvalidRequest`."""
+        for name, tensor in request.inputs.items():
+            self._check_input(name, tensor)
+        for name in self._required:
+            if name not in request.inputs:
+                raise InvalidRequest(
+                    f"is missing, and model '{self.model_name}' requires it.", param=name
+                )
+        for name in request.outputs:
+            if name not in self.outputs:
+                raise self._unknown("output", name, self.outputs)
+        return self._count_rows(request.inputs) if self.max_batch_size and request.inputs else 1
+
+    def _spec(self, tensor: ModelInput | ModelOutput) -> TensorSpec:
+        batch = [-1] if self.max_batch_size else []
+        return TensorSpec(tensor.name, WIRE_TYPES[tensor.data_type], (*batch, *tensor.dims))
+
+    def _check_input(self, name: str, tensor: Tensor) -> None:
+        spec = self.inputs.get(name)
+        if spec is None:
+            raise self._unknown("input", name, self.inputs)
+        if (datatype := DATATYPES[tensor.dtype]) != spec.datatype:
+            raise InvalidRequest(
+                f"is {datatype}, but model '{self.model_name}' takes {spec.datatype}.", param=name
+            )
+        if not spec.fits(tensor.shape):
+            raise InvalidRequest(
+                f"has shape {list(tensor.shape)}, but model '{self.model_name}' takes "
+                f"{list(spec.shape)}, where -1 is any size.",
+                param=name,
+            )
+
+    def _count_rows(self, inputs: dict[str, Tensor]) -> int:
+        first = next(iter(inputs))
+        rows = len(inputs[first])
+        for name, tensor in inputs.items():
+            if len(tensor) != rows:
+                raise InvalidRequest(
+                    f"has a batch of {len(tensor)}, but {first} has one of {rows}. "
+                    "Give every input the same first dimension.",
+                    param=name,
+                )
+        if not 1 <= rows <= self.max_batch_size:
+            raise InvalidRequest(
+                f"has a batch of {rows}, but model '{self.model_name}' takes from 1 to "
+                f"{self.max_batch_size} rows in a request.",
+                param=first,
+            )
+        return rows
+
+    def _unknown(self, kind: str, name: str, known: Iterable[str]) -> InvalidRequest:
+        advice = did_you_mean(name, known) or f" GET /v2/models/{self.model_name} lists them."
+        return InvalidRequest(f"Model '{self.model_name}' has no {kind} {quoted(name)}.{advice}")
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    """A sentence to add to a message about a misspelt name, or nothing."""
+    spellings = {each.lower(): each for each in known}
+    matches = difflib.get_close_matches(name[:100].lower(), spellings, n=1)
+    return f" Did you mean '{spellings[matches[0]]}'?" if matches else ""
+
+
+_QUOTER = reprlib.Repr()
+_QUOTER.maxstring = 100
+
+
+def quoted(name: str) -> str:
+    """A client's word, fit for a message: escaped, and cut short if it is huge."""
+    return _QUOTER.repr(name)

@@ -1,0 +1,77 @@
+"""The whole engine on a GPU, at real layer shapes, is as exact as `transformers` is in 16 bits."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from checkpoints import random_model
+from engines import engine_for, run
+
+from despina.generation import GenerateRequest, Sampling
+
+FIELDS = "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads"
+SHAPES = {
+    "qwen2.5-0.5b": ((24, 896, 4864, 14, 2), {"vocab_size": 151936, "tie_word_embeddings": True}),
+    "qwen2.5-14b": ((3, 5120, 13824, 40, 8), {"vocab_size": 152064}),
+}
+
+
+def workload():
+    random = np.random.default_rng(0)
+
+    def tokens(count):
+        return random.integers(0, 150000, count).tolist()
+
+    shared = tokens(300)
+    prompts = [
+        tokens(1500),
+        *(shared + tokens(n) for n in (0, 1, 90)),
+        *map(tokens, range(1, 200, 5)),
+    ]
+    sampling = Sampling(max_tokens=100, top_p=0.9, seed=1, logprobs=5)
+    return [GenerateRequest(prompt, sampling, 1 + row % 2) for row, prompt in enumerate(prompts)]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("name", SHAPES)
+def test_as_close_to_fp32_as_transformers_is(name, dtype, tmp_path):
+    sizes, others = SHAPES[name]
+    config = dict(zip(FIELDS.split(), sizes, strict=True)) | others
+    narrow = random_model(
+        "qwen2", dtype, "cuda", initializer_range=0.02, max_position_embeddings=2048, **config
+    )
+    narrow.save_pretrained(tmp_path)
+    wide = copy.deepcopy(narrow).float()
+    engine = engine_for(
+        tmp_path, "cuda", max_num_tokens=640, max_batch_size=96, kv_cache_tokens=9000
+    )
+    requests = workload()
+    outputs = run(engine, requests)
+    stats = engine.scheduler.stats
+    assert engine.info.dtype == dtype and stats.preemptions > 0 and stats.reused_blocks > 0
+
+    ours, theirs = [], []
+    prompts = [request.prompt for request in requests for _ in range(request.num_samples)]
+    for prompt, output in zip(prompts, outputs, strict=True):
+        tokens = torch.tensor([prompt + output.token_ids[:-1]], device="cuda")
+        listed = [
+            [(token, each.value), *each.top]
+            for token, each in zip(output.token_ids, output.logprobs, strict=True)
+        ]
+        ids, values = torch.tensor(listed, device="cuda").unbind(-1)
+        exact, rounded = (
+            model(tokens, logits_to_keep=100)
+            .logits[0]
+            .float()
+            .log_softmax(-1)
+            .gather(1, ids.long())
+            for model in (wide, narrow)
+        )
+        ours.append(values - exact)
+        theirs.append(rounded - exact)
+    ours, theirs = torch.cat(ours).abs(), torch.cat(theirs).abs()
+    print(f"{name} {dtype}: mean error {ours.mean():.5f}, transformers' {theirs.mean():.5f}")
+    assert ours.mean() <= theirs.mean()
+    assert ours.max() <= 1.25 * theirs.max()  # The largest of 40,000 errors is itself noisy.

@@ -1,0 +1,190 @@
+"""The scheduler and block pool, driving a stand-in device that checks every block it reads."""
+
+import zlib
+from collections import defaultdict, deque
+
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from despina.engine.pacing import StepCost
+from despina.engine.scheduler import Scheduler
+from despina.engine.steps import StepResult
+from despina.generation import EngineInfo, GenerateRequest, Logprob, Sampling
+
+BLOCK, VOCAB_SIZE = 4, 5
+COST = StepCost(least_s=0.006, row_s=2e-5, pair_s=1e-9, context_s=5e-8, sizes=(16, 256, 512, 1024))
+
+
+def info(**limits):
+    fixed = {"architecture": "", "device": "", "kernels": "reference", "dtype": ""}
+    return EngineInfo(vocab_size=VOCAB_SIZE, block_size=BLOCK, **fixed, **limits)
+
+
+def next_token(tokens, seed):
+    return zlib.crc32(repr((tokens, seed)).encode()) % VOCAB_SIZE
+
+
+class Device:
+    """What a position caches is the whole prefix that ends there, so any mix-up shows."""
+
+    def __init__(self, limits):
+        self.limits, self.cache, self.slots = limits, defaultdict(dict), {}
+
+    def run(self, step):
+        assert 0 < step.spans.counts.sum() <= self.limits.max_num_tokens
+        for each in step.changes.arrivals:
+            self.slots[each.slot] = each.tokens.tolist(), list(each.blocks), each.seed
+        for slot, index, block in step.changes.new_blocks:
+            assert index == len(self.slots[slot][1])
+            self.slots[slot][1].append(block)
+        for source, target in step.changes.copies:
+            self.cache[target] = dict(self.cache[source])
+        spans, prefixes = np.array(step.spans).T.tolist(), []
+        for slot, start, count in spans:
+            tokens, blocks, _ = self.slots[slot]
+            for at in range(start, start + count):
+                prefixes.append(tokens[: at + 1])
+                self.cache[blocks[at // BLOCK]][at % BLOCK] = prefixes[-1]
+        for slot, start, count in spans:
+            tokens, blocks, _ = self.slots[slot]
+            for at in range(start + count):
+                assert self.cache[blocks[at // BLOCK]][at % BLOCK] == tokens[: at + 1]
+        sampled = []
+        for slot, start, count in spans[: len(step.serials)]:
+            tokens, _, seed = self.slots[slot]
+            assert start + count == len(tokens)
+            sampled.append(next_token(tokens, seed))
+            tokens.append(sampled[-1])
+        scores = [
+            [
+                Logprob(0, [*prefixes[each.first_row + row], token])
+                for row, token in enumerate(each.next_tokens)
+            ]
+            for each in step.scorings
+        ]
+        return StepResult(np.array(sampled, np.int32), {}, scores)
+
+
+def expected_output(request, sample, max_seq_len):
+    tokens, sampling = list(request.prompt), request.sampling
+    while len(tokens) < min(max_seq_len, len(request.prompt) + sampling.max_tokens):
+        tokens.append(next_token(tokens, sampling.seed + sample))
+        output = tokens[len(request.prompt) :]
+        if output[-1] in sampling.end_token_ids or output[-2:] in sampling.stop_sequences:
+            break
+    return output
+
+
+# Prompts often share their beginnings, or are the same.
+prompts = st.builds(
+    lambda shared, own: [1] * shared + own,
+    st.integers(0, 16),
+    st.lists(st.integers(0, 1), min_size=1, max_size=6),
+)
+samplings = st.builds(
+    Sampling,
+    max_tokens=st.integers(1, 30),
+    seed=st.integers(0, 2),
+    end_token_ids=st.sampled_from([[], [], [4]]),
+    stop_sequences=st.sampled_from([[], [[2, 3]]]),
+    prompt_logprobs=st.sampled_from([None, None, 0]),
+)
+events = st.one_of(
+    st.tuples(st.just("submit"), st.builds(GenerateRequest, prompts, samplings, st.integers(1, 3))),
+    st.tuples(st.just("cancel"), st.integers(0, 100)),
+    st.tuples(st.just("step"), st.integers(1, 8)),
+)
+
+
+@settings(max_examples=400, derandomize=True, deadline=None, database=None)
+@given(
+    st.lists(events, min_size=10, max_size=40),
+    st.integers(8, 24),
+    st.integers(1, 6),
+    st.integers(6, 30),
+    st.integers(1, 3),
+)
+def test_no_block_or_request_is_lost(script, num_blocks, max_batch_size, max_num_tokens, depth):
+    limits = info(
+        max_seq_len=32,
+        max_batch_size=max_batch_size,
+        max_num_tokens=max_num_tokens,
+        num_blocks=num_blocks,
+    )
+    scheduler, device, under_way = Scheduler(limits, COST), Device(limits), deque()
+    owed, unscored = {}, {}  # By client and id: tokens still to come; the request.
+
+    def advance():
+        if step := scheduler.schedule():
+            under_way.append((step, device.run(step)))
+            if len(under_way) < depth:
+                return
+        for client, news in scheduler.retire(*under_way.popleft()).items():
+            for each, scores in news.prompt_logprobs.items():
+                prompt = unscored[client, each].pop().prompt
+                assert [s.top for s in scores] == [prompt[: n + 1] for n in range(1, len(prompt))]
+            for each, token in zip(news.ids, news.token_ids, strict=True):
+                assert not unscored[client, each]
+                assert token == owed[client, each].pop(0)
+                assert (each in news.finished) == (not owed[client, each])
+
+    for number, (kind, detail) in enumerate(script):
+        if kind == "submit":
+            client, first_id = number % 2, number // 2 * 3
+            scheduler.submit(client, first_id, detail)
+            pending = [] if detail.sampling.prompt_logprobs is None else [detail]
+            for sample in range(detail.num_samples):
+                owed[client, first_id + sample] = expected_output(detail, sample, 32)
+                unscored[client, first_id + sample] = pending
+        elif kind == "cancel" and owed:
+            client, each = list(owed)[detail % len(owed)]
+            scheduler.cancel(client, [each])
+            owed[client, each] = []
+        for _ in range(detail if kind == "step" else 0):
+            if under_way or not scheduler.idle:
+                advance()
+    for _ in range(5000):
+        if under_way or not scheduler.idle:
+            advance()
+    stats = scheduler.stats
+    assert scheduler.idle and not any(owed.values())
+    assert (stats.used_blocks, stats.running, stats.waiting, stats.paused) == (0, 0, 0, 0)
+
+
+def drain(scheduler, device):
+    rows = []
+    while step := scheduler.schedule():
+        rows.append(int(step.spans.counts.sum()))
+        scheduler.retire(step, device.run(step))
+    return rows
+
+
+def test_a_full_cache_preempts_and_resumes():
+    limits = info(max_seq_len=32, max_batch_size=4, max_num_tokens=32, num_blocks=10)
+    scheduler = Scheduler(limits, COST)
+    scheduler.submit(0, 0, GenerateRequest([1, 2], Sampling(max_tokens=30, seed=0), 3))
+    drain(scheduler, Device(limits))
+    assert scheduler.stats.preemptions > 0 and scheduler.stats.generated_tokens == 90
+
+
+def test_a_conversation_reuses_its_own_output():
+    limits = info(max_seq_len=64, max_batch_size=4, max_num_tokens=32, num_blocks=20)
+    scheduler, device = Scheduler(limits, COST), Device(limits)
+    first = GenerateRequest([1, 2, 3], Sampling(max_tokens=14, seed=0))
+    scheduler.submit(0, 0, first)
+    drain(scheduler, device)
+    prompt = [*first.prompt, *expected_output(first, 0, 64), 0, 0]
+    scheduler.submit(0, 1, GenerateRequest(prompt, Sampling(max_tokens=1)))
+    assert drain(scheduler, device) == [3]
+
+
+def test_the_budget_is_time():
+    def rows(streams=32, context=0, backlog=4000, position=0):
+        return streams + COST.prompt_rows(streams, context, backlog, position)
+
+    assert rows(streams=0) == 4000
+    assert rows() == 512  # 2.2 decode steps of 6 ms hold 660 rows, and a graph of 512 is full.
+    assert rows(position=20000) == 256
+    assert rows(backlog=40000) == 1024
+    assert rows(position=10**7) == 32 + 32

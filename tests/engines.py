@@ -1,0 +1,39 @@
+"""Driving an engine in the test's own process."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from despina.engine.startup import start_engine
+from despina.settings import EngineSettings
+
+
+@dataclass
+class Output:
+    token_ids: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    prompt_logprobs: list | None = None
+    finish_reason: str | None = None
+
+
+def engine_for(folder, device="cpu", **settings):
+    return start_engine(folder, EngineSettings(device=device, **settings))
+
+
+def run(engine, requests):
+    """Submit all at once, and give each sample's output, in order."""
+    outputs, first_id = defaultdict(Output), 0
+    for request in requests:
+        engine.scheduler.submit(0, first_id, request)
+        first_id += request.num_samples
+    while not engine.idle:
+        for news in engine.advance().values():
+            for each, token_id in zip(news.ids, news.token_ids, strict=True):
+                outputs[each].token_ids.append(token_id)
+            for each, logprob in news.logprobs.items():
+                outputs[each].logprobs.append(logprob)
+            for each, logprobs in news.prompt_logprobs.items():
+                outputs[each].prompt_logprobs = logprobs
+            for each, reason in news.finished.items():
+                outputs[each].finish_reason = reason
+    assert engine.scheduler.stats.used_blocks == 0
+    return [outputs[each] for each in range(first_id)]

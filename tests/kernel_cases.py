@@ -1,0 +1,92 @@
+"""Inputs that every backend's kernels are tried on."""
+
+import numpy as np
+import torch
+
+from despina.kernels.interface import Batch, Heads, Spans
+
+ON_GPU = torch.cuda.is_available()
+
+ATTENTION_SHAPES = [
+    (Heads(9, 3, 64), None),
+    (Heads(4, 4, 8), None),
+    (Heads(7, 1, 80), 300),
+    (Heads(4, 2, 128), 33),
+    (Heads(50, 1, 2), 1),
+    (Heads(2, 1, 22), 256),
+]
+
+
+def cuda_backend(dtype=torch.float16):
+    """Without a GPU it runs in Triton's interpreter, which has no bf16, as a small Ampere card."""
+    from despina.kernels.cuda import Card, CudaBackend
+
+    if ON_GPU:
+        return CudaBackend(torch.device("cuda"), dtype, 1024, 1024)
+    return CudaBackend(torch.device("cpu"), dtype, 1024, 1024, Card(80, 4, 166912))
+
+
+def ints(values, device="cpu"):
+    return torch.as_tensor(np.asarray(values, np.int32), device=device)
+
+
+def given_to(backend, tensor):
+    return tensor.to(backend.device, backend.dtype)
+
+
+def stream_of(backend, x, gains=None):
+    """A residual stream whose rows are those of x."""
+    gains = torch.ones(x.shape[1]) if gains is None else gains
+    numbers = ints(range(len(x)), backend.device)
+    batch = Batch(torch.zeros_like(numbers), numbers, None, False, numbers[None], None)
+    table = backend.projection(given_to(backend, x), None)
+    return backend.embed(batch, table, backend.norm(given_to(backend, gains), 1e-6))
+
+
+class Layer:
+    """One layer's attention, over sequences whose inputs are fixed in advance."""
+
+    def __init__(self, heads, window, lengths, qk_norm=False, hidden=32):
+        self.heads, self.window, self.lengths = heads, window, lengths
+        width = (heads.num_query + 2 * heads.num_kv) * heads.dim
+        self.weight, self.bias = torch.randn(width, hidden) / hidden**0.5, torch.randn(width)
+        self.gains = torch.rand(2, heads.dim) + 0.5 if qk_norm else None
+        self.inputs = torch.randn(len(lengths), max(lengths), hidden)
+        angles = torch.rand(max(lengths), heads.dim // 2) * 6.28
+        self.rope = torch.stack([angles.cos(), angles.sin()], dim=-1)
+
+    def run(self, backend, next_count, stale=100):
+        """Every position's result, when each step takes `next_count(slot, start)` tokens a slot.
+
+        The cache starts full of junk, as large as `stale`.
+        """
+        heads, num_slots, device = self.heads, len(self.lengths), backend.device
+        per_slot = -(-max(self.lengths) // backend.block_size)
+        tables = torch.randperm(num_slots * per_slot).int().view(num_slots, per_slot).to(device)
+        junk = torch.randn(tables.numel(), 2, heads.num_kv, backend.block_size * heads.dim)
+        cache, rope = given_to(backend, junk * stale), self.rope.to(device)
+        projection = backend.projection(*(given_to(backend, x) for x in (self.weight, self.bias)))
+        norms = None
+        if self.gains is not None:
+            norms = tuple(backend.norm(given_to(backend, each), 1e-6) for each in self.gains)
+        results = torch.zeros(num_slots, max(self.lengths), heads.num_query * heads.dim)
+        done = [0] * num_slots
+        while done != self.lengths:
+            spans = [
+                (slot, start, min(next_count(slot, start), length - start))
+                for slot, (start, length) in enumerate(zip(done, self.lengths, strict=True))
+                if start < length
+            ]
+            rows = [(slot, start + i) for slot, start, count in spans for i in range(count)]
+            slots, positions = (ints(column) for column in zip(*rows, strict=True))
+            decode_only = len(rows) == len(spans)
+            columns = Spans(*np.array(spans, np.int32).T)
+            work = ints(backend.attention_work(columns, heads, len(rows), decode_only), device)
+            batch = Batch(slots.to(device), positions.to(device), work, decode_only, None, tables)
+            stream = stream_of(backend, self.inputs[slots, positions])
+            queries = backend.qkv(stream, projection, norms, heads, rope, cache, batch)
+            attended = backend.attend(queries, heads, self.window, cache, batch)
+            results[slots, positions] = attended.float().cpu()
+            for slot, _, count in spans:
+                done[slot] += count
+        return results

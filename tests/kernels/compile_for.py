@@ -1,0 +1,65 @@
+"""compile_for.py CAPABILITY: compile, with no GPU, all that a large model launches on such a card."""
+
+import sys
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from despina.engine.graphs import _sizes
+from despina.kernels.cuda import Card, CudaBackend, compiling_ahead
+from despina.kernels.interface import Batch, Heads, Norm
+from despina.kernels.sampling import SETTINGS_WORDS, SamplingState
+
+CARDS = {80: Card(80, 108, 166912), 89: Card(89, 128, 101376), 90: Card(90, 132, 232448)}
+HIDDEN, INNER, HEADS, VOCAB_SIZE = 4096, 14336, Heads(32, 8, 128), 128256
+MAX_ROWS, SLOTS = 8192, 512
+
+
+def launch_a_step(backend, rows):
+    def empty(*shape, dtype=torch.bfloat16):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    def projection(*shape):
+        return backend.projection(empty(*shape), None)
+
+    numbers, table = empty(rows, dtype=torch.int32), empty(SLOTS, 4096, dtype=torch.int32)
+    batch, cache = Batch(numbers, numbers, numbers, False, table, table), empty(9, 2, 8, 64 * 128)
+    norm = Norm(empty(HIDDEN, dtype=torch.float32), 1e-5)
+    stream = backend.embed(batch, projection(VOCAB_SIZE, HIDDEN), norm)
+    qkv, rope = projection(48 * 128, HIDDEN), empty(4096, 64, 2, dtype=torch.float32)
+    attended = backend.attend(
+        backend.qkv(stream, qkv, None, HEADS, rope, cache, batch), HEADS, None, cache, batch
+    )
+    stream = backend.project_add(attended, projection(HIDDEN, HIDDEN), stream, norm)
+    inner = backend.swiglu(stream, projection(2 * INNER, HIDDEN))
+    stream = backend.project_add(inner, projection(HIDDEN, INNER), stream, norm)
+    if rows <= SLOTS:
+        logits = backend.logits(stream, numbers, projection(VOCAB_SIZE, HIDDEN))
+        state = SamplingState(empty(SLOTS, SETTINGS_WORDS, dtype=torch.int32), [])
+        backend.sample(logits, numbers, numbers, table, state)
+
+
+def main(card):
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", card.capability, 32),
+            launcher_cls=lambda source, metadata: None,
+        )
+    )
+    backend = CudaBackend(torch.device("meta"), torch.bfloat16, MAX_ROWS, SLOTS, card)
+    with compiling_ahead() as kernels:
+        for rows in _sizes(1, MAX_ROWS):
+            launch_a_step(backend, rows)
+    assert {"_multiply", "_finish", "_attend", "_pick"} <= {kernel.name for kernel in kernels}
+    for kernel in kernels:
+        print(kernel.name, kernel.metadata.shared)
+        assert kernel.metadata.shared <= card.shared_bytes
+    return kernels
+
+
+if __name__ == "__main__":
+    main(CARDS[int(sys.argv[1])])
