@@ -81,7 +81,7 @@ class Layer:
             slots, positions = (ints(column) for column in zip(*rows, strict=True))
             decode_only = len(rows) == len(spans)
             columns = Spans(*np.array(spans, np.int32).T)
-            work = ints(backend.attention_work(columns, heads, len(rows), decode_only), device)
+            work = ints(backend.attention_work(columns, heads), device)
             batch = Batch(slots.to(device), positions.to(device), work, decode_only, None, tables)
             stream = stream_of(backend, self.inputs[slots, positions])
             queries = backend.qkv(stream, projection, norms, heads, rope, cache, batch)

@@ -139,5 +139,5 @@ def test_attention_is_the_same_bits_however_it_is_divided(heads, window):
 def test_one_long_sequence_gives_every_thread_work():
     spans = Spans(*np.array([[0], [8000], [1]], np.int32))
     with threads(8):
-        num_tasks = CPU.attention_work(spans, Heads(8, 1, 64), 1, True)[0]
+        num_tasks = CPU.attention_work(spans, Heads(8, 1, 64))[0]
     assert num_tasks >= 8

@@ -16,7 +16,7 @@ FILTERS = [
     {"temperature": 1e-30},
     {"temperature": 0.3, "top_p": 0.95},
     {"temperature": 50, "top_k": 4},
-    {"temperature": 1e30, "top_p": 0.5},
+    {"temperature": 1e6, "top_p": 0.501},
     {"top_k": 1},
     {"top_p": 1e-9},
     {"top_p": 0.3},

@@ -90,7 +90,7 @@ class Runner:
             (spans.starts + spans.counts)[:num_sampled],
         )
         places = _row_places(spans, _aligned(rows))
-        work = self._model.backend.attention_work(spans, self._model.heads, rows, decode_only)
+        work = self._model.backend.attention_work(spans, self._model.heads)
         plan = self._mode.place(np.concatenate([samples.ravel(), places.ravel(), work]))
 
         def forward() -> Residual:

@@ -86,10 +86,8 @@ class Backend(Protocol):
 
     def norm(self, weight: Tensor, eps: float) -> Norm: ...
 
-    def attention_work(
-        self, spans: Spans, heads: Heads, rows: int, decode_only: bool
-    ) -> Int32Array:
-        """Divide a step's attention into pieces. `rows` counts the padding too."""
+    def attention_work(self, spans: Spans, heads: Heads) -> Int32Array:
+        """Divide a step's attention into pieces."""
 
     def embed(self, batch: Batch, table: Projection, norm: Norm) -> Residual:
         """Start the stream from `batch.tokens[slots, positions]`."""

@@ -34,9 +34,7 @@ class ReferenceBackend:
     def norm(self, weight: Tensor, eps: float) -> Norm:
         return Norm(weight.float(), eps)
 
-    def attention_work(
-        self, spans: Spans, heads: Heads, rows: int, decode_only: bool
-    ) -> Int32Array:
+    def attention_work(self, spans: Spans, heads: Heads) -> Int32Array:
         return np.stack(spans, axis=1).ravel()
 
     def embed(self, batch: Batch, table: Projection, norm: Norm) -> Residual:

@@ -45,9 +45,7 @@ class CpuBackend:
     def norm(self, weight: Tensor, eps: float) -> Norm:
         return Norm(weight.float().contiguous(), eps)
 
-    def attention_work(
-        self, spans: Spans, heads: Heads, rows: int, decode_only: bool
-    ) -> Int32Array:
+    def attention_work(self, spans: Spans, heads: Heads) -> Int32Array:
         return attention.plan(spans, heads)
 
     def embed(self, batch: Batch, table: Projection, norm: Norm) -> Residual:

@@ -22,7 +22,10 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # No fastmath: the order of every sum is the one written. No exceptions and no heap either.
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
-_NUMBERS: dict[type, Any] = {int: (types.int64, ctypes.c_int64), float: (types.float64, ctypes.c_double)}
+_NUMBERS: dict[type, Any] = {
+    int: (types.int64, ctypes.c_int64),
+    float: (types.float64, ctypes.c_double),
+}
 
 # Looking in PyTorch's extension module finds the OpenMP runtime that it is linked with.
 openmp_parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)

@@ -237,10 +237,10 @@ def _race(
 
 
 @helper
-def _uniform(token: int, first: np.uint32, second: np.uint32) -> np.float32:
+def _uniform(token: int, first: np.uint32, second: np.uint32) -> float:
     bits = _mix(_mix(token ^ first) + second)
     uniform = (np.float32(bits) + np.float32(0.5)) * np.float32(2.0**-32)
-    return min(uniform, np.float32(1 - 2.0**-24))
+    return min(uniform, np.float32(1 - 2.0**-24))  # type: ignore[return-value]
 
 
 @helper

@@ -13,7 +13,6 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from despina.kernels.cuda.launch import Card, Launcher, arrives_last, follow, prefetch
 from despina.kernels.interface import Batch, Heads, Int32Array, Spans
@@ -32,26 +31,24 @@ _MAX_PARTS = 64
 @dataclass(frozen=True, slots=True)
 class Shape:
     lines: int
-    warps: int
-    stages: int
-    programs: int  # For streams: how many to divide the contexts among.
-    tma: bool = False
-    prefetch: int = 0
+    stages: int  # The block table takes some of them: 5 keeps two blocks under way.
+    warps: int = 4
+    prefetch: int = 0  # Blocks read into the L2 cache while the kernel before still runs.
+    programs: int = 1
 
 
-def stream_shape(card: Card, heads: Heads, rows: int) -> Shape:
+def stream_shape(card: Card, heads: Heads) -> Shape:
     lines = max(16, triton.next_power_of_2(heads.num_query // heads.num_kv))
-    return Shape(lines, 4, 3 if heads.dim <= 128 else 1, 2 * card.processors)
+    stages = 7 if heads.dim <= 64 else 5 if heads.dim <= 128 else 1
+    return Shape(lines, stages, prefetch=2 if card.hopper and heads.dim % 8 == 0 else 0)
 
 
-def prompt_shape(card: Card, heads: Heads, rows: int) -> Shape:
-    roomy = card.shared_bytes > 160_000 and heads.dim <= 128
-    lines = 128 if roomy and rows * heads.num_query >= 96 * card.processors else 64
-    lines = max(lines, triton.next_power_of_2(heads.num_query // heads.num_kv))
-    return Shape(lines, 8 if lines >= 128 else 4, 3 if roomy else 2 if heads.dim <= 128 else 1, 0)
+def prompt_shape(heads: Heads) -> Shape:
+    lines = max(64, triton.next_power_of_2(heads.num_query // heads.num_kv))
+    return Shape(lines, 5 if heads.dim <= 128 else 1)
 
 
-def plan(card: Card, spans: Spans, heads: Heads, rows: int) -> Int32Array:
+def plan(card: Card, spans: Spans, heads: Heads) -> Int32Array:
     pieces = np.zeros((len(spans.slots), _PIECE_WORDS.value), np.int32)
     pieces[:, 0] = spans.counts.cumsum() - spans.counts
     pieces[:, 1], pieces[:, 2], pieces[:, 3], pieces[:, 5] = *spans, 1
@@ -59,14 +56,14 @@ def plan(card: Card, spans: Spans, heads: Heads, rows: int) -> Int32Array:
     streams, prompts = pieces[single], pieces[~single]
     if len(streams):
         blocks = streams[:, 2] // BLOCK_SIZE + 1
-        programs = stream_shape(card, heads, rows).programs
+        programs = stream_shape(card, heads).programs * card.processors
         blocks_each = -(-int(blocks.sum()) * heads.num_kv // programs)
         streams[:, 5] = parts = np.minimum(-(-blocks // blocks_each), _MAX_PARTS)
         if parts.max() > 1:
             streams = streams.repeat(parts, axis=0)
             streams[:, 4] = _ranks(parts)
     if len(prompts):
-        tokens = prompt_shape(card, heads, rows).lines // (heads.num_query // heads.num_kv)
+        tokens = prompt_shape(heads).lines // (heads.num_query // heads.num_kv)
         runs = -(-prompts[:, 3] // tokens)
         prompts, skipped = prompts.repeat(runs, axis=0), _ranks(runs) * tokens
         prompts[:, 0] += skipped
@@ -100,13 +97,10 @@ def attend(
     arrivals = launch.buffer("partial attention's arrivals", torch.int32, most_parts)
 
     def run(shape: Shape, programs: int, *, streams: bool) -> None:
-        pages = None
-        if shape.tma:
-            pages = TensorDescriptor.from_tensor(cache.view(-1, heads.dim), [BLOCK_SIZE, dim])
         launch(
             _attend,
             (programs,),
-            *(queries, cache, pages, out, batch.work, batch.block_tables),
+            *(queries, cache, out, batch.work, batch.block_tables),
             *(batch.block_tables.stride(0), partials, arrivals, window),
             SCALE=math.log2(math.e) / math.sqrt(heads.dim),
             NUM_KV=heads.num_kv,
@@ -122,10 +116,10 @@ def attend(
         )
 
     if not batch.decode_only:
-        shape = prompt_shape(card, heads, rows)
+        shape = prompt_shape(heads)
         run(shape, (triton.cdiv(rows, shape.lines // group) + 4) * heads.num_kv, streams=False)
-    shape = stream_shape(card, heads, rows)
-    programs = shape.programs + max_streams * heads.num_kv
+    shape = stream_shape(card, heads)
+    programs = shape.programs * card.processors + max_streams * heads.num_kv
     run(shape, min(programs, (8 if batch.decode_only else 4) * card.processors), streams=True)
     return out
 
@@ -134,7 +128,6 @@ def attend(
 def _attend(
     queries: tl.tensor,
     cache: tl.tensor,
-    pages: "tl.tensor | None",  # The cache again, as a descriptor of [line, dim].
     out: tl.tensor,
     work: tl.tensor,
     block_tables: tl.tensor,
@@ -190,7 +183,7 @@ def _attend(
             tl.zeros((LINES,), tl.float32),
         )
         positions = position + tl.minimum(line // GROUP, tokens - 1)
-        context = cache, pages, table, head, positions, length, window
+        context = cache, table, head, positions, length, window
         if not STREAMS and window is None:
             whole = (position + 1) // _BLOCK  # Every line sees all of the blocks before this.
             state = _fold(state, q, context, 0, whole, SCALE, NUM_KV, DIM, MASKED=False)
@@ -236,17 +229,14 @@ def _fold(
 ) -> tl.tuple:
     """The online softmax, in base 2, over blocks `first` to `end` of a sequence."""
     total, top, mass = state
-    cache, pages, table, head, positions, length, window = context
+    cache, table, head, positions, length, window = context
     t, d = tl.arange(0, _BLOCK), tl.arange(0, q.shape[1])
     for index in range(first, end):
         page, keyed = 2 * tl.load(table + index) * NUM_KV + head, t + index * _BLOCK
-        if pages is not None and not MASKED:
-            k, v = pages.load([page * _BLOCK, 0]), pages.load([(page + NUM_KV) * _BLOCK, 0])
-        else:
-            keys = cache + page.to(tl.int64) * (_BLOCK * DIM) + t[:, None] * DIM + d[None, :]
-            # What an earlier holder left past the end may be NaN, which no zero weight hides.
-            held = (d < DIM)[None, :] & (keyed < length)[:, None] if MASKED else (d < DIM)[None, :]
-            k, v = tl.load(keys, held, 0.0), tl.load(keys + NUM_KV * _BLOCK * DIM, held, 0.0)
+        keys = cache + page.to(tl.int64) * (_BLOCK * DIM) + t[:, None] * DIM + d[None, :]
+        # What an earlier holder left past the end may be NaN, which no zero weight hides.
+        held = (d < DIM)[None, :] & (keyed < length)[:, None] if MASKED else (d < DIM)[None, :]
+        k, v = tl.load(keys, held, 0.0), tl.load(keys + NUM_KV * _BLOCK * DIM, held, 0.0)
         scores = tl.dot(q, k.T)
         if MASKED:
             distance = positions[:, None] - keyed[None, :]

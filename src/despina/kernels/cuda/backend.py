@@ -45,10 +45,8 @@ class CudaBackend:
         gain = 2.0 ** math.frexp(float(weight.abs().max()))[1]
         return Norm(weight.float() / gain, eps, gain)
 
-    def attention_work(
-        self, spans: Spans, heads: Heads, rows: int, decode_only: bool
-    ) -> Int32Array:
-        return attention.plan(self._card, spans, heads, rows)
+    def attention_work(self, spans: Spans, heads: Heads) -> Int32Array:
+        return attention.plan(self._card, spans, heads)
 
     def embed(self, batch: Batch, table: Projection, norm: Norm) -> Residual:
         return embed(self._launch, batch, table.weight, norm, self._max_rows)

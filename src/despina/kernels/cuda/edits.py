@@ -6,34 +6,28 @@ import triton.language as tl
 from torch import Tensor
 
 from despina.kernels.cuda.launch import Launcher, follow
-from despina.kernels.sampling import RULE, RULE_WORDS, SETTINGS, SETTINGS_WORDS
+from despina.kernels.cuda.settings import (
+    FREQUENCY_PENALTY,
+    LONGEST_PREFIX,
+    NUM_RULES,
+    PRESENCE_PENALTY,
+    PROMPT_LEN,
+    REPETITION_PENALTY,
+    RULE_BIAS,
+    RULE_PREFIX_LEN,
+    RULE_PREFIX_START,
+    RULE_TOKEN,
+    RULE_UNTIL,
+    RULES_ADDRESS,
+    float_setting,
+    int_setting,
+    long_setting,
+)
+from despina.kernels.sampling import RULE_WORDS
 
 _AT_ONCE = tl.constexpr(1024)
 _IN_PROMPT = tl.constexpr(1 << 30)  # Set in a token's count, beside its uses in the output.
-_SETTINGS_WORDS, _RULE_WORDS = tl.constexpr(SETTINGS_WORDS), tl.constexpr(RULE_WORDS)
-
-
-@triton.constexpr_function
-def _word(name: str) -> int:
-    """Where a field of the settings, or of a rule, stands."""
-    assert SETTINGS.fields and RULE.fields
-    return (SETTINGS.fields.get(name) or RULE.fields[name])[1] // 4
-
-
-@triton.jit
-def int_setting(settings: tl.tensor, slot: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
-    return tl.load(settings + slot * _SETTINGS_WORDS + _word(NAME))
-
-
-@triton.jit
-def float_setting(settings: tl.tensor, slot: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
-    return int_setting(settings, slot, NAME).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def long_setting(settings: tl.tensor, slot: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
-    low = int_setting(settings, slot, NAME).to(tl.uint32, bitcast=True)
-    return int_setting(settings + 1, slot, NAME).to(tl.int64) << 32 | low.to(tl.int64)
+_RULE_WORDS = tl.constexpr(RULE_WORDS)
 
 
 def edit(
@@ -80,10 +74,10 @@ def _penalise(
     settings: tl.tensor,
     slot: tl.tensor,
 ) -> None:
-    repetition = float_setting(settings, slot, "repetition_penalty")
-    presence = float_setting(settings, slot, "presence_penalty")
-    frequency = float_setting(settings, slot, "frequency_penalty")
-    prompt_len = int_setting(settings, slot, "prompt_len")
+    repetition = float_setting(settings, slot, REPETITION_PENALTY)
+    presence = float_setting(settings, slot, PRESENCE_PENALTY)
+    frequency = float_setting(settings, slot, FREQUENCY_PENALTY)
+    prompt_len = int_setting(settings, slot, PROMPT_LEN)
     if (repetition != 1) | (presence != 0) | (frequency != 0):
         first = tl.where(repetition != 1, 0, prompt_len)
         for start in range(first, position, _AT_ONCE):
@@ -110,18 +104,16 @@ def _penalise(
 def _apply_rules(
     logits: tl.tensor, history: tl.tensor, position: tl.tensor, settings: tl.tensor, slot: tl.tensor
 ) -> None:
-    words = long_setting(settings, slot, "rules_address").to(tl.pointer_type(tl.int32))
-    num_rules = int_setting(settings, slot, "num_rules")
+    words = long_setting(settings, slot, RULES_ADDRESS).to(tl.pointer_type(tl.int32))
+    num_rules = int_setting(settings, slot, NUM_RULES)
     for start in range(0, num_rules, _AT_ONCE):
         index = start + tl.arange(0, _AT_ONCE)
         rule, held = words + index * _RULE_WORDS, index < num_rules
-        length = tl.load(rule + _word("prefix_len"), held, 0)
-        prefix_end = words + tl.load(rule + _word("prefix_start"), held, 0) + length
-        applies = (position < tl.load(rule + _word("until"), held, 0)) & (length <= position)
-        for back in range(
-            1, tl.minimum(int_setting(settings, slot, "longest_prefix"), position) + 1
-        ):
+        length = tl.load(rule + RULE_PREFIX_LEN, held, 0)
+        prefix_end = words + tl.load(rule + RULE_PREFIX_START, held, 0) + length
+        applies = (position < tl.load(rule + RULE_UNTIL, held, 0)) & (length <= position)
+        for back in range(1, tl.minimum(int_setting(settings, slot, LONGEST_PREFIX), position) + 1):
             wanted = tl.load(prefix_end - back, applies & (back <= length), 0)
             applies &= (back > length) | (wanted == tl.load(history + position - back))
-        bias = tl.load(rule + _word("bias"), held, 0).to(tl.float32, bitcast=True)
-        tl.atomic_add(logits + tl.load(rule + _word("token"), held, 0), bias, applies, "relaxed")
+        bias = tl.load(rule + RULE_BIAS, held, 0).to(tl.float32, bitcast=True)
+        tl.atomic_add(logits + tl.load(rule + RULE_TOKEN, held, 0), bias, applies, "relaxed")

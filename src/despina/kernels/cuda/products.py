@@ -47,6 +47,7 @@ def multiply(
         SPLITS=tile.splits,
         EVEN=depth % tile.depth == 0,
         TMA=tile.tma,
+        LATE=tile.late,
         PREFETCH=tile.prefetch > 0 and depth % 8 == 0,
         num_warps=tile.warps,
         num_stages=tile.stages,
@@ -91,6 +92,7 @@ def _multiply(
     SPLITS: tl.constexpr,
     EVEN: tl.constexpr,
     TMA: tl.constexpr,
+    LATE: tl.constexpr,
     PREFETCH: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
@@ -115,7 +117,10 @@ def _multiply(
     SMALL: tl.constexpr = BM * BN <= 2048
     if SMALL:
         fetched, biases = FETCH(at, arguments), _load_bias(bias, at)
-    follow(CHAINED)
+    if LATE:
+        tl.extra.cuda.gdc_wait()
+    else:
+        follow(CHAINED)
     squares = _load_squares(scale, at)
 
     # The tensor cores take at least 64 rows at full speed, so few rows go in as columns.
@@ -131,6 +136,8 @@ def _multiply(
                          eviction_policy="evict_first" if TRANSPOSED else "")  # fmt: skip
             xs = tl.load(x + m[:, None] * depth + along, (m < rows)[:, None] & has_depth, 0.0)
         total = tl.dot(ws, xs.T, total) if TRANSPOSED else tl.dot(xs, ws.T, total)
+    if LATE:
+        tl.extra.cuda.gdc_launch_dependents()
     product = total.T if TRANSPOSED else total
 
     complete = True

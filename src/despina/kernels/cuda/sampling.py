@@ -10,8 +10,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from despina.kernels.cuda.edits import edit, float_setting, int_setting, long_setting
+from despina.kernels.cuda.edits import edit
 from despina.kernels.cuda.launch import Launcher, follow
+from despina.kernels.cuda.settings import (
+    MIN_P,
+    SEED,
+    TEMPERATURE,
+    TOP_K,
+    TOP_P,
+    float_setting,
+    int_setting,
+    long_setting,
+)
 from despina.kernels.sampling import LOGIT_LIMIT, SamplingState
 
 _GROUP = tl.constexpr(128)
@@ -58,7 +68,7 @@ def _scan(
 ) -> None:
     row = tl.program_id(1).to(tl.int64)
     slot = tl.load(slots + row)
-    temperature = float_setting(settings, tl.maximum(slot, 0), "temperature")
+    temperature = float_setting(settings, tl.maximum(slot, 0), TEMPERATURE)
     follow(CHAINED)
     if slot >= 0:
         group = tl.program_id(0) * _SCANNED_GROUPS + tl.arange(0, _SCANNED_GROUPS)
@@ -96,9 +106,9 @@ def _pick(
     if slot < 0:
         follow(CHAINED)
         return
-    temperature = float_setting(settings, slot, "temperature")
-    top_k, top_p = int_setting(settings, slot, "top_k"), float_setting(settings, slot, "top_p")
-    min_p, coldness = float_setting(settings, slot, "min_p"), _coldness(temperature)
+    temperature = float_setting(settings, slot, TEMPERATURE)
+    top_k, top_p = int_setting(settings, slot, TOP_K), float_setting(settings, slot, TOP_P)
+    min_p, coldness = float_setting(settings, slot, MIN_P), _coldness(temperature)
     follow(CHAINED)
     group = tl.arange(0, GROUPS)
     saved, held = sums + row * 3 * GROUPS + group, group * _GROUP < VOCAB
@@ -229,7 +239,7 @@ def _coldness(temperature: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _noise_keys(settings: tl.tensor, slot: tl.tensor, position: tl.tensor) -> tl.tuple:
-    seed = long_setting(settings, slot, "seed")
+    seed = long_setting(settings, slot, SEED)
     first = _mix(_mix(position.to(tl.uint32)) ^ seed.to(tl.uint32))
     return first, _mix(first + (seed >> 32).to(tl.uint32) + 0x9E3779B9)
 

@@ -2,11 +2,18 @@
 
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
+
+import triton
 
 from despina.kernels.cuda.launch import Card
 
 MAX_SPLIT_TILES = 1024
 MAX_PARTIAL_FLOATS = 2**23
+
+_MAX_SPLITS = 8
+_LARGE_WEIGHT = 2**24  # Values.
+_PREFETCH_VALUES = 2**22
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,14 +25,82 @@ class Tile:
     warps: int = 4
     splits: int = 1  # Programs that share the depth.
     tma: bool = False
+    late: bool = False
     prefetch: int = 0  # Depth that is read into the L2 cache while the kernel before still runs.
+
+
+class _Choice(NamedTuple):
+    shape: tuple[int, int, int]  # Rows, columns and depth.
+    together: int  # Programs that share a processor's memory.
+    splits: int = 1
 
 
 @cache
 def choose_tile(card: Card, rows: int, columns: int, depth: int) -> Tile | None:
-    """None leaves the product to cuBLAS."""
-    if rows <= 16:
-        return Tile(16, 32, 128, prefetch=512 if card.hopper else 0)
-    if rows <= 64:
-        return Tile(64, 64, 64, splits=2 if columns < 8192 else 1)
-    return None
+    """None leaves the product to cuBLAS, which is faster once it is bound by arithmetic."""
+    if rows > 64 and not card.hopper:
+        return None
+    if columns * depth >= _LARGE_WEIGHT:
+        choice = _for_large_weight(card, rows, columns)
+    elif triton.cdiv(columns, 64) > card.processors:
+        choice = _for_wide_weight(rows)
+    else:
+        choice = _for_narrow_weight(card, rows, columns, depth)
+    if choice is None:
+        return None
+    (height, width, step), together, splits = choice
+    stages = (card.shared_bytes // together - 2048) // (2 * (height + width) * step)
+    aligned = card.hopper and depth % 8 == 0
+    return Tile(
+        *choice.shape,
+        stages=min(max(stages, 3), 8),
+        warps=8 if height * width >= 16384 else 4,
+        splits=splits,
+        tma=aligned and height > 16 and width >= 64,
+        prefetch=max(_PREFETCH_VALUES // (columns * splits) // 64, 1) * 64 if aligned else 0,
+    )
+
+
+def _for_large_weight(card: Card, rows: int, columns: int) -> _Choice | None:
+    """Bound by memory, so the aim is to have every processor reading from start to end."""
+    if rows > 128:
+        return None
+    tallest = max(16, triton.next_power_of_2(rows))
+    for shape in (16, 64, 128), (32, 64, 128), (64, 64, 128), (64, 128, 64):
+        programs = _programs(shape, rows, columns)
+        if shape[0] <= tallest and programs <= card.processors:
+            splits = _splits_to_fill(card, programs)
+            if rows <= 16 and splits * programs < 0.8 * card.processors:
+                return _Choice(shape, 3, min(4 * splits, _MAX_SPLITS))
+            return _Choice(shape, 1, splits)
+    return _Choice((tallest, 64, 128) if tallest < 128 else (128, 128, 64), 2)
+
+
+def _for_wide_weight(rows: int) -> _Choice:
+    """A small model's gate/up, where a lone SwiGLU would cost a third as much as the product."""
+    shapes = {16: (16, 32, 128), 32: (16, 64, 128), 64: (32, 64, 128), 128: (64, 64, 64)}
+    shapes[256] = 128, 64, 64
+    if shape := shapes.get(max(16, triton.next_power_of_2(rows))):
+        return _Choice(shape, 3)
+    return _Choice((128, 128, 64), 2)
+
+
+def _for_narrow_weight(card: Card, rows: int, columns: int, depth: int) -> _Choice | None:
+    """Bound by latency, so the aim is few turns of the loop."""
+    shallow = depth <= 1024
+    if rows > (512 if shallow else 256):
+        return None
+    if shallow and rows <= 32:
+        return _Choice((16, 16, 256), 3)
+    shape = 16 if rows <= 32 else 32 if rows <= 64 else 64, 64, 128
+    most = 1 if rows > 128 else 1 << max(depth // 384, 1).bit_length() - 1
+    splits = min(_splits_to_fill(card, _programs(shape, rows, columns)), most)
+    return _Choice(shape, 2 if shallow or rows <= 16 else 1, splits)
+
+
+def _programs(shape: tuple[int, int, int], rows: int, columns: int) -> int:
+    return int(triton.cdiv(rows, shape[0]) * triton.cdiv(columns, shape[1]))
+
+
+def _splits_to_fill(card: Card, programs: int) -> int:
+    return min(1 << max(card.processors // programs, 1).bit_length() - 1, _MAX_SPLITS)
