@@ -171,7 +171,9 @@ def main() -> None:
             f"best {timings[best]:.1f} {best and astuple(best)}",
             flush=True,
         )
-        results += [(model, kind, rows, t and astuple(t), round(us, 2)) for t, us in timings.items()]
+        results += [
+            (model, kind, rows, t and astuple(t), round(us, 2)) for t, us in timings.items()
+        ]
         if args.json:
             args.json.write_text(json.dumps(results))
 

@@ -36,3 +36,19 @@ def random_checkpoint(folder, model_type, **config):
     """Writes config.json and weights, but no tokenizer."""
     random_model(model_type, **config).save_pretrained(folder)
     return folder
+
+
+def write_sentencepiece_tokenizer(folder):
+    """One that drops the space before a text's first word, as Llama 2's and Mistral's do."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    words = [
+        f"{space}{a}{b}" for a in "abcdefghijklm" for b in "abcdefghijklm" for space in ("▁", "")
+    ]
+    pieces = ["<unk>", "<s>", "</s>", *words][: SMALL["vocab_size"]]
+    tokenizer = Tokenizer(models.Unigram([(piece, -1.0) for piece in pieces], unk_id=0))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    tokenizer.add_special_tokens(pieces[:3])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+    return tokenizer

@@ -1,4 +1,4 @@
-"""compile_for.py CAPABILITY: compile, with no GPU, all that a large model launches on such a card."""
+"""compile_for.py CAPABILITY: with no GPU, compile what a large model launches on that card."""
 
 import sys
 from types import SimpleNamespace

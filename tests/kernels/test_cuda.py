@@ -24,7 +24,7 @@ def backend(request):
 
 
 def assert_close(got, want, dtype):
-    """Each row is right to within a few roundings of its size, or of the usual size if terms cancel."""
+    """Each row is within a few roundings of its size, or of the usual size if terms cancel."""
     error, size = (got.float().cpu() - want).norm(dim=-1), want.norm(dim=-1)
     size = size.clamp(min=size[size > 0].median())
     assert (error / size).max() <= 4 * torch.finfo(dtype).eps

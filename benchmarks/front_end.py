@@ -1,0 +1,119 @@
+#!/usr/bin/env python3
+"""Measure the server's front end alone: real routes and detokenising, over a fake engine.
+
+Usage: front_end.py [--streams N] [--step-ms A,B]
+The fake engine is another process that gives every stream a token each step, and `despina bench`
+is a third. When the front end falls behind, it merges tokens into larger chunks.
+"""
+
+import argparse
+import asyncio
+import json
+import multiprocessing
+import random
+import select
+import socket
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import uvloop
+from shapes import END, tokenizer
+
+from despina import messages
+from despina.api.server import claim_ports, serve
+from despina.cluster.client import EngineClient
+from despina.generation import EngineInfo, EngineStats
+from despina.repository.builtin import checkpoint_repository
+from despina.text.generator import TextGenerator
+from despina.text.tokenizer import Tokenizer
+
+VOCAB_SIZE = 128256
+OUTPUT_TOKENS = 1000
+LIMITS = dict.fromkeys(["max_seq_len", "max_batch_size", "max_num_tokens", "num_blocks"], 4096)
+INFO = EngineInfo(
+    architecture="fake",
+    device="none",
+    kernels="reference",
+    dtype="none",
+    vocab_size=VOCAB_SIZE,
+    block_size=64,
+    **LIMITS,
+)
+
+
+def fake_engine(server: socket.socket, step_s: float) -> None:
+    reader, owed, next_step = messages.MessageReader(messages.ToEngine), {}, 0.0
+    words = random.choices(range(300, VOCAB_SIZE), k=2**16)
+    server.sendall(messages.encode(messages.Ready(INFO)))
+    while True:
+        wait_s = max(next_step - time.monotonic(), 0) if owed else None
+        if select.select([server], [], [], wait_s)[0]:
+            for message in reader.feed(server.recv(2**20)):
+                if isinstance(message, messages.Submit):
+                    owed[message.first_id] = message.request.sampling.max_tokens
+        if owed and time.monotonic() >= next_step:
+            next_step = max(next_step + step_s, time.monotonic())
+            start = random.randrange(len(words) - len(owed))
+            finished = {each: "length" for each, left in owed.items() if left == 1}
+            step = messages.StepOutput(
+                EngineStats(), list(owed), words[start : start + len(owed)], finished
+            )
+            server.sendall(messages.encode(step))
+            owed = {each: left - 1 for each, left in owed.items() if left > 1}
+
+
+async def measure(words: Tokenizer, streams: int, step_ms: float) -> None:
+    ours, theirs = socket.socketpair()
+    spawn = multiprocessing.get_context("spawn")
+    engine = spawn.Process(target=fake_engine, args=(theirs, step_ms / 1000), daemon=True)
+    engine.start()
+    repository = checkpoint_repository(
+        "fake", TextGenerator(words, await EngineClient.connect(ours))
+    )
+    with claim_ports("127.0.0.1", http=0, grpc=0, metrics=0) as ports:
+        async with serve(repository, ports) as at:
+            for name, url in (("SSE", f"http://{at.http}"), ("gRPC", f"grpc://{at.grpc}")):
+                cpu_s = time.process_time()
+                report = await bench(url, streams)
+                chunks = report["output_tokens"] / report["tokens_per_chunk"]
+                print(
+                    f"{name:4} offered {streams / step_ms * 1000:8,.0f} tokens/s, "
+                    f"delivered {report['output_tokens_per_s']:8,.0f} "
+                    f"at {report['tokens_per_chunk']:.1f} a chunk; the front end's CPU: "
+                    f"{(time.process_time() - cpu_s) / chunks * 1e6:.0f} us a chunk",
+                    flush=True,
+                )
+    engine.kill()
+
+
+async def bench(url: str, streams: int) -> dict:
+    flags = f"--concurrency {streams} --requests {2 * streams} --output-tokens {OUTPUT_TOKENS}"
+    process = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-m", "despina", "bench", url, *flags.split(), "--json", "-"),
+        stdout=asyncio.subprocess.PIPE,
+        stderr=asyncio.subprocess.PIPE,
+    )
+    report, log = await process.communicate()
+    if process.returncode:
+        raise SystemExit(log.decode())
+    return json.loads(report)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--streams", type=int, default=256)
+    parser.add_argument("--step-ms", default="5,1,0.1")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer(VOCAB_SIZE).save(f"{folder}/tokenizer.json")
+        settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END}
+        Path(folder, "tokenizer_config.json").write_text(json.dumps(settings))
+        words = Tokenizer.load(Path(folder))
+    for step_ms in args.step_ms.split(","):
+        uvloop.run(measure(words, args.streams, float(step_ms)))
+
+
+if __name__ == "__main__":
+    main()
