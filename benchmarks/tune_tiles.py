@@ -59,10 +59,11 @@ def candidates(card: Card, rows: int, columns: int, depth: int) -> Iterator[Tile
         ):
             continue
         prefetch = min(2**22 // (columns * splits) // 64 * 64, depth) if card.hopper else 0
+        late = card.hopper and height > 16
         for room in (card.shared_bytes // 3, card.shared_bytes // 2, card.shared_bytes - 20000):
             if (stages := min(room // stage_bytes, 8)) >= 3:
                 warps = 8 if height * width >= 16384 else 4
-                yield Tile(height, width, step, stages, warps, splits, tma, prefetch)
+                yield Tile(height, width, step, stages, warps, splits, tma, late, prefetch)
 
 
 @cache
@@ -167,8 +168,8 @@ def main() -> None:
                 timings[tile] = microseconds(partial(run, tile)) / copies
         best = min(timings, key=timings.get)
         print(
-            f"{model} {kind} rows={rows}: cuBLAS {timings[None]:.1f}, chosen {timings[chosen]:.1f}, "
-            f"best {timings[best]:.1f} {best and astuple(best)}",
+            f"{model} {kind} rows={rows}: cuBLAS {timings[None]:.1f}, "
+            f"chosen {timings[chosen]:.1f}, best {timings[best]:.1f} {best and astuple(best)}",
             flush=True,
         )
         results += [

@@ -184,7 +184,7 @@ def test_the_budget_is_time():
         return streams + COST.prompt_rows(streams, context, backlog, position)
 
     assert rows(streams=0) == 4000
-    assert rows() == 512  # 2.2 decode steps of 6 ms hold 660 rows, and a graph of 512 is full.
+    assert rows() == 512  # Two decode steps of 6 ms hold 600 rows, and a graph of 512 is full.
     assert rows(position=20000) == 256
-    assert rows(backlog=40000) == 1024
+    assert rows(backlog=70000) == 1024
     assert rows(position=10**7) == 32 + 32

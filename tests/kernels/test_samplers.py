@@ -37,7 +37,7 @@ def backend(request):
 
 def assert_same_draws(backend, logits, rules=None, **options):
     if backend.name == "cuda" and not ON_GPU:  # The interpreter takes a tenth of a second a row.
-        logits = logits[:: -(-len(logits) // 3)]
+        logits = logits[:: -(-len(logits) // 2)]
     rows, vocab_size = logits.shape
     random = np.random.default_rng(1)
     settings = np.zeros(rows, SETTINGS)

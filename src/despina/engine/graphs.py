@@ -11,6 +11,9 @@ from despina.kernels.interface import Int32Array
 
 Result = TypeVar("Result")
 
+# Rows are free at first, and then padding should waste little. cuBLAS is slow at 448 and 896.
+_SIZES = [1, 2, 4, 8, 16, 32, 48, *range(64, 256, 32), 256, 320, 384, 512, 640]
+_SIZES += [*range(768, 2048, 256), *range(2048, 4097, 512)]
 _PLAN_WORDS_PER_ROW = 16
 _PLAN_WORDS_BESIDES = 2**16
 
@@ -70,10 +73,5 @@ class Graphs(Eager):
 
 
 def _sizes(least: int, most: int) -> list[int]:
-    """Doubling at first, where rows are free, then in steps that waste ever less of the whole."""
-    sizes, size = [], least
-    while size < most:
-        sizes.append(size)
-        octave = 1 << (size.bit_length() - 1)
-        size += size if size < 32 else max(octave // 4, 16 if size < 64 else 32)
-    return [*sizes, most]
+    beyond = range(_SIZES[-1] + 1024, most, 1024)
+    return [*(size for size in (*_SIZES, *beyond) if least <= size < most), most]

@@ -1,13 +1,12 @@
 """How many prompt tokens a step may carry: a budget of time, not of tokens."""
 
 import bisect
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-_STRETCH = 2.2  # With streams running, a step may take this many times a decode-only step,
+_STRETCH = 2.0  # With streams running, a step may take this many times a decode-only step,
 _UNNOTICED_S = 0.006  # or this long, if that is more.
-_BACKLOG_PER_STREAM = 256  # When more prompt tokens than this wait for each stream, steps grow,
+_BACKLOG_PER_STREAM = 1024  # When more prompt tokens than this wait for each stream, steps grow,
 _MOST_GROWTH = 4.0  # up to this many times.
 _LEAST_CHUNK = 32  # So that prompts never starve.
 
@@ -20,7 +19,7 @@ class StepCost:
     row_s: float
     pair_s: float  # A prompt token attends to one position.
     context_s: float  # A stream reads one cached position.
-    sizes: Sequence[int] = ()  # Ascending. A step is padded to the next of these row counts.
+    sizes: Sequence[int] = ()  # Ascending: the row counts to which a step is best cut.
 
     def prompt_rows(self, streams: int, context: int, backlog: int, position: int) -> int:
         """The rows to spend on prompts beside `streams`, whose lengths add up to `context`.
@@ -31,7 +30,7 @@ class StepCost:
             return backlog
         reading_s = context * self.context_s
         decode_s = max(self.least_s, streams * self.row_s) + reading_s
-        growth = min(max(math.sqrt(backlog / (_BACKLOG_PER_STREAM * streams)), 1), _MOST_GROWTH)
+        growth = min(max(backlog / (_BACKLOG_PER_STREAM * streams), 1), _MOST_GROWTH)
         spare_s = max(_STRETCH * decode_s, _UNNOTICED_S) * growth - reading_s - streams * self.row_s
         rows = streams + int(spare_s / (self.row_s + position * self.pair_s))
         if index := bisect.bisect_right(self.sizes, rows):

@@ -34,13 +34,17 @@ class Shape:
     stages: int  # The block table takes some of them: 5 keeps two blocks under way.
     warps: int = 4
     prefetch: int = 0  # Blocks read into the L2 cache while the kernel before still runs.
-    programs: int = 1
+    programs: int = 1  # For each processor: how finely the streams' contexts are divided.
 
 
-def stream_shape(card: Card, heads: Heads) -> Shape:
+def stream_shape(card: Card, heads: Heads, streams: int) -> Shape:
     lines = max(16, triton.next_power_of_2(heads.num_query // heads.num_kv))
-    stages = 7 if heads.dim <= 64 else 5 if heads.dim <= 128 else 1
-    return Shape(lines, stages, prefetch=2 if card.hopper and heads.dim % 8 == 0 else 0)
+    prefetch = 2 if card.hopper and heads.dim % 8 == 0 else 0
+    if heads.dim > 128:
+        return Shape(lines, 1, prefetch=prefetch)
+    if streams * heads.num_kv <= 32:  # Bound by latency.
+        return Shape(lines, 5, warps=2, prefetch=prefetch, programs=2)
+    return Shape(lines, 7 if heads.dim <= 64 else 5, prefetch=prefetch)
 
 
 def prompt_shape(heads: Heads) -> Shape:
@@ -56,7 +60,7 @@ def plan(card: Card, spans: Spans, heads: Heads) -> Int32Array:
     streams, prompts = pieces[single], pieces[~single]
     if len(streams):
         blocks = streams[:, 2] // BLOCK_SIZE + 1
-        programs = stream_shape(card, heads).programs * card.processors
+        programs = stream_shape(card, heads, len(streams)).programs * card.processors
         blocks_each = -(-int(blocks.sum()) * heads.num_kv // programs)
         streams[:, 5] = parts = np.minimum(-(-blocks // blocks_each), _MAX_PARTS)
         if parts.max() > 1:
@@ -92,7 +96,7 @@ def attend(
     card, rows, out = launch.card, len(queries), torch.empty_like(queries)
     group, dim = heads.num_query // heads.num_kv, max(16, triton.next_power_of_2(heads.dim))
     max_streams = min(rows, len(batch.block_tables))
-    most_parts = 8 * card.processors + len(batch.block_tables) * heads.num_kv
+    most_parts = 2 * card.processors + len(batch.block_tables) * heads.num_kv
     partials = launch.buffer("partial attention", torch.float32, most_parts, group, dim + 4)
     arrivals = launch.buffer("partial attention's arrivals", torch.int32, most_parts)
 
@@ -118,7 +122,7 @@ def attend(
     if not batch.decode_only:
         shape = prompt_shape(heads)
         run(shape, (triton.cdiv(rows, shape.lines // group) + 4) * heads.num_kv, streams=False)
-    shape = stream_shape(card, heads)
+    shape = stream_shape(card, heads, max_streams)
     programs = shape.programs * card.processors + max_streams * heads.num_kv
     run(shape, min(programs, (8 if batch.decode_only else 4) * card.processors), streams=True)
     return out

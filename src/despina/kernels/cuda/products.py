@@ -118,7 +118,7 @@ def _multiply(
     if SMALL:
         fetched, biases = FETCH(at, arguments), _load_bias(bias, at)
     if LATE:
-        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_wait()  # The first half of `follow`.
     else:
         follow(CHAINED)
     squares = _load_squares(scale, at)

@@ -2,7 +2,7 @@
 
 One pass over the logits, by many programs, sums up each *group* of tokens. Then one program for
 each row takes the best noisy token. If top-k, top-p or min-p would not keep that token, they keep
-none as low, so it draws again among the higher ones, reading only the groups that hold any.
+none as low, so it draws again among the higher ones, reading only the groups that could win.
 """
 
 import torch
@@ -45,12 +45,12 @@ def sample(
     # For each group: its largest logit; and relative to that, its mass and its best noisy score.
     sums = launch.buffer("groups' sums", torch.float32, max_rows, 3, groups)
     winners = launch.buffer("groups' winners", torch.int32, max_rows, groups)
+    lists = launch.buffer("lists of groups", torch.int32, max_rows, groups)
     chosen = launch.buffer("chosen", torch.int32, max_rows)[:rows]
     common = logits, slots, positions, state.settings, sums, winners
     launch(_scan, (programs, rows), *common, vocab_size, groups)
-    launch(
-        _pick, (rows,), *common, tokens, tokens.stride(0), chosen, vocab_size, groups, num_warps=16
-    )
+    results = tokens, tokens.stride(0), chosen
+    launch(_pick, (rows,), *common, lists, *results, vocab_size, groups, num_warps=16)
     return chosen
 
 
@@ -94,6 +94,7 @@ def _pick(
     settings: tl.tensor,
     sums: tl.tensor,
     winners: tl.tensor,
+    lists: tl.tensor,
     tokens: tl.tensor,
     tokens_stride: tl.tensor,
     chosen: tl.tensor,
@@ -115,12 +116,12 @@ def _pick(
     tops = tl.load(saved, held, float("-inf"))
     top = tl.max(tops)
     shifts = (tops - top) * coldness
-    best_group = tl.argmax(shifts + tl.load(saved + 2 * GROUPS, held, 0.0), 0)
-    token = tl.load(winners + row * GROUPS + best_group)
+    scores = shifts + tl.load(saved + 2 * GROUPS, held, 0.0)
+    token = tl.load(winners + row * GROUPS + tl.argmax(scores, 0))
 
     if (temperature > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0)):
-        # The groups' winners are not needed again, so their memory holds lists of groups.
-        view = logits + row * VOCAB, winners + row * GROUPS, _rank(tops), top, coldness
+        view = logits + row * VOCAB, lists + row * GROUPS, _rank(tops), top, coldness
+        winning = _load_logits(logits + row * VOCAB, tl.load(winners + row * GROUPS + group), held)
         mass = tl.sum(tl.exp(shifts) * tl.load(saved + GROUPS, held, 0.0))
         floor = _rank(tl.maximum(top + temperature * tl.log(min_p), -_LIMIT))
         if top_k > 0:
@@ -131,11 +132,14 @@ def _pick(
             rank = _rank(_load_logits(logits + row * VOCAB, token, True))
             kept = rank >= floor
             if kept & (top_p < 1):
-                _, mass_above = _measure(view, _list_groups(view, rank + 1), rank + 1, VOCAB)
-                kept = mass_above < top_p * mass
                 floor = rank + 1
+                _, mass_above = _measure(view, _list_groups(view, floor, True), floor, VOCAB)
+                kept = mass_above < top_p * mass
             if not kept:
-                token = _draw(view, _list_groups(view, floor), floor, keys, VOCAB)
+                to_beat = tl.max(tl.where(_rank(winning) >= floor, scores, float("-inf")))
+                token = _draw(
+                    view, _list_groups(view, floor, scores >= to_beat), floor, keys, VOCAB
+                )
     tl.store(tokens + slot.to(tl.int64) * tokens_stride + position, token)
     tl.store(chosen + row, token)
 
@@ -150,7 +154,7 @@ def _kth_rank(view: tl.tuple, k: tl.tensor, VOCAB: tl.constexpr) -> tl.tuple:
         middle = (low >> 1) + (high >> 1) + (low & high & 1)
         found = tl.sum((group_ranks >= middle).to(tl.int32))
         low, high = tl.where(found >= k, middle, low), tl.where(found >= k, high, middle)
-    listed, high = _list_groups(view, low), _rank(top) + 1
+    listed, high = _list_groups(view, low, True), _rank(top) + 1
     count, mass = _measure(view, listed, low, VOCAB)
     while (count != k) & (low + 1 < high):
         middle = (low >> 1) + (high >> 1) + (low & high & 1)
@@ -163,10 +167,10 @@ def _kth_rank(view: tl.tuple, k: tl.tensor, VOCAB: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _list_groups(view: tl.tuple, floor: tl.tensor) -> tl.tensor:
+def _list_groups(view: tl.tuple, floor: tl.tensor, among: tl.tensor) -> tl.tensor:
     """List the groups in which a token reaches the rank, and count them."""
     _, listing, group_ranks, _, _ = view
-    reaches = (group_ranks >= floor).to(tl.int32)
+    reaches = ((group_ranks >= floor) & among).to(tl.int32)
     tl.debug_barrier()
     tl.store(listing + tl.cumsum(reaches) - 1, tl.arange(0, reaches.shape[0]), reaches > 0)
     tl.debug_barrier()
@@ -194,7 +198,7 @@ def _measure(view: tl.tuple, listed: tl.tensor, floor: tl.tensor, VOCAB: tl.cons
     """The number and the mass of the tokens that reach the floor."""
     counts = tl.zeros((_LISTED_GROUPS, _GROUP), tl.int32)
     masses = tl.zeros((_LISTED_GROUPS, _GROUP), tl.float32)
-    for start in range(0, listed, _LISTED_GROUPS):
+    for start in tl.range(0, listed, _LISTED_GROUPS, loop_unroll_factor=4):
         _, reaches, scores = _listed_tokens(view, start, listed, floor, VOCAB)
         counts += reaches.to(tl.int32)
         masses += tl.where(reaches, tl.exp(scores), 0.0)

@@ -13,7 +13,7 @@ MAX_PARTIAL_FLOATS = 2**23
 
 _MAX_SPLITS = 8
 _LARGE_WEIGHT = 2**24  # Values.
-_PREFETCH_VALUES = 2**22
+_PREFETCH_VALUES = 3 * 2**20
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +25,7 @@ class Tile:
     warps: int = 4
     splits: int = 1  # Programs that share the depth.
     tma: bool = False
-    late: bool = False
+    late: bool = False  # The next kernel may start only after the loop, so it takes no room before.
     prefetch: int = 0  # Depth that is read into the L2 cache while the kernel before still runs.
 
 
@@ -57,6 +57,7 @@ def choose_tile(card: Card, rows: int, columns: int, depth: int) -> Tile | None:
         warps=8 if height * width >= 16384 else 4,
         splits=splits,
         tma=aligned and height > 16 and width >= 64,
+        late=card.hopper and rows > 16,
         prefetch=max(_PREFETCH_VALUES // (columns * splits) // 64, 1) * 64 if aligned else 0,
     )
 
@@ -95,7 +96,7 @@ def _for_narrow_weight(card: Card, rows: int, columns: int, depth: int) -> _Choi
     shape = 16 if rows <= 32 else 32 if rows <= 64 else 64, 64, 128
     most = 1 if rows > 128 else 1 << max(depth // 384, 1).bit_length() - 1
     splits = min(_splits_to_fill(card, _programs(shape, rows, columns)), most)
-    return _Choice(shape, 2 if shallow or rows <= 16 else 1, splits)
+    return _Choice(shape, 3 if rows <= 16 else 2 if shallow else 1, splits)
 
 
 def _programs(shape: tuple[int, int, int], rows: int, columns: int) -> int:
