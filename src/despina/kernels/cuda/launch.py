@@ -2,7 +2,7 @@
 
 On Hopper the kernels of a step are *chained*: each may start while the one before it still runs.
 Until it calls `follow`, it may write nothing, and read nothing that its predecessor writes. All
-earlier kernels have ended by then, since a kernel lets its successor start only after it has waited.
+earlier kernels have ended by then, since a kernel lets the next start only after it has waited.
 """
 
 import gc
