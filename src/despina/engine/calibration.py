@@ -13,12 +13,15 @@ from despina.models.config import ModelConfig
 from despina.models.llama import count_parameters
 
 _DECODE_STEPS = 4
+_GPU_ROW_MULTIPLE = 256  # The products cost least for each row at multiples of this.
 _ATTENTION_EFFICIENCY = 0.6  # Its FLOP/s, as a share of those of the projections.
 
 
 def calibrate(
     info: EngineInfo, runner: Runner, config: ModelConfig, sizes: Sequence[int]
 ) -> StepCost:
+    """`sizes` are the row counts of the graphs, if there are any."""
+
     def seconds(prompt_len: int, sampling: Sampling, num_samples: int = 1) -> float:
         scheduler = Scheduler(info, StepCost(least_s=1, row_s=1, pair_s=0, context_s=0))
         engine = Engine(info, scheduler, runner)
@@ -42,5 +45,6 @@ def calibrate(
         row_s=row_s,
         pair_s=row_s * 2 * config.num_attention_heads * head_values / _ATTENTION_EFFICIENCY,
         context_s=least_s * 2 * config.num_key_value_heads * head_values,
-        sizes=sizes,
+        efficient_rows=2 * _GPU_ROW_MULTIPLE if sizes else 0,
+        sizes=[size for size in sizes if size < _GPU_ROW_MULTIPLE or size % _GPU_ROW_MULTIPLE == 0],
     )

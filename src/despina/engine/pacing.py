@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 _STRETCH = 2.0  # With streams running, a step may take this many times a decode-only step,
-_UNNOTICED_S = 0.006  # or this long, if that is more.
+_UNNOTICED_S = 0.006  # or this long, or as long as an efficient step, if those are more.
 _BACKLOG_PER_STREAM = 1024  # When more prompt tokens than this wait for each stream, steps grow,
 _MOST_GROWTH = 4.0  # up to this many times.
+_ROOM_FOR_ATTENTION = 1.1
 _LEAST_CHUNK = 32  # So that prompts never starve.
 
 
@@ -19,6 +20,7 @@ class StepCost:
     row_s: float
     pair_s: float  # A prompt token attends to one position.
     context_s: float  # A stream reads one cached position.
+    efficient_rows: int = 0  # Fewer rows than this cost markedly more each.
     sizes: Sequence[int] = ()  # Ascending: the row counts to which a step is best cut.
 
     def prompt_rows(self, streams: int, context: int, backlog: int, position: int) -> int:
@@ -31,7 +33,9 @@ class StepCost:
         reading_s = context * self.context_s
         decode_s = max(self.least_s, streams * self.row_s) + reading_s
         growth = min(max(backlog / (_BACKLOG_PER_STREAM * streams), 1), _MOST_GROWTH)
-        spare_s = max(_STRETCH * decode_s, _UNNOTICED_S) * growth - reading_s - streams * self.row_s
+        efficient_s = _ROOM_FOR_ATTENTION * self.efficient_rows * self.row_s + reading_s
+        budget_s = max(_STRETCH * decode_s, _UNNOTICED_S, efficient_s) * growth
+        spare_s = budget_s - reading_s - streams * self.row_s
         rows = streams + int(spare_s / (self.row_s + position * self.pair_s))
         if index := bisect.bisect_right(self.sizes, rows):
             rows = self.sizes[index - 1]

@@ -92,8 +92,7 @@ class _Startup:
         for done, (rows, decode_only) in enumerate(steps):
             self._report(Progress("Capturing CUDA graphs", done, len(steps)))
             runner.rehearse(rows, decode_only=decode_only)
-        # The products cost least for each row at multiples of 256.
-        return info, runner, [size for size in graphs.token_sizes if size < 256 or size % 256 == 0]
+        return info, runner, graphs.token_sizes
 
     def _load(self, backend: Backend) -> Llama:
         def report(layers: int) -> None:
