@@ -22,7 +22,8 @@ import uvloop
 from shapes import END, tokenizer
 
 from despina import messages
-from despina.api.server import claim_ports, serve
+from despina.api.ports import Endpoint, Endpoints, claim_ports
+from despina.api.server import serve
 from despina.cluster.client import EngineClient
 from despina.generation import EngineInfo, EngineStats
 from despina.repository.builtin import checkpoint_repository
@@ -72,9 +73,10 @@ async def measure(words: Tokenizer, streams: int, step_ms: float) -> None:
     repository = checkpoint_repository(
         "fake", TextGenerator(words, await EngineClient.connect(ours))
     )
-    with claim_ports("127.0.0.1", http=0, grpc=0, metrics=0) as ports:
-        async with serve(repository, ports) as at:
-            for name, url in (("SSE", f"http://{at.http}"), ("gRPC", f"grpc://{at.grpc}")):
+    with claim_ports(Endpoints(*[Endpoint("127.0.0.1", 0)] * 2)) as ports:
+        async with serve(repository, ports):
+            urls = {"SSE": f"http://{ports.http.address}", "gRPC": f"grpc://{ports.grpc.address}"}
+            for name, url in urls.items():
                 cpu_s = time.process_time()
                 report = await bench(url, streams)
                 chunks = report["output_tokens"] / report["tokens_per_chunk"]

@@ -4,6 +4,8 @@ DespinaError
 ├── StartupError      the model or server cannot start as asked
 ├── InvalidRequest    the request is at fault; others are unaffected
 ├── NotFound          the request names a model that is not served
+├── AlreadyExists     the request would register a name twice
+├── Cancelled, Unknown  a Python model chose these codes
 ├── Unsupported       the request needs something that despina does not do
 └── Unavailable       the engine has stopped, or the server is shutting down
 """
@@ -15,6 +17,8 @@ from contextlib import contextmanager
 class DespinaError(Exception):
     """An error whose message is fit to show to a user as it is."""
 
+    code = "INTERNAL"  # Triton's name for the kind.
+
 
 class StartupError(DespinaError):
     pass
@@ -23,6 +27,8 @@ class StartupError(DespinaError):
 class InvalidRequest(DespinaError):
     """`problem` continues a sentence that starts with `param`, when one field is at fault."""
 
+    code = "INVALID_ARG"
+
     def __init__(self, problem: str, *, param: str | None = None) -> None:
         super().__init__(f"{param} {problem}" if param else problem)
         self.problem = problem
@@ -30,15 +36,32 @@ class InvalidRequest(DespinaError):
 
 
 class NotFound(DespinaError):
-    pass
+    code = "NOT_FOUND"
+
+
+class AlreadyExists(DespinaError):
+    code = "ALREADY_EXISTS"
+
+
+class Cancelled(DespinaError):
+    code = "CANCELLED"
+
+
+class Unknown(DespinaError):
+    code = "UNKNOWN"
 
 
 class Unsupported(DespinaError):
-    pass
+    code = "UNSUPPORTED"
 
 
 class Unavailable(DespinaError):
-    pass
+    code = "UNAVAILABLE"
+
+
+def error_with_code(code: str, message: str) -> DespinaError:
+    kinds = InvalidRequest, NotFound, AlreadyExists, Cancelled, Unknown, Unsupported, Unavailable
+    return next((kind for kind in kinds if kind.code == code), DespinaError)(message)
 
 
 @contextmanager

@@ -14,7 +14,7 @@ from despina.generation import Logprob
 from despina.settings import DType, EngineSettings, LoadFormat
 from despina.text import completion
 from despina.text.batch import Batch
-from despina.text.generator import TextDelta
+from despina.text.generator import TextDelta, TextGenerator
 from despina.text.local import local_llm
 from despina.text.options import ChatOptions, Options, checked
 from despina.text.prompts import encode_chats, encode_prompts, split_chats, split_prompts
@@ -104,7 +104,9 @@ class LLM:
         weakref.finalize(self, self._portal.begin_closing)
         try:
             with Stages(quiet=not show_progress) as stages:
-                self._llm, _ = self._portal.hold(local_llm(os.fspath(model), settings, stages))
+                tokenizer, engine = self._portal.hold(local_llm(os.fspath(model), settings, stages))
+            assert tokenizer
+            self._llm = TextGenerator(tokenizer, engine)
             for warning in self._llm.tokens.info.warnings:
                 warnings.warn(warning, stacklevel=2)
         except BaseException:

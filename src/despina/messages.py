@@ -61,7 +61,7 @@ _LENGTH = struct.Struct("<I")
 _ENCODER = msgspec.msgpack.Encoder()
 
 
-def encode(message: ToEngine | FromEngine) -> bytes:
+def encode(message: msgspec.Struct) -> bytes:
     body = _ENCODER.encode(message)
     return _LENGTH.pack(len(body)) + body
 

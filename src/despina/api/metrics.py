@@ -1,7 +1,7 @@
 """Prometheus metrics: Triton's, TensorRT-LLM's, and despina's own."""
 
 from collections.abc import Iterator, Mapping
-from itertools import accumulate
+from itertools import accumulate, starmap
 
 from aiohttp import web
 from prometheus_client import Metric, generate_latest
@@ -10,6 +10,7 @@ from prometheus_client.registry import Collector
 
 from despina.generation import TokenGenerator
 from despina.latency import BOUNDS_S, Histogram
+from despina.repository.custom_metrics import Family
 from despina.repository.registry import Repository
 from despina.repository.served import ServedModel
 
@@ -40,7 +41,23 @@ class _Collector(Collector):
                 )
                 for sample in metric.samples:
                     family.add_sample(sample.name, labels | sample.labels, sample.value)
-        return iter(families.values())
+        yield from families.values()
+        yield from starmap(_custom, self._repository.custom_metrics.families.items())
+
+
+def _custom(name: str, family: Family) -> Metric:
+    kind = _TRITON_COUNTER if family.kind == "counter" else family.kind
+    metric = Metric(name, family.description, kind)
+    for pairs, series in family.series.items():
+        labels = dict(pairs)
+        if kind != "histogram":
+            metric.add_sample(name, labels, series.value)
+            continue
+        for bound, count in _buckets(series.bounds, series.counts):
+            metric.add_sample(f"{name}_bucket", labels | {"le": bound}, count)
+        metric.add_sample(f"{name}_count", labels, sum(series.counts))
+        metric.add_sample(f"{name}_sum", labels, series.value)
+    return metric
 
 
 def _of_model(served: ServedModel) -> Iterator[Metric]:
@@ -124,5 +141,9 @@ def _labelled(
 
 
 def _histogram(name: str, meaning: str, counted: Histogram) -> Metric:
-    buckets = list(zip([*map(str, BOUNDS_S), "+Inf"], accumulate(counted.counts), strict=True))
+    buckets = _buckets(BOUNDS_S, counted.counts)
     return HistogramMetricFamily(f"despina_{name}_seconds", meaning, buckets, counted.total_s)
+
+
+def _buckets(bounds: list[float], counts: list[int]) -> list[tuple[str, int]]:
+    return list(zip([*map(str, bounds), "+Inf"], accumulate(counts), strict=True))

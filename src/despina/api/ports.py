@@ -3,19 +3,40 @@
 import errno
 import socket
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from itertools import combinations
+from typing import NamedTuple
 
 from despina.errors import StartupError
 
 BACKLOG = 8192  # Load tests connect all at once. Linux caps this at net.core.somaxconn.
 
 
+@dataclass(frozen=True)
+class Endpoint:
+    """Where to listen, and the flags that say so."""
+
+    host: str
+    port: int
+    host_flag: str = "--host"
+    port_flag: str = "--port"
+
+
+class Endpoints(NamedTuple):
+    """None turns a service off."""
+
+    http: Endpoint | None = None
+    grpc: Endpoint | None = None
+    metrics: Endpoint | None = None
+
+
 class Port:
     """A bound socket that refuses connections until `listen`: scripts wait for it to open."""
 
-    def __init__(self, host: str, number: int, flag: str) -> None:
-        self._flag = flag
+    def __init__(self, endpoint: Endpoint) -> None:
+        host, number, flag = endpoint.host, endpoint.port, endpoint.port_flag
+        self._endpoint, self._flag = endpoint, flag
         if not 0 <= number <= 65535:
             raise StartupError(f"{flag} must be from 0 (any free port) to 65535, not {number}.")
         try:
@@ -26,7 +47,7 @@ class Port:
             family, _, _, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
             self._socket = socket.socket(family, socket.SOCK_STREAM)
         except (OSError, UnicodeError):
-            raise _bad_host(host) from None
+            raise _bad_host(endpoint) from None
         self.host: str = str(address[0])
         self.number = number
         try:
@@ -55,7 +76,7 @@ class Port:
 
     def failure(self, error: OSError | None = None) -> StartupError:
         if error is not None and error.errno == errno.EADDRNOTAVAIL:
-            return _bad_host(self.host)
+            return _bad_host(self._endpoint)
         if error is None or error.errno == errno.EADDRINUSE:
             return StartupError(
                 f"Port {self.number} on {self.host} is already in use. Stop the program that has "
@@ -76,31 +97,26 @@ class Port:
             self._socket.bind(address)
 
 
-@dataclass(frozen=True)
-class Ports:
-    http: Port
-    grpc: Port
-    metrics: Port
+class Ports(NamedTuple):
+    http: Port | None
+    grpc: Port | None
+    metrics: Port | None
 
 
 @contextmanager
-def claim_ports(host: str, *, http: int, grpc: int, metrics: int) -> Iterator[Ports]:
-    """Hold the three ports, or raise a `StartupError` that names the flag. 0 picks a free one."""
-    numbers = {"--port": http, "--grpc-port": grpc, "--metrics-port": metrics}
-    for number in numbers.values():
-        flags = [flag for flag, other in numbers.items() if other == number]
-        if number and len(flags) > 1:
-            raise StartupError(f"{' and '.join(flags)} share port {number}. Give each its own.")
+def claim_ports(endpoints: Endpoints) -> Iterator[Ports]:
+    """Hold the ports, or raise a `StartupError` that names the flag. 0 picks a free one."""
+    for one, other in combinations(filter(None, endpoints), 2):
+        if one.port and (one.host, one.port) == (other.host, other.port):
+            raise StartupError(
+                f"{one.port_flag} and {other.port_flag} share port {one.port}. Give each its own."
+            )
     with ExitStack() as stack:
-        ports = []
-        for flag, number in numbers.items():
-            ports.append(Port(host, number, flag))
-            stack.callback(ports[-1].close)
-        yield Ports(*ports)
+        yield Ports(*(stack.enter_context(closing(Port(e))) if e else None for e in endpoints))
 
 
-def _bad_host(host: str) -> StartupError:
+def _bad_host(endpoint: Endpoint) -> StartupError:
     return StartupError(
-        f"--host {host!r} is not an address of this machine. Use 127.0.0.1 for local clients, or "
-        "0.0.0.0 for all."
+        f"{endpoint.host_flag} {endpoint.host!r} is not an address of this machine. Use 127.0.0.1 "
+        "for local clients, or 0.0.0.0 for all."
     )

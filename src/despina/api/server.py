@@ -1,54 +1,43 @@
-"""Serves a repository over HTTP and gRPC, on the running event loop.
-
-with claim_ports(host, http=8000, grpc=8001, metrics=8002) as ports:
-    repository = ...  # The slow part.
-    async with serve(repository, ports) as addresses:
-        ...
-"""
+"""Serves a repository over HTTP and gRPC, on the running event loop."""
 
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
 
 import grpc
 from aiohttp import web
 
 from despina.api import metrics, openai
 from despina.api.kserve import grpc_service, http_routes
-from despina.api.ports import BACKLOG, Port, Ports, claim_ports
+from despina.api.kserve.descriptions import Site
+from despina.api.kserve.shared_memory import Regions
+from despina.api.ports import BACKLOG, Port, Ports
 from despina.repository.registry import Repository
-
-__all__ = ["Addresses", "Ports", "claim_ports", "serve"]
 
 MAX_BODY_BYTES = 64 * 2**20  # After decompression.
 MAX_MESSAGE_BYTES = 2**31 - 1
 SHUTDOWN_GRACE_S = 0.25  # Enough to send what is already answered. The rest is cancelled.
 
 
-@dataclass(frozen=True)
-class Addresses:
-    """Each is HOST:PORT."""
-
-    http: str
-    grpc: str
-    metrics: str
-
-
 @asynccontextmanager
-async def serve(repository: Repository, ports: Ports) -> AsyncIterator[Addresses]:
+async def serve(
+    repository: Repository, ports: Ports, *, name: str = "triton", allow_shm: bool = False
+) -> AsyncIterator[None]:
     """Answer clients until the block is left, which cancels their requests."""
+    site = Site(repository, Regions(allowed=allow_shm), name)
     app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[http_routes.json_errors])
-    http_routes.add_routes(app, repository)
+    http_routes.add_routes(app, site)
     openai.add_routes(app, repository.llms)
     metrics.add_routes(app, repository)
     metrics_app = web.Application()
     metrics.add_routes(metrics_app, repository)
     async with AsyncExitStack() as stack:
-        # Scripts watch the HTTP port, so it is the last to open.
-        await stack.enter_async_context(_serve_grpc(repository, ports.grpc))
-        await stack.enter_async_context(_serve_http(metrics_app, ports.metrics))
-        await stack.enter_async_context(_serve_http(app, ports.http))
-        yield Addresses(ports.http.address, ports.grpc.address, ports.metrics.address)
+        if ports.grpc:
+            await stack.enter_async_context(_serve_grpc(site, ports.grpc))
+        if ports.metrics:
+            await stack.enter_async_context(_serve_http(metrics_app, ports.metrics))
+        if ports.http:  # Scripts watch this port, so it is the last to open.
+            await stack.enter_async_context(_serve_http(app, ports.http))
+        yield
 
 
 @asynccontextmanager
@@ -65,9 +54,9 @@ async def _serve_http(app: web.Application, port: Port) -> AsyncIterator[None]:
 
 
 @asynccontextmanager
-async def _serve_grpc(repository: Repository, port: Port) -> AsyncIterator[None]:
+async def _serve_grpc(site: Site, port: Port) -> AsyncIterator[None]:
     server = grpc.aio.server(
-        handlers=[grpc_service.handler(repository)],
+        handlers=[grpc_service.handler(site)],
         options=[
             # By default, a second server on this port would silently take half of the clients.
             ("grpc.so_reuseport", 0),

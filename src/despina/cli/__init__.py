@@ -5,7 +5,9 @@ from typing import Annotated
 import typer
 
 from despina.cli.bench import bench
+from despina.cli.repositories import check, init
 from despina.cli.serve import serve
+from despina.cli.stand_ins import PASS_THROUGH, shims, tritonserver, trtllm_serve
 from despina.version import __version__
 
 __all__ = ["main"]
@@ -16,8 +18,10 @@ _app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-_app.command(no_args_is_help=True)(serve)
-_app.command(no_args_is_help=True)(bench)
+for _command in (serve, bench, init, check, shims):
+    _app.command(no_args_is_help=True)(_command)
+for _stand_in in (tritonserver, trtllm_serve):
+    _app.command(context_settings=PASS_THROUGH)(_stand_in)
 
 
 def _print_version(asked: bool) -> None:

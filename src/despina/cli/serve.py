@@ -1,8 +1,14 @@
 """`despina serve`: its flags."""
 
-from typing import Annotated, Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+
+from despina.errors import StartupError
+
+if TYPE_CHECKING:
+    from despina.cli.targets import Target
 
 
 def _network(description: str, **details: Any) -> Any:
@@ -18,7 +24,7 @@ def serve(
         str,
         typer.Argument(
             metavar="MODEL",
-            help="A checkpoint's folder, or a hub name such as "
+            help="A model repository, a checkpoint's folder, or a hub name such as "
             "HuggingFaceTB/SmolLM2-135M-Instruct.",
         ),
     ],
@@ -53,26 +59,50 @@ def serve(
     load_format: Annotated[
         str, _engine("auto, safetensors, or dummy for random weights.")
     ] = "auto",
+    allow_client_shm: Annotated[
+        bool,
+        typer.Option(
+            "--allow-client-shm",
+            help="Let KServe clients pass tensors in this machine's shared memory.",
+            rich_help_panel="Network",
+        ),
+    ] = False,
 ) -> None:
-    """Serve a Hugging Face checkpoint to OpenAI and Triton (KServe) clients."""
+    """Serve a Hugging Face checkpoint or a Triton model repository to OpenAI and Triton clients."""
+    from despina.api.ports import Endpoint, Endpoints
     from despina.cli.lifecycle import ServerSettings, run
 
+    engine = {
+        "device": device,
+        "dtype": dtype,
+        "max_seq_len": max_seq_len,
+        "max_batch_size": max_batch_size,
+        "max_num_tokens": max_num_tokens,
+        "kv_cache_tokens": kv_cache_tokens,
+        "load_format": load_format,
+    }
+    ports = {"--port": port, "--grpc-port": grpc_port, "--metrics-port": metrics_port}
     run(
-        ServerSettings(
-            model=model,
-            served_model_name=served_model_name,
-            host=host,
-            http_port=port,
-            grpc_port=grpc_port,
-            metrics_port=metrics_port,
-            engine={
-                "device": device,
-                "dtype": dtype,
-                "max_seq_len": max_seq_len,
-                "max_batch_size": max_batch_size,
-                "max_num_tokens": max_num_tokens,
-                "kv_cache_tokens": kv_cache_tokens,
-                "load_format": load_format,
-            },
+        lambda: ServerSettings(
+            target=_target(model, served_model_name, engine),
+            endpoints=Endpoints(*(Endpoint(host, n, "--host", flag) for flag, n in ports.items())),
+            allow_client_shm=allow_client_shm,
         )
     )
+
+
+def _target(model: str, name: str | None, engine: dict[str, Any]) -> "Target":
+    from despina.cli.targets import Checkpoint, ModelRepository, engine_settings
+    from despina.repository.folders import is_repository
+
+    settings, path = engine_settings(engine, {}), Path(model).expanduser()
+    if not is_repository(path):
+        return Checkpoint(model, settings, name)
+    if name is not None:
+        raise StartupError(
+            "--served-model-name is for a checkpoint. A repository's folders name its models."
+        )
+    from despina.repository.managed import RepositorySettings
+
+    overrides = {field: value for field, value in engine.items() if value not in (None, "auto")}
+    return ModelRepository(RepositorySettings(roots=[path], engine=overrides))

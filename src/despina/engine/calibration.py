@@ -9,8 +9,7 @@ from despina.engine.pacing import StepCost
 from despina.engine.runner import Runner
 from despina.engine.scheduler import Scheduler
 from despina.generation import EngineInfo, GenerateRequest, Sampling
-from despina.models.config import ModelConfig
-from despina.models.llama import count_parameters
+from despina.models.config import ModelConfig, count_parameters
 
 _DECODE_STEPS = 4
 _GPU_ROW_MULTIPLE = 256  # The products cost least for each row at multiples of this.

@@ -7,6 +7,7 @@ Steps run in the order in which they were planned. So a slot or a block can be g
 once: whatever an earlier step still writes there comes before anything that the new holder does.
 """
 
+import secrets
 from collections import OrderedDict, defaultdict
 
 import numpy as np
@@ -21,8 +22,16 @@ from despina.messages import StepOutput
 
 
 class Scheduler:
-    def __init__(self, info: EngineInfo, cost: StepCost) -> None:
+    def __init__(
+        self,
+        info: EngineInfo,
+        cost: StepCost,
+        *,
+        reuse_prefixes: bool = True,
+        may_preempt: bool = True,
+    ) -> None:
         self._info, self._cost = info, cost
+        self._reuse_prefixes, self._may_preempt = reuse_prefixes, may_preempt
         self._pool = BlockPool(info.num_blocks)
         self._stats = EngineStats()
         self._sequences: dict[tuple[int, int], Sequence] = {}  # By client and id.
@@ -62,7 +71,8 @@ class Scheduler:
         return stats
 
     def submit(self, client: int, first_id: int, request: GenerateRequest) -> None:
-        for sequence in new_sequences(client, first_id, request, self._info.max_seq_len):
+        salt = b"" if self._reuse_prefixes else secrets.token_bytes(32)
+        for sequence in new_sequences(client, first_id, request, self._info.max_seq_len, salt):
             self._sequences[client, sequence.id] = sequence
             self._enqueue(sequence)
 
@@ -205,8 +215,7 @@ class Scheduler:
                 return None  # It can be copied after this step.
             tail = pool.find(tail_key) if tail_key else None
         missing = -(-len(tokens) // block_size) - len(found)
-        spare = min(len(self._running), pool.num_blocks // 16)  # Or it would soon be preempted.
-        if missing + pool.count_unheld(found) + spare > pool.num_free:
+        if missing + pool.count_unheld(found) + self._headroom(sequence) > pool.num_free:
             return None
 
         self._dequeue(sequence)
@@ -219,6 +228,16 @@ class Scheduler:
         slot = self._occupy(sequence, computed)
         changes.arrivals.append(Arrival(slot, request, sequence.seed, tokens, [*sequence.blocks]))
         return sequence
+
+    def _headroom(self, arriving: Sequence) -> int:
+        """The blocks to leave free for growth."""
+        if self._may_preempt:
+            return min(len(self._running), self._pool.num_blocks // 16)
+        size, slots = self._info.block_size, list(self._running)
+        theirs = -((self._room[slots] - self._limit[slots]) // size)
+        return (
+            int(theirs.sum()) - (-arriving.request.limit // size) + (-len(arriving.tokens) // size)
+        )
 
     def _occupy(self, sequence: Sequence, computed: int) -> int:
         slot = sequence.slot = self._free_slots.pop()

@@ -21,6 +21,7 @@ class Request:
     last_tokens: list[int]  # Each token that may end a sample, once.
     unscored: range  # Prompt positions whose logits are wanted, and are in no step yet.
     prompt_logprobs: list[Logprob] | None  # Until they are sent.
+    salt: bytes  # Its blocks are found only by requests with the same.
 
     def finish_reason(self, tokens: Int32Array) -> FinishReason | None:
         """Why a sample with these tokens is over, if it is."""
@@ -47,7 +48,11 @@ class Sequence:
         """A key for each full block of `tokens`, which are a beginning of this sequence."""
         keys, count = self._keys, len(tokens) // block_size
         for start in range(len(keys) * block_size, count * block_size, block_size):
-            keys.append(chained_key(keys[-1] if keys else b"", tokens[start : start + block_size]))
+            keys.append(
+                chained_key(
+                    keys[-1] if keys else self.request.salt, tokens[start : start + block_size]
+                )
+            )
         return keys[:count]
 
     def tail_key(self, block_size: int) -> bytes | None:
@@ -58,11 +63,13 @@ class Sequence:
         head = self.tokens[:-1]
         if not (rest := len(head) % block_size):
             return None
-        return chained_key(b"".join(self.block_keys(head, block_size)[-1:]), head[-rest:])
+        return chained_key(
+            [self.request.salt, *self.block_keys(head, block_size)][-1], head[-rest:]
+        )
 
 
 def new_sequences(
-    client: int, first_id: int, given: GenerateRequest, max_seq_len: int
+    client: int, first_id: int, given: GenerateRequest, max_seq_len: int, salt: bytes
 ) -> list[Sequence]:
     sampling, prompt = given.sampling, np.array(given.prompt, np.int32)
     scored = sampling.prompt_logprobs is not None
@@ -74,6 +81,7 @@ def new_sequences(
         last_tokens=[*{*sampling.end_token_ids, *(word[-1] for word in sampling.stop_sequences)}],
         unscored=range(len(prompt) - 1 if scored else 0),
         prompt_logprobs=[] if scored else None,
+        salt=salt,
     )
     seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
     return [

@@ -7,12 +7,11 @@ from pathlib import Path
 import torch
 
 from despina.errors import StartupError
-from despina.models.config import ModelConfig
-from despina.models.llama import count_parameters
+from despina.models.config import ModelConfig, count_parameters
 from despina.settings import EngineSettings
 
 _GIB = 2**30
-_GPU_CACHE_SHARE = 0.9  # Of the memory that is free after the weights and the largest step.
+_ENGINE_OVERHEAD_BYTES = 3 * _GIB  # Of another engine, beside its weights and its cache.
 _CPU_CACHE_BYTES = _GIB
 _CPU_CACHE_TOKENS = 4096  # At least, if half of the free memory holds them.
 
@@ -82,10 +81,15 @@ def size_cache(
             "--max-batch-size or --max-num-tokens, or serve a smaller model."
         )
     if settings.kv_cache_tokens is None:
-        room = int(free * _GPU_CACHE_SHARE)
+        others = settings.engines_to_come
+        shared = free - settings.bytes_to_come - others * _ENGINE_OVERHEAD_BYTES
+        room = int(shared * settings.gpu_memory_fraction) // (1 + others)
         if device.type == "cpu":
             room = min(max(_CPU_CACHE_BYTES, _CPU_CACHE_TOKENS * token_bytes), free // 2)
         useful = limits.max_batch_size * -(-limits.max_seq_len // block_size)
+        if ceiling := settings.max_kv_cache_tokens:
+            useful = -(-ceiling // block_size)
+            room = room if device.type == "cuda" else free // 2
         blocks = max(blocks, min(room // (block_size * token_bytes), useful))
     if (held := blocks * block_size) < limits.max_seq_len:
         if settings.max_seq_len:

@@ -51,7 +51,11 @@ class _Startup:
         sizing.check_weights_fit(self._config, self._dtype, self._device)
         info, runner, sizes = self._on_gpu() if self._device.type == "cuda" else self._on_cpu()
         cost = calibrate(info, runner, self._config, sizes)
-        return Engine(info, Scheduler(info, cost), runner)
+        settings = self._settings
+        scheduler = Scheduler(
+            info, cost, reuse_prefixes=settings.reuse_prefixes, may_preempt=settings.may_preempt
+        )
+        return Engine(info, scheduler, runner)
 
     def _on_cpu(self) -> tuple[EngineInfo, Runner, list[int]]:
         model = self._load(devices.cpu_backend(self._warnings))

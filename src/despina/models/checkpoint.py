@@ -18,7 +18,7 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 def locate(model: str, *, with_weights: bool, on_progress: Callable[[Progress], None]) -> Path:
     """Download the model unless it is a folder. A wrong kind is refused before its weights come."""
     folder = Path(model).expanduser()
-    local = folder.exists() or not _HUB_NAME.fullmatch(model)
+    local = folder.exists() or not is_hub_name(model)
     if not local:
         folder = _download(model, _SMALL_FILES, on_progress)
     if folder.suffix == ".engine" or (folder.is_dir() and any(folder.glob("*.engine"))):
@@ -39,6 +39,17 @@ def locate(model: str, *, with_weights: bool, on_progress: Callable[[Progress], 
             folder = _download(model, _weight_names(folder), on_progress)
         weight_files(folder)
     return folder
+
+
+def locate_tokenizer(name: str) -> Path:
+    folder = Path(name).expanduser()
+    if folder.exists() or not is_hub_name(name):
+        return folder
+    return _download(name, _SMALL_FILES, lambda _: None)
+
+
+def is_hub_name(name: str) -> bool:
+    return bool(_HUB_NAME.fullmatch(name))
 
 
 def weight_files(folder: Path) -> list[Path]:

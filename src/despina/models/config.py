@@ -87,6 +87,14 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
         return self.sliding_window if layer >= self.max_window_layers else None
 
 
+def count_parameters(config: ModelConfig) -> int:
+    """Those of the matrices; norms and biases add next to nothing."""
+    heads = 2 * (config.num_attention_heads + config.num_key_value_heads)
+    layer = heads * config.head_dim + 3 * config.intermediate_size
+    tables = config.vocab_size * (1 if config.tie_word_embeddings else 2)
+    return config.hidden_size * (config.num_hidden_layers * layer + tables)
+
+
 def read_config(folder: Path) -> ModelConfig:
     path = folder / "config.json"
     given = read_json(path)

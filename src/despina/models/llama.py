@@ -74,14 +74,6 @@ class Llama:
         return self.backend.logits(stream, rows, self.head)
 
 
-def count_parameters(config: ModelConfig) -> int:
-    """Those of the matrices; norms and biases add next to nothing."""
-    heads = 2 * (config.num_attention_heads + config.num_key_value_heads)
-    layer = heads * config.head_dim + 3 * config.intermediate_size
-    tables = config.vocab_size * (1 if config.tie_word_embeddings else 2)
-    return config.hidden_size * (config.num_hidden_layers * layer + tables)
-
-
 class _Loader:
     """Turns a checkpoint's tensors into the fused layouts of the kernel interface."""
 

@@ -6,7 +6,7 @@ from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 from tritonclient.grpc import model_config_pb2
 
-from despina.repository.tensors import DTYPES
+from despina.tensors import DTYPES
 
 # A config spells KServe's INT32 as TYPE_INT32, and its BYTES as TYPE_STRING.
 CONFIG_TYPES: dict[str, int] = {
@@ -40,3 +40,9 @@ def _plain(field: FieldDescriptor, value: Any) -> Any:
     if field.enum_type:
         return field.enum_type.values_by_number[value].name
     return plain(value) if field.message_type else value
+
+
+def parameters_of(config: model_config_pb2.ModelConfig) -> dict[str, str]:
+    """Those that are set: neither empty, nor still a template's placeholder."""
+    values = {name: each.string_value.strip() for name, each in sorted(config.parameters.items())}
+    return {name: value for name, value in values.items() if value and not value.startswith("${")}

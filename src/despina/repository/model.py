@@ -9,17 +9,20 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from despina.errors import DespinaError
 from despina.generation import TokenGenerator
-from despina.repository.tensors import Tensor
-
-Parameters = dict[str, bool | int | float | str]
+from despina.python_backend.wire import Parameters
+from despina.tensors import Array
 
 
 class InferRequest(msgspec.Struct):
-    inputs: dict[str, Tensor]  # They may be read-only views of the message that brought them.
+    inputs: dict[str, Array]  # They may be read-only views of the message that brought them.
     outputs: Sequence[str] = ()  # Those wanted. None named means all.
     id: str = ""  # The client's own, which need not be unique.
     parameters: Parameters = {}
     unary: bool = False  # The caller can take only one response.
+    device_outputs: bool = False  # The caller can take `DeviceTensor`s.
+    rows: int = 1  # Set when it is validated.
+    # If the model batches requests: the batch's rows on one of them, and 0 on the others.
+    executed_rows: int | None = None
     # The model sets this, by `time.monotonic_ns`, when the request stops waiting for its turn.
     started_ns: int = 0
 
@@ -28,7 +31,7 @@ class InferRequest(msgspec.Struct):
 
 
 class InferResponse(msgspec.Struct, gc=False):
-    outputs: dict[str, Tensor]
+    outputs: dict[str, Array]
     final: bool = False
     parameters: Parameters | None = None
     error: DespinaError | None = None  # Instead of outputs. It ends the request only if `final`.
@@ -45,10 +48,17 @@ class Model(ABC):
 
     config: ModelConfig
     engine: TokenGenerator | None = None  # The one whose metrics go under this model's name.
+    takes_device_tensors = False  # Its inputs may be `DeviceTensor`s. Any model's outputs may be.
+    merges_responses = False  # Responses that are not read at once become fewer and larger.
 
     @property
     @abstractmethod
     def ready(self) -> bool: ...
+
+    @property
+    def needs_stream(self) -> bool:
+        """Whether /infer and ModelInfer are refused, since they carry exactly one response."""
+        return bool(self.config.model_transaction_policy.decoupled)
 
     @abstractmethod
     def infer(self, request: InferRequest) -> Responses:

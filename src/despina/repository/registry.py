@@ -1,40 +1,68 @@
 """The models that a server offers, by name and version."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
+from dataclasses import dataclass
 
-from despina.errors import NotFound
-from despina.repository.served import ServedModel
-from despina.repository.signature import quoted
+from despina.errors import NotFound, Unavailable
+from despina.repository.custom_metrics import CustomMetrics
+from despina.repository.served import ServedModel, wait_until_idle
+from despina.repository.signature import did_you_mean, quoted
 from despina.text.generator import TextGenerator
 
 
+@dataclass(frozen=True)
+class Listing:
+    """A line of the repository's index. A model that was never loaded has only a name."""
+
+    name: str
+    version: str = ""
+    state: str = ""
+    reason: str = ""
+
+
 class Repository:
-    def __init__(self, models: Iterable[ServedModel], llms: Mapping[str, TextGenerator]) -> None:
-        self.llms = llms  # What the OpenAI routes serve, by the name that their clients use.
-        self._versions: dict[str, list[ServedModel]] = {}  # Lowest version first.
-        for model in sorted(models, key=lambda each: (each.name, int(each.version))):
-            self._versions.setdefault(model.name, []).append(model)
+    """Its models are fixed. `ManagedRepository` loads and unloads them."""
+
+    def __init__(self) -> None:
+        self.llms: dict[str, TextGenerator] = {}  # What the OpenAI routes serve.
+        self.models: dict[str, list[ServedModel]] = {}  # Lowest version first.
+        self.custom_metrics = CustomMetrics()
+        self.draining = False
 
     def __iter__(self) -> Iterator[ServedModel]:
-        for versions in self._versions.values():
-            yield from versions
+        for name in sorted(self.models):
+            yield from self.models[name]
 
     @property
     def ready(self) -> bool:
-        return all(served.model.ready for served in self)
+        return not self.draining and all(served.model.ready for served in self)
+
+    def is_ready(self, name: str, version: str = "") -> bool:
+        try:
+            return self.find(name, version).model.ready
+        except NotFound:
+            return False
+
+    def index(self) -> list[Listing]:
+        return [
+            Listing(each.name, each.version, "READY")
+            if each.model.ready
+            else Listing(each.name, each.version, "UNAVAILABLE", "a process or step is down")
+            for each in self
+        ]
 
     def versions(self, name: str) -> list[ServedModel]:
-        if name not in self._versions:
-            raise NotFound(
-                f"Request for unknown model: {quoted(name)} is not found. "
-                f"This server has {', '.join(self._versions)}."
-            )
-        return self._versions[name]
+        if name not in self.models:
+            advice = did_you_mean(name, self.models) or " /v2/repository/index lists the models."
+            raise NotFound(f"Request for unknown model: {quoted(name)} is not found.{advice}")
+        return self.models[name]
 
     def find(self, name: str, version: str = "") -> ServedModel:
         """That version of the model, or else its highest ready one. Raises `NotFound`."""
         versions = self.versions(name)
         if not version:
+            if len(versions) == 1:
+                return versions[0]
             return next((each for each in reversed(versions) if each.model.ready), versions[-1])
         for served in versions:
             if served.version == version:
@@ -43,3 +71,26 @@ class Repository:
             f"Request for unknown model: '{name}' version {quoted(version)} is not found. "
             f"Its versions are {', '.join(each.version for each in versions)}."
         )
+
+    def admit(self, name: str, version: str = "") -> ServedModel:
+        """`find` for a client. Models may still call each other while the server drains."""
+        if self.draining:
+            raise Unavailable("The server is shutting down.")
+        return self.find(name, version)
+
+    async def drain(self, timeout_s: float) -> None:
+        self.draining = True
+        await wait_until_idle(list(self), timeout_s)
+
+    async def load(self, name: str, config_json: str = "") -> None:
+        raise _fixed()
+
+    async def unload(self, name: str, with_steps: bool = False) -> None:
+        raise _fixed()
+
+
+def _fixed() -> Unavailable:
+    return Unavailable(
+        "Models can be loaded and unloaded only in a repository that is served with "
+        "--model-control-mode=explicit."
+    )

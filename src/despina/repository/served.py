@@ -1,13 +1,17 @@
 """The one door through which every caller reaches a model."""
 
+import asyncio
 import logging
-from contextlib import aclosing
+from collections.abc import Sequence
+from contextlib import aclosing, suppress
 from time import monotonic_ns
 
-from despina.errors import DespinaError, InvalidRequest, Unavailable
+from despina.errors import DespinaError, InvalidRequest, Unavailable, Unsupported
+from despina.repository.device_tensor import any_on_device, on_host
 from despina.repository.model import LONE_FINAL, InferRequest, InferResponse, Model, Responses
 from despina.repository.signature import Signature
 from despina.repository.statistics import FailureReason, Statistics
+from despina.tensors import Array
 
 logger = logging.getLogger(__name__)
 
@@ -22,10 +26,19 @@ class ServedModel:
         self.signature = Signature(model.config)
         self.statistics = Statistics()
         self._in_flight: dict[int, InferRequest] = {}
+        self.idle = asyncio.Event()
+        self.idle.set()
 
     @property
     def pending_requests(self) -> int:
         return sum(not request.started_ns for request in self._in_flight.values())
+
+    def require_unary(self) -> None:
+        if self.model.needs_stream:
+            raise Unsupported(
+                f"Model '{self.name}' is decoupled, so it may send any number of responses. Call "
+                "it on a gRPC stream or by generate_stream."
+            )
 
     async def infer(self, request: InferRequest) -> Responses:
         """The model's responses, of which exactly the last is final. Errors are responses too.
@@ -34,7 +47,8 @@ class ServedModel:
         """
         received_ns = monotonic_ns()
         try:
-            rows = self.signature.check(request)
+            request.rows = self.signature.check(request)
+            request.inputs = self.signature.reshaped_inputs(request.inputs)
         except InvalidRequest as error:
             self.statistics.record_failure("OTHER", monotonic_ns() - received_ns)
             yield InferResponse({}, final=True, error=error)
@@ -44,15 +58,23 @@ class ServedModel:
         failure: FailureReason | None = None
         last = LONE_FINAL
         self._in_flight[id(request)] = request
+        self.idle.clear()
         try:
+            if not self.model.takes_device_tensors and any_on_device(request.inputs):
+                request.inputs = await on_host(request.inputs)
             async with aclosing(self.model.infer(request)) as responses:
                 async for response in responses:
+                    if response.outputs:
+                        outputs = self.signature.reshaped_outputs(_requested(response, request))
+                        if not request.device_outputs and any_on_device(outputs):
+                            outputs = await on_host(outputs)
+                        response.outputs = outputs
                     if response.final:
                         last = response
                         break
                     if response.error:
                         failure = "BACKEND"
-                    yield _requested(response, request) if request.outputs else response
+                    yield response
         except DespinaError as error:
             last = InferResponse({}, final=True, error=error)
         except Exception:
@@ -64,19 +86,20 @@ class ServedModel:
             raise
         finally:
             del self._in_flight[id(request)]
+            if not self._in_flight:
+                self.idle.set()
 
         # The count comes before the last response, so a client that has it finds it counted.
         finished_ns = monotonic_ns()
         if last.error:
             failure = "REJECTED" if isinstance(last.error, Unavailable) else "BACKEND"
-        elif request.outputs:
-            last = _requested(last, request)
         if failure:
             self.statistics.record_failure(failure, finished_ns - received_ns)
         else:
             started_ns = request.started_ns or checked_ns
             self.statistics.record_success(
-                rows,
+                request.rows,
+                request.rows if request.executed_rows is None else request.executed_rows,
                 input_ns=checked_ns - received_ns,
                 queue_ns=started_ns - checked_ns,
                 infer_ns=finished_ns - started_ns,
@@ -99,17 +122,20 @@ class ServedModel:
         if len(answers) != 1:
             raise InvalidRequest(
                 f"Model '{self.name}' gave {'several responses' if answers else 'no response'}, "
-                "and this route carries exactly one. Use generate_stream or a gRPC stream."
+                "and this route carries exactly one. Use generate_stream or a gRPC stream, or "
+                "set stream to false."
             )
         return answers[0]
 
 
-def _requested(response: InferResponse, request: InferRequest) -> InferResponse:
-    """The response without the outputs that the client did not ask for."""
-    for name in response.outputs:
-        if name not in request.outputs:
-            outputs = {
-                key: each for key, each in response.outputs.items() if key in request.outputs
-            }
-            return InferResponse(outputs, response.final, response.parameters)
-    return response
+async def wait_until_idle(models: Sequence[ServedModel], timeout_s: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(timeout_s):
+            while busy := [served for served in models if not served.idle.is_set()]:
+                await busy[0].idle.wait()
+
+
+def _requested(response: InferResponse, request: InferRequest) -> dict[str, Array]:
+    if not request.outputs:
+        return response.outputs
+    return {name: each for name, each in response.outputs.items() if name in request.outputs}

@@ -10,7 +10,7 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig, ModelInput, ModelOut
 from despina.errors import InvalidRequest
 from despina.repository.config import WIRE_TYPES
 from despina.repository.model import InferRequest
-from despina.repository.tensors import DATATYPES, Tensor
+from despina.tensors import DATATYPES, Array
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +18,9 @@ class TensorSpec:
     name: str
     datatype: str
     shape: tuple[int, ...]  # As clients see it, batch dimension included. -1 is any size.
+
+    def __str__(self) -> str:
+        return f"{self.datatype} {list(self.shape)}"
 
     def fits(self, shape: tuple[int, ...]) -> bool:
         return len(shape) == len(self.shape) and all(
@@ -31,13 +34,33 @@ class Signature:
         self.max_batch_size: int = config.max_batch_size  # 0: there is no batch dimension.
         self.inputs = {tensor.name: self._spec(tensor) for tensor in config.input}
         self.outputs = {tensor.name: self._spec(tensor) for tensor in config.output}
-        self._required = [tensor.name for tensor in config.input if not tensor.optional]
+        self.required = [tensor.name for tensor in config.input if not tensor.optional]
+        self._inner_inputs, self._inner_outputs = (
+            {
+                each.name: self._spec(each, inner=True)
+                for each in tensors
+                if each.HasField("reshape")
+            }
+            for tensors in (config.input, config.output)
+        )
+
+    def reshaped_inputs(self, inputs: dict[str, Array]) -> dict[str, Array]:
+        """As the model sees them."""
+        return _reshaped(inputs, self.inputs, self._inner_inputs) if self._inner_inputs else inputs
+
+    def reshaped_outputs(self, outputs: dict[str, Array]) -> dict[str, Array]:
+        """As clients see them."""
+        return (
+            _reshaped(outputs, self._inner_outputs, self.outputs)
+            if self._inner_outputs
+            else outputs
+        )
 
     def check(self, request: InferRequest) -> int:
         """Return the number of rows in the request, or raise `InvalidRequest`."""
         for name, tensor in request.inputs.items():
             self._check_input(name, tensor)
-        for name in self._required:
+        for name in self.required:
             if name not in request.inputs:
                 raise InvalidRequest(
                     f"is missing, and model '{self.model_name}' requires it.", param=name
@@ -47,11 +70,14 @@ class Signature:
                 raise self._unknown("output", name, self.outputs)
         return self._count_rows(request.inputs) if self.max_batch_size and request.inputs else 1
 
-    def _spec(self, tensor: ModelInput | ModelOutput) -> TensorSpec:
-        batch = [-1] if self.max_batch_size else []
-        return TensorSpec(tensor.name, WIRE_TYPES[tensor.data_type], (*batch, *tensor.dims))
+    def _spec(self, tensor: ModelInput | ModelOutput, *, inner: bool = False) -> TensorSpec:
+        batch, dims = (
+            [-1] if self.max_batch_size else [],
+            tensor.reshape.shape if inner else tensor.dims,
+        )
+        return TensorSpec(tensor.name, WIRE_TYPES.get(tensor.data_type, "INVALID"), (*batch, *dims))
 
-    def _check_input(self, name: str, tensor: Tensor) -> None:
+    def _check_input(self, name: str, tensor: Array) -> None:
         spec = self.inputs.get(name)
         if spec is None:
             raise self._unknown("input", name, self.inputs)
@@ -59,14 +85,15 @@ class Signature:
             raise InvalidRequest(
                 f"is {datatype}, but model '{self.model_name}' takes {spec.datatype}.", param=name
             )
-        if not spec.fits(tensor.shape):
+        # A model that passes its own inputs on to a like one has them reshaped already.
+        if not (spec.fits(tensor.shape) or self._inner_inputs.get(name, spec).fits(tensor.shape)):
             raise InvalidRequest(
                 f"has shape {list(tensor.shape)}, but model '{self.model_name}' takes "
                 f"{list(spec.shape)}, where -1 is any size.",
                 param=name,
             )
 
-    def _count_rows(self, inputs: dict[str, Tensor]) -> int:
+    def _count_rows(self, inputs: dict[str, Array]) -> int:
         first = next(iter(inputs))
         rows = len(inputs[first])
         for name, tensor in inputs.items():
@@ -87,6 +114,21 @@ class Signature:
     def _unknown(self, kind: str, name: str, known: Iterable[str]) -> InvalidRequest:
         advice = did_you_mean(name, known) or f" GET /v2/models/{self.model_name} lists them."
         return InvalidRequest(f"Model '{self.model_name}' has no {kind} {quoted(name)}.{advice}")
+
+
+def _reshaped(
+    tensors: dict[str, Array], old: dict[str, TensorSpec], new: dict[str, TensorSpec]
+) -> dict[str, Array]:
+    """Sizes that are free keep their order. A tensor that has not the old shape stays as it is."""
+    result = dict(tensors)
+    for name in tensors.keys() & old.keys() & new.keys():
+        if old[name].fits(shape := tensors[name].shape):
+            free = (
+                size for size, declared in zip(shape, old[name].shape, strict=True) if declared < 0
+            )
+            sizes = tuple(next(free) if size < 0 else size for size in new[name].shape)
+            result[name] = tensors[name].reshape(sizes)
+    return result
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:

@@ -49,14 +49,22 @@ class Statistics:
         return sum(durations.compute_infer.count for durations in self.executions.values())
 
     def record_success(
-        self, rows: int, *, input_ns: int, queue_ns: int, infer_ns: int, output_ns: int
+        self,
+        rows: int,
+        executed_rows: int,
+        *,
+        input_ns: int,
+        queue_ns: int,
+        infer_ns: int,
+        output_ns: int,
     ) -> None:
         self.last_inference_ms = time.time_ns() // 1_000_000
         self.rows += rows
         self.success.add(input_ns + queue_ns + infer_ns + output_ns)
         self.queue.add(queue_ns)
         self.compute.add(input_ns, infer_ns, output_ns)
-        self.executions[rows].add(input_ns, infer_ns, output_ns)
+        if executed_rows:
+            self.executions[executed_rows].add(input_ns, infer_ns, output_ns)
 
     def record_failure(self, reason: FailureReason, ns: int) -> None:
         self.fail.add(ns)

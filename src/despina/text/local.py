@@ -1,4 +1,4 @@
-"""From a model's name to a text generator whose engine runs on this machine."""
+"""From a model's name to its tokenizer, and an engine on this machine."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
@@ -8,10 +8,9 @@ from despina.cluster.client import EngineClient
 from despina.cluster.local import local_engine
 from despina.cluster.progress import Stages
 from despina.messages import Progress
-from despina.models.checkpoint import locate
+from despina.models.checkpoint import locate, locate_tokenizer
 from despina.settings import EngineSettings
-from despina.text.generator import TextGenerator
-from despina.text.tokenizer import Tokenizer
+from despina.text.tokenizer import Tokenizer, has_tokenizer
 
 
 @asynccontextmanager
@@ -20,8 +19,10 @@ async def local_llm(
     settings: EngineSettings,
     stages: Stages,
     *,
+    tokenizer: str | None = None,
+    needs_tokenizer: bool = True,
     meanwhile: Callable[[], object] = lambda: None,
-) -> AsyncIterator[tuple[TextGenerator, EngineClient]]:
+) -> AsyncIterator[tuple[Tokenizer | None, EngineClient]]:
     """Raises `StartupError`. The engine's process ends when the block is left.
 
     While the engine starts, a thread loads the tokenizer and then calls `meanwhile`.
@@ -30,10 +31,11 @@ async def local_llm(
         locate, model, with_weights=settings.load_format != "dummy", on_progress=stages.show_bytes
     )
 
-    def load_tokenizer() -> Tokenizer:
-        tokenizer = Tokenizer.load(folder)
+    def load_tokenizer() -> Tokenizer | None:
+        source = locate_tokenizer(tokenizer) if tokenizer else folder
+        loaded = Tokenizer.load(source) if needs_tokenizer or has_tokenizer(source) else None
         meanwhile()
-        return tokenizer
+        return loaded
 
     stages.show(Progress("Starting the engine"))
     async with AsyncExitStack() as stack:
@@ -46,4 +48,4 @@ async def local_llm(
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
         engine = starting.result()
-        yield TextGenerator(loading.result(), engine), engine
+        yield loading.result(), engine

@@ -32,7 +32,7 @@ class Tokenizer:
     @classmethod
     def load(cls, folder: Path) -> Self:
         """Blocks for seconds, most of them spent importing `transformers`."""
-        if not any((folder / name).is_file() for name in _VOCABULARY_FILES):
+        if not has_tokenizer(folder):
             raise StartupError(
                 f"{folder} has no tokenizer. Copy tokenizer.json and tokenizer_config.json into "
                 "it from the model that it was made from."
@@ -126,6 +126,10 @@ class Tokenizer:
             raise InvalidRequest("is not valid Unicode text.", param="prompt") from error
         token_ids: list[int] = encoding.ids
         return token_ids
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _VOCABULARY_FILES)
 
 
 def _eos_token_ids(folder: Path, tokenizers_own: int | None) -> list[int]:

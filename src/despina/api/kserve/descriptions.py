@@ -1,39 +1,57 @@
 """What the server says about itself and its models. HTTP and gRPC use the same field names."""
 
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import msgspec
 from grpc import StatusCode
 
-from despina.errors import DespinaError, InvalidRequest, NotFound, Unavailable, Unsupported
+from despina.api.kserve.shared_memory import Regions
+from despina.errors import DespinaError, InvalidRequest, Unsupported
 from despina.repository.registry import Repository
 from despina.repository.served import ServedModel
+from despina.repository.signature import quoted
 from despina.repository.statistics import Duration
 from despina.version import __version__
 
-SERVER = {
-    "name": "triton",  # What clients look for.
-    "version": __version__,
-    "extensions": ["model_configuration", "binary_tensor_data", "parameters", "statistics"],
-}
-
-_STATUSES: dict[type[DespinaError], tuple[int, StatusCode]] = {
-    InvalidRequest: (400, StatusCode.INVALID_ARGUMENT),
-    NotFound: (404, StatusCode.NOT_FOUND),
-    Unsupported: (501, StatusCode.UNIMPLEMENTED),
-    Unavailable: (503, StatusCode.UNAVAILABLE),
-}
+_HTTP_STATUSES = {"NOT_FOUND": 404, "INTERNAL": 500, "UNSUPPORTED": 501, "UNAVAILABLE": 503}
+_GRPC_NAMES = {"INVALID_ARG": "INVALID_ARGUMENT", "UNSUPPORTED": "UNIMPLEMENTED"}
+_EXTENSIONS = "model_repository model_configuration binary_tensor_data parameters statistics"
 
 
-def status_of(error: DespinaError) -> tuple[int, StatusCode]:
-    return _STATUSES.get(type(error), (500, StatusCode.INTERNAL))
+@dataclass(frozen=True)
+class Site:
+    """What HTTP and gRPC both serve."""
+
+    repository: Repository
+    regions: Regions
+    name: str
+
+    def metadata(self) -> dict[str, Any]:
+        extensions = _EXTENSIONS.split() + ["system_shared_memory"] * self.regions.allowed
+        return {"name": self.name, "version": __version__, "extensions": extensions}
+
+    async def load(self, name: str, parameters: Mapping[str, Any]) -> None:
+        if unknown := parameters.keys() - {"config"}:
+            raise Unsupported(
+                f"Loading takes only the parameter config, not {quoted(min(unknown))}. Put a "
+                "model's files in the repository."
+            )
+        if not isinstance(config := parameters.get("config", ""), str):
+            raise InvalidRequest("must be a string of JSON.", param="config")
+        await self.repository.load(name, config)
+
+    async def unload(self, name: str, parameters: Mapping[str, Any]) -> None:
+        await self.repository.unload(name, bool(parameters.get("unload_dependents")))
 
 
-def model_ready(repository: Repository, name: str, version: str) -> bool:
-    try:
-        return repository.find(name, version).model.ready
-    except NotFound:
-        return False
+def http_status(error: DespinaError) -> int:
+    return _HTTP_STATUSES.get(error.code, 400)
+
+
+def grpc_status(error: DespinaError) -> StatusCode:
+    return StatusCode[_GRPC_NAMES.get(error.code, error.code)]
 
 
 def metadata(repository: Repository, name: str, version: str) -> dict[str, Any]:
@@ -50,10 +68,9 @@ def metadata(repository: Repository, name: str, version: str) -> dict[str, Any]:
 
 def index(repository: Repository, only_ready: bool) -> list[dict[str, str]]:
     return [
-        {"name": each.name, "version": each.version}
-        | {"state": "READY" if each.model.ready else "UNAVAILABLE"}
-        for each in repository
-        if each.model.ready or not only_ready
+        {field: value for field, value in asdict(each).items() if value}
+        for each in repository.index()
+        if each.state == "READY" or not only_ready
     ]
 
 

@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
+from despina import tensors
 from despina.api.bodies import encode_json, json_object
 from despina.api.kserve.infer_format import heading
 from despina.errors import InvalidRequest
-from despina.repository import tensors
 from despina.repository.model import InferRequest, InferResponse
 from despina.repository.served import ServedModel
 from despina.repository.signature import TensorSpec, did_you_mean, quoted
@@ -43,7 +43,7 @@ def write_response(served: ServedModel, request: InferRequest, response: InferRe
     return encode_json(fields)
 
 
-def _tensor(spec: TensorSpec, value: Any) -> tensors.Tensor:
+def _tensor(spec: TensorSpec, value: Any) -> tensors.Array:
     """Nested lists keep their shape. In a flat one, the innermost free dimension takes the rest."""
     shape, values = tensors.flatten(spec.name, value)
     if len(shape) != len(spec.shape):

@@ -1,12 +1,15 @@
 """Inference requests and responses as gRPC messages."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from tritonclient.grpc import service_pb2 as pb
 
+from despina import tensors
+from despina.api.kserve.shared_memory import IN_REGION, Regions
 from despina.errors import InvalidRequest
-from despina.repository import tensors
-from despina.repository.model import InferRequest, InferResponse, Parameters
+from despina.python_backend.wire import Parameters
+from despina.repository.model import InferRequest, InferResponse
 
 _CONTENTS = {
     "BOOL": "bool_contents",
@@ -22,39 +25,63 @@ _PARAMETER_FIELDS = {
 }
 
 
-def read_request(message: pb.ModelInferRequest) -> InferRequest:
-    raw, inputs = message.raw_input_contents, {}
-    if raw and len(raw) != len(message.inputs):
-        raise InvalidRequest(
-            f"has {len(raw)} entries for {len(message.inputs)} inputs. Give one for each, or none.",
-            param="raw_input_contents",
+class Exchange:
+    """A request, and where it wants its outputs."""
+
+    def __init__(self, message: pb.ModelInferRequest, regions: Regions) -> None:
+        self._regions, self._raw = regions, list(reversed(message.raw_input_contents))
+        self._is_raw, inputs = bool(self._raw), {}
+        for each in message.inputs:
+            if each.name in inputs:
+                raise InvalidRequest("is given twice.", param=each.name)
+            inputs[each.name] = self._read(each)
+        if self._raw:
+            raise InvalidRequest(
+                "has more entries than there are inputs.", param="raw_input_contents"
+            )
+        self._places = {each.name: _place(each) for each in message.outputs if each.parameters}
+        for name, place in self._places.items():
+            regions.locate(name, place)
+        outputs = [each.name for each in message.outputs]
+        self.request = InferRequest(
+            inputs, outputs, message.id, read_parameters(message.parameters)
         )
-    for tensor in (*message.inputs, *message.outputs):
-        tensors.refuse_parameters(tensor.name, tensor.parameters.keys())
-    for position, each in enumerate(message.inputs):
-        name, datatype, shape = each.name, each.datatype, list(each.shape)
-        if name in inputs:
-            raise InvalidRequest("is given twice.", param=name)
-        if raw:
-            inputs[name] = tensors.from_bytes(name, datatype, shape, raw[position])
-        else:
-            values = list(getattr(each.contents, _CONTENTS.get(datatype, "fp32_contents")))
-            inputs[name] = tensors.from_values(name, datatype, shape, values)
-    outputs = [each.name for each in message.outputs]
-    return InferRequest(inputs, outputs, message.id, _read_parameters(message.parameters))
+
+    def write(self, message: pb.ModelInferResponse, response: InferResponse) -> None:
+        for name, tensor in response.outputs.items():
+            datatype = tensors.DATATYPES[tensor.dtype]
+            output = message.outputs.add(name=name, datatype=datatype, shape=tensor.shape)
+            if place := self._places.get(name):
+                _write_parameters(output.parameters, self._regions.write(name, place, tensor))
+            message.raw_output_contents.append(b"" if place else tensors.to_bytes(tensor))
+        if response.parameters:
+            _write_parameters(message.parameters, response.parameters)
+
+    def _read(self, given: Any) -> tensors.Array:
+        name, layout = given.name, (given.datatype, list(given.shape))
+        if given.parameters:
+            return tensors.from_bytes(name, *layout, self._regions.read(name, _place(given)))
+        if not self._is_raw:
+            values = getattr(given.contents, _CONTENTS.get(given.datatype, "fp32_contents"))
+            return tensors.from_values(name, *layout, list(values))
+        if not self._raw:
+            raise InvalidRequest("has no entry in raw_input_contents, as others do.", param=name)
+        return tensors.from_bytes(name, *layout, self._raw.pop())
 
 
-def write_response(message: pb.ModelInferResponse, response: InferResponse) -> None:
-    for name, tensor in response.outputs.items():
-        message.outputs.add(name=name, datatype=tensors.DATATYPES[tensor.dtype], shape=tensor.shape)
-        message.raw_output_contents.append(tensors.to_bytes(tensor))
-    for name, value in (response.parameters or {}).items():
-        setattr(message.parameters[name], _PARAMETER_FIELDS[type(value)], value)
-
-
-def _read_parameters(parameters: Mapping[str, pb.InferParameter]) -> Parameters:
+def read_parameters(parameters: Mapping[str, Any]) -> Parameters:
     return {
         name: getattr(parameter, field)
         for name, parameter in parameters.items()
         if (field := parameter.WhichOneof("parameter_choice"))
     }
+
+
+def _write_parameters(target: Mapping[str, pb.InferParameter], parameters: Parameters) -> None:
+    for name, value in parameters.items():
+        setattr(target[name], _PARAMETER_FIELDS[type(value)], value)
+
+
+def _place(tensor: Any) -> Parameters:
+    tensors.refuse_parameters(tensor.name, tensor.parameters.keys() - IN_REGION)
+    return read_parameters(tensor.parameters)

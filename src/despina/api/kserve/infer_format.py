@@ -6,10 +6,12 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
+from despina import tensors
 from despina.api.bodies import encode_json, json_object, json_reply
+from despina.api.kserve.shared_memory import IN_REGION, Regions
 from despina.errors import InvalidRequest
-from despina.repository import tensors
-from despina.repository.model import InferRequest, InferResponse, Parameters
+from despina.python_backend.wire import Parameters
+from despina.repository.model import InferRequest, InferResponse
 from despina.repository.served import ServedModel
 
 JSON_LENGTH = "Inference-Header-Content-Length"
@@ -35,62 +37,72 @@ class _Header(msgspec.Struct):
     parameters: Parameters = {}
 
 
-def read_request(body: bytes, headers: Mapping[str, str]) -> tuple[InferRequest, dict[str, bool]]:
-    """The request, and for the outputs that say so, whether they are wanted as binary data."""
-    length = headers.get(JSON_LENGTH, str(len(body)))
-    if not (length.isdecimal() and len(length) < 20 and int(length) <= len(body)):
-        raise InvalidRequest(f"must be from 0 to the body's {len(body)} bytes.", param=JSON_LENGTH)
-    try:
-        header = msgspec.convert(json_object(body[: int(length)]), _Header)
-    except msgspec.ValidationError as error:
-        raise InvalidRequest(f"The request is not valid: {error}.") from None
-    raw, inputs = memoryview(body)[int(length) :], {}
-    for each in header.inputs:
-        tensors.refuse_parameters(each.name, each.parameters.keys() - {"binary_data_size"})
-        if each.name in inputs:
-            raise InvalidRequest("is given twice.", param=each.name)
-        if type(size := each.parameters.get("binary_data_size")) is int and size >= 0:
-            inputs[each.name] = tensors.from_bytes(each.name, each.datatype, each.shape, raw[:size])
-            raw = raw[size:]
-        elif each.data is not None:
-            _, values = tensors.flatten(each.name, each.data)
-            inputs[each.name] = tensors.from_values(each.name, each.datatype, each.shape, values)
-        else:
-            raise InvalidRequest("needs data, or a binary_data_size parameter.", param=each.name)
-    if raw:
-        raise InvalidRequest(f"The body has {len(raw)} bytes more than its inputs take.")
-    binary = {}
-    for output in header.outputs:
-        tensors.refuse_parameters(output.name, output.parameters.keys() - {"binary_data"})
-        if "binary_data" in output.parameters:
-            binary[output.name] = bool(output.parameters["binary_data"])
-    names = [output.name for output in header.outputs]
-    return InferRequest(inputs, names, header.id, header.parameters), binary
+class Exchange:
+    """A request, and how it wants its outputs."""
 
+    def __init__(self, body: bytes, headers: Mapping[str, str], regions: Regions) -> None:
+        length = headers.get(JSON_LENGTH, str(len(body)))
+        if not (length.isdecimal() and len(length) < 20 and int(length) <= len(body)):
+            raise InvalidRequest(
+                f"must be from 0 to the body's {len(body)} bytes.", param=JSON_LENGTH
+            )
+        try:
+            header = msgspec.convert(json_object(body[: int(length)]), _Header)
+        except msgspec.ValidationError as error:
+            raise InvalidRequest(f"The request is not valid: {error}.") from None
+        self._regions, self._raw = regions, memoryview(body)[int(length) :]
+        inputs = {}
+        for each in header.inputs:
+            if each.name in inputs:
+                raise InvalidRequest("is given twice.", param=each.name)
+            inputs[each.name] = self._read(each)
+        if self._raw:
+            raise InvalidRequest(f"The body has {len(self._raw)} bytes more than its inputs take.")
+        self._outputs = {output.name: output.parameters for output in header.outputs}
+        for name, parameters in self._outputs.items():
+            tensors.refuse_parameters(name, parameters.keys() - IN_REGION - {"binary_data"})
+            if not IN_REGION.isdisjoint(parameters):
+                regions.locate(name, parameters)
+        self.request = InferRequest(inputs, list(self._outputs), header.id, header.parameters)
 
-def write_response(
-    served: ServedModel, request: InferRequest, binary: dict[str, bool], response: InferResponse
-) -> web.Response:
-    outputs: list[dict[str, Any]] = []
-    raw = []
-    for name, tensor in response.outputs.items():
-        output = {"name": name, "datatype": tensors.DATATYPES[tensor.dtype], "shape": tensor.shape}
-        if binary.get(name, request.parameters.get("binary_data_output")):
-            raw.append(tensors.to_bytes(tensor))
-            outputs.append(output | {"parameters": {"binary_data_size": len(raw[-1])}})
-        else:
-            outputs.append(output | {"data": tensors.to_values(name, tensor)})
-    header = heading(served, request) | {"outputs": outputs}
-    if response.parameters:
-        header["parameters"] = response.parameters
-    if not raw:
-        return json_reply(header)
-    encoded = encode_json(header)
-    return web.Response(
-        body=b"".join([encoded, *raw]),
-        content_type="application/octet-stream",
-        headers={JSON_LENGTH: str(len(encoded))},
-    )
+    def reply(self, served: ServedModel, response: InferResponse) -> web.Response:
+        outputs, raw = [], []
+        for name, tensor in response.outputs.items():
+            asked = self._outputs.get(name, {})
+            output: dict[str, Any] = {"name": name, "datatype": tensors.DATATYPES[tensor.dtype]}
+            output["shape"] = tensor.shape
+            if "shared_memory_region" in asked:
+                output["parameters"] = self._regions.write(name, asked, tensor)
+            elif asked.get("binary_data", self.request.parameters.get("binary_data_output")):
+                raw.append(tensors.to_bytes(tensor))
+                output["parameters"] = {"binary_data_size": len(raw[-1])}
+            else:
+                output["data"] = tensors.to_values(name, tensor)
+            outputs.append(output)
+        header = heading(served, self.request) | {"outputs": outputs}
+        if response.parameters:
+            header["parameters"] = response.parameters
+        if not raw:
+            return json_reply(header)
+        encoded = encode_json(header)
+        return web.Response(
+            body=b"".join([encoded, *raw]),
+            content_type="application/octet-stream",
+            headers={JSON_LENGTH: str(len(encoded))},
+            zlib_executor_size=2**16,
+        )
+
+    def _read(self, given: _Input) -> tensors.Array:
+        name, parameters, layout = given.name, given.parameters, (given.datatype, given.shape)
+        tensors.refuse_parameters(name, parameters.keys() - IN_REGION - {"binary_data_size"})
+        if not IN_REGION.isdisjoint(parameters):
+            return tensors.from_bytes(name, *layout, self._regions.read(name, parameters))
+        if type(size := parameters.get("binary_data_size")) is int and size >= 0:
+            raw, self._raw = self._raw[:size], self._raw[size:]
+            return tensors.from_bytes(name, *layout, raw)
+        if given.data is None:
+            raise InvalidRequest("needs data, or a binary_data_size parameter.", param=name)
+        return tensors.from_values(name, *layout, tensors.flatten(name, given.data)[1])
 
 
 def heading(served: ServedModel, request: InferRequest) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from despina.generation import GenerateRequest, TokenDelta
 from despina.repository.model import InferResponse, Responses
-from despina.repository.tensors import Tensor
+from despina.tensors import Array
 from despina.text.batch import Batch
 from despina.text.generator import TextDelta
 
@@ -31,17 +31,17 @@ class Answer:
             self.logprobs += [each.value for each in delta.logprobs[:kept]]
 
 
-Render = Callable[[Sequence[Answer]], dict[str, Tensor]]
+Render = Callable[[Sequence[Answer]], dict[str, Array]]
 
 
-def token_tensors(answers: Sequence[Answer]) -> dict[str, Tensor]:
+def token_tensors(answers: Sequence[Answer]) -> dict[str, Array]:
     return {
         "output_ids": _padded([each.unsent for each in answers], np.int32),
         "sequence_length": np.array([[len(each.unsent)] for each in answers], np.int32),
     }
 
 
-def text_tensors(answers: Sequence[Answer]) -> dict[str, Tensor]:
+def text_tensors(answers: Sequence[Answer]) -> dict[str, Array]:
     return {"text_output": np.array(["".join(each.unsent).encode() for each in answers], object)}
 
 
@@ -91,7 +91,7 @@ async def respond(
             yield response([answer], final=count == len(answers))
 
 
-def _details(answers: Sequence[Answer]) -> dict[str, Tensor]:
+def _details(answers: Sequence[Answer]) -> dict[str, Array]:
     outputs = {}
     if any(each.logprobs is not None for each in answers):
         logprobs = [each.logprobs or [] for each in answers]
@@ -102,7 +102,7 @@ def _details(answers: Sequence[Answer]) -> dict[str, Tensor]:
     return outputs
 
 
-def _padded(lists: list[list[Any]], dtype: type) -> Tensor:
+def _padded(lists: list[list[Any]], dtype: type) -> Array:
     """[answer, 1 beam, longest], padded with -1."""
     longest = max(map(len, lists))
     return np.array([[each + [-1] * (longest - len(each))] for each in lists], dtype)

@@ -1,11 +1,14 @@
-"""The two built-in models: token ids in and out, and text in and out."""
+"""A language model with token ids in and out, and one with text in and out."""
 
 from collections import defaultdict
 
-from despina.errors import InvalidRequest, naming_fields
+from tritonclient.grpc.model_config_pb2 import ModelConfig
+
+from despina.errors import InvalidRequest, Unavailable, naming_fields
 from despina.generation import GenerateRequest, TokenDelta, TokenGenerator
 from despina.repository.llm import signatures
 from despina.repository.llm.answers import respond, text_tensors, token_tensors
+from despina.repository.llm.parameters import LlmOptions
 from despina.repository.llm.rows import TEXT_NAMES, TOKEN_NAMES, Row, rows_of
 from despina.repository.model import InferRequest, InferResponse, Model, Responses
 from despina.text.batch import Batch
@@ -13,13 +16,15 @@ from despina.text.generator import MAX_BAD_WORDS, TextGenerator, TextOptions
 
 
 class TokenModel(Model):
-    engine: TokenGenerator
+    """The `tensorrtllm` backend."""
 
-    def __init__(self, name: str, engine: TokenGenerator) -> None:
-        self.config = signatures.model_config(
-            name, signatures.TOKEN_INPUTS, signatures.TOKEN_OUTPUTS
-        )
-        self.engine = engine
+    engine: TokenGenerator
+    merges_responses = True
+
+    def __init__(self, config: ModelConfig, engine: TokenGenerator, options: LlmOptions) -> None:
+        self.config, self.engine, self._options = config, engine, options
+        self._decoupled = config.model_transaction_policy.decoupled
+        self._max_queue_size = config.dynamic_batching.default_queue_policy.max_queue_size
         self._running: dict[Batch[TokenDelta], str] = {}  # With their requests' ids.
 
     @property
@@ -34,9 +39,11 @@ class TokenModel(Model):
             return
         rows = rows_of(request, signatures.TOKEN_INPUTS)
         requests = [self._read(row, padded=len(rows) > 1) for row in rows]
-        streaming = rows[0].value("streaming") and not request.unary
+        self._check_mode_and_room(rows[0])
+        unary, exclude = request.unary or not self._decoupled, self._options.exclude_input
+        streaming = rows[0].value("streaming") and not unary
         echoes = [
-            [] if streaming or row.value("exclude_input_in_output") else each.prompt
+            [] if streaming or row.value("exclude_input_in_output", exclude) else each.prompt
             for row, each in zip(rows, requests, strict=True)
         ]
         with naming_fields(TOKEN_NAMES):
@@ -44,12 +51,21 @@ class TokenModel(Model):
         self._running[batch] = request.id
         try:
             async for response in respond(
-                batch, requests, echoes, token_tensors, unary=request.unary, streaming=streaming
+                batch, requests, echoes, token_tensors, unary=unary, streaming=streaming
             ):
                 yield response
         finally:
             batch.cancel()
             del self._running[batch]
+
+    def _check_mode_and_room(self, first: Row) -> None:
+        if first.value("streaming") and not self._decoupled:
+            raise InvalidRequest(
+                f"Model '{self.config.name}' cannot stream, because it is not decoupled. Set "
+                "stream to false, or model_transaction_policy { decoupled: true } in its config."
+            )
+        if (most := self._max_queue_size) and self.engine.stats.waiting >= most:
+            raise Unavailable(f"Maximum queue size of {most} has been reached. Try again later.")
 
     def _read(self, row: Row, *, padded: bool) -> GenerateRequest:
         prompt = row.array("input_ids").tolist()
@@ -60,6 +76,15 @@ class TokenModel(Model):
                     param="input_lengths",
                 )
             prompt = prompt[:length]
+        vocab_size = self.engine.info.vocab_size
+        if self._options.fold_token_ids:
+            prompt = [token % vocab_size for token in prompt]
+        elif max(prompt, default=0) >= vocab_size:
+            raise InvalidRequest(
+                f"holds token id {max(prompt)}, but this model's ids are 0 to {vocab_size - 1}. "
+                "For load tests with random ids, set fold_token_ids in the model's config.",
+                param="input_ids",
+            )
         bias = row.array("embedding_bias")
         biased = bias.nonzero()[0]
         return row.request(
@@ -79,7 +104,17 @@ class TokenModel(Model):
                 batch.cancel()
 
 
+class BuiltInTokenModel(TokenModel):
+    needs_stream = False
+
+    def __init__(self, name: str, engine: TokenGenerator) -> None:
+        config = signatures.model_config(name, signatures.TOKEN_INPUTS, signatures.TOKEN_OUTPUTS)
+        super().__init__(config, engine, LlmOptions())
+
+
 class TextModel(Model):
+    needs_stream = False
+
     def __init__(self, name: str, llm: TextGenerator) -> None:
         self.config = signatures.model_config(name, signatures.TEXT_INPUTS, signatures.TEXT_OUTPUTS)
         self._llm = llm

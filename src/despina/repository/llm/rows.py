@@ -10,10 +10,10 @@ import numpy as np
 
 from despina.errors import InvalidRequest, Unsupported
 from despina.generation import GenerateRequest, Sampling
-from despina.repository.llm.signatures import UNSUPPORTED
+from despina.repository.llm.signatures import IGNORED, UNSUPPORTED
 from despina.repository.model import InferRequest
 from despina.repository.signature import did_you_mean, quoted
-from despina.repository.tensors import Tensor
+from despina.tensors import Array
 
 logger = logging.getLogger(__name__)
 
@@ -37,19 +37,26 @@ TEXT_NAMES = _NAMES | {
     "bad_sequences": "bad_words",
 }
 # Parameters that belong to the protocol, or that stock clients send and no backend reads.
-_EXPECTED_PARAMETERS = ("triton_", "binary_data_output", "request_type", "Streaming", "headers")
+_EXPECTED_PARAMETERS = (
+    "triton_",
+    "binary_data_output",
+    "request_type",
+    "Streaming",
+    "headers",
+    "sequence_",
+)
 _WARNINGS_PER_REQUEST = 8
 
 
 class Row:
-    def __init__(self, inputs: Mapping[str, Tensor], index: int) -> None:
+    def __init__(self, inputs: Mapping[str, Array], index: int) -> None:
         self._inputs, self._index = inputs, index
 
     def value(self, name: str, default: Any = None) -> Any:
         tensor = self._inputs.get(name)
         return default if tensor is None else tensor.item(self._index)
 
-    def array(self, name: str) -> Tensor:
+    def array(self, name: str) -> Array:
         """Empty if the input is absent."""
         tensor = self._inputs.get(name)
         return np.zeros(0) if tensor is None else tensor[self._index]
@@ -102,8 +109,8 @@ class Row:
 def rows_of(request: InferRequest, known: Mapping[str, str]) -> list[Row]:
     """Refuses a request that asks for a feature that despina lacks."""
     inputs = request.inputs
-    for name in inputs.keys() & UNSUPPORTED.keys():
-        neutral = UNSUPPORTED[name][1]
+    for name in sorted(inputs.keys() - known.keys() - IGNORED.keys()):
+        _, neutral = UNSUPPORTED.get(name, ("", None))
         if not all(value == neutral for value in inputs[name].flat):
             other = "" if neutral in (None, b"") else f", or send {str(neutral).lower()}"
             raise Unsupported(f"{name} is not supported. Leave it out{other}.")

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from despina.errors import InvalidRequest, Unsupported
 
-Tensor = NDArray[Any]
+Array = NDArray[Any]
 
 MAX_RANK = 32
 MAX_STRINGS = 2**20  # In one tensor: each becomes a Python object.
@@ -38,11 +38,11 @@ _VALUE_TYPES: dict[str, tuple[set[type], str]] = {
 }
 
 
-def from_bytes(name: str, datatype: str, shape: Sequence[int], raw: bytes | memoryview) -> Tensor:
+def from_bytes(name: str, datatype: str, shape: Sequence[int], raw: bytes | memoryview) -> Array:
     """Read the raw form: little-endian and row-major, each string after its 4-byte length."""
     dtype, count = _layout(name, datatype, shape)
     if dtype.kind == "O":
-        return np.array(_split_strings(name, count, raw), dtype).reshape(shape)
+        return np.array(split_strings(name, count, raw), dtype).reshape(shape)
     if len(raw) != count * dtype.itemsize:
         raise InvalidRequest(
             f"has {len(raw)} bytes, but {datatype} of shape {list(shape)} takes "
@@ -54,13 +54,13 @@ def from_bytes(name: str, datatype: str, shape: Sequence[int], raw: bytes | memo
     return np.frombuffer(raw, dtype).reshape(shape)
 
 
-def to_bytes(tensor: Tensor) -> bytes:
+def to_bytes(tensor: Array) -> bytes:
     if tensor.dtype.kind != "O":
         return tensor.tobytes()
     return b"".join([_LENGTH.pack(len(string)) + string for string in tensor.ravel().tolist()])
 
 
-def from_values(name: str, datatype: str, shape: Sequence[int], values: list[Any]) -> Tensor:
+def from_values(name: str, datatype: str, shape: Sequence[int], values: list[Any]) -> Array:
     """Read a flat list. A value that the datatype cannot hold is refused, never wrapped."""
     dtype, count = _layout(name, datatype, shape)
     if dtype.kind not in _VALUE_TYPES:
@@ -84,7 +84,7 @@ def from_values(name: str, datatype: str, shape: Sequence[int], values: list[Any
         raise InvalidRequest(f"holds a number that {datatype} cannot hold.", param=name) from None
 
 
-def to_values(name: str, tensor: Tensor) -> list[Any]:
+def to_values(name: str, tensor: Array) -> list[Any]:
     """The flat list that JSON carries."""
     if tensor.dtype.kind not in _VALUE_TYPES:
         raise Unsupported(f"{name} has no form in JSON. Ask for it as binary data.")
@@ -110,7 +110,7 @@ def flatten(name: str, nested: Any) -> tuple[list[int], list[Any]]:
 
 
 def refuse_parameters(name: str, parameters: Collection[str]) -> None:
-    """For those that a tensor carries and nothing reads, such as shared memory's."""
+    """For those that a tensor carries and nothing reads, such as classification."""
     if parameters:
         raise Unsupported(
             f"{reprlib.repr(name)} has the parameter {reprlib.repr(min(parameters))}, which is not "
@@ -138,15 +138,15 @@ def _layout(name: str, datatype: str, shape: Sequence[int]) -> tuple[np.dtype[An
     return DTYPES[datatype], count
 
 
-def _split_strings(name: str, count: int, raw: bytes | memoryview) -> list[bytes]:
+def split_strings(name: str, count: int | None, raw: bytes | memoryview) -> list[bytes]:
     strings: list[bytes] = []
     end = 0
-    while len(strings) < count and (start := end + _LENGTH.size) <= len(raw):
+    while len(strings) != count and (start := end + _LENGTH.size) <= len(raw):
         end = start + _LENGTH.unpack_from(raw, end)[0]
         strings.append(bytes(raw[start:end]))
-    if len(strings) != count or end != len(raw):
+    if count not in (None, len(strings)) or end != len(raw):
         raise InvalidRequest(
-            f"has {len(raw)} bytes that do not divide into the {count} strings of its shape. "
+            f"has {len(raw)} bytes that do not divide into the strings of its shape. "
             "Put a 4-byte little-endian length before each.",
             param=name,
         )

@@ -1,0 +1,72 @@
+"""`despina check` and `despina init`."""
+
+import json
+import shlex
+import shutil
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from despina.cli.banner import fail
+from despina.errors import StartupError
+
+_TEMPLATE = Path(__file__).with_name("template")
+
+
+def check(
+    path: Annotated[Path, typer.Argument(metavar="PATH", help="A model repository.")],
+) -> None:
+    """Find the faults in a repository, and the settings that are ignored, without running it."""
+    from despina.repository.checking import check_sources
+    from despina.repository.folders import model_folders
+    from despina.repository.sources import read_source
+
+    try:
+        folders = model_folders([path])
+    except StartupError as error:
+        fail(str(error))
+    if not folders or (path / "config.pbtxt").exists():
+        fail(f"{path} is no repository. Give the folder that holds each model's own folder.")
+    sources = {name: read_source(folder) for name, folder in folders.items()}
+    check_sources(sources, folders)
+    findings = [*dict.fromkeys(each for source in sources.values() for each in source.findings)]
+    findings.sort(key=lambda each: (each.path, each.line or 0))
+    faults = [each for each in findings if each.fatal]
+    for title, listed in ("Ignored:", [f for f in findings if not f.fatal]), ("Faults:", faults):
+        if listed:
+            print(title, *listed, sep="\n  ", end="\n\n")
+    print(f"{_counted(len(sources), 'model')}, {_counted(len(faults), 'fault')}.")
+    raise typer.Exit(bool(faults))
+
+
+def init(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="A checkpoint's folder or hub name.")
+    ],
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+) -> None:
+    """Write a short model repository to edit: an ensemble around the LLM, and a BLS example."""
+    from despina.models.checkpoint import locate
+
+    try:
+        if folder.exists() and any(folder.iterdir()):
+            fail(f"{folder} is not empty. Choose a new folder.")
+        locate(model, with_weights=False, on_progress=lambda _: None)
+        if (local := Path(model).expanduser()).exists():
+            model = str(local.absolute())
+        shutil.copytree(_TEMPLATE, folder, ignore=shutil.ignore_patterns("__*"), dirs_exist_ok=True)
+        for path in folder.glob("*/config.pbtxt"):
+            quoted = json.dumps(model, ensure_ascii=False)
+            path.write_text(path.read_text().replace('"${checkpoint}"', quoted), "utf-8")
+    except StartupError as error:
+        fail(str(error))
+    except OSError as error:
+        fail(f"{folder} cannot be written: {error.strerror}.")
+    body = json.dumps({"text_input": "The capital of France is", "max_tokens": 16, "stream": True})
+    print(f"Wrote {folder}. Serve it, and try it:\n\n  despina serve {shlex.quote(str(folder))}")
+    print(f"  curl localhost:8000/v2/models/ensemble/generate_stream \\\n    -d '{body}'")
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count or 'no'} {noun}{'s' * (count != 1)}"

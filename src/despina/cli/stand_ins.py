@@ -1,0 +1,53 @@
+"""The commands that stand in for NVIDIA's programs, and the shims that give them those names."""
+
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from despina.cli.banner import fail
+
+# Their flags are read elsewhere, and so is --help.
+PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
+_PROGRAMS = "tritonserver", "trtllm-serve"
+_MARK = "# Written by `despina shims`."
+
+
+def tritonserver(context: typer.Context) -> None:
+    """Serve a model repository, with Triton's flags."""
+    from despina.cli.lifecycle import run
+    from despina.cli.tritonserver import read_settings
+
+    run(lambda: read_settings(context.args))
+
+
+def trtllm_serve(context: typer.Context) -> None:
+    """Serve a checkpoint, with trtllm-serve's flags."""
+    from despina.cli.lifecycle import run
+    from despina.cli.trtllm_serve import read_settings
+
+    run(lambda: read_settings(context.args))
+
+
+def shims(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
+    """Write executables named tritonserver and trtllm-serve, so that existing scripts work."""
+    try:
+        for path in (folder / name for name in _PROGRAMS):
+            if (path.exists() or path.is_symlink()) and not _is_shim(path):
+                fail(f"{path} exists, and is not despina's. Choose another folder.")
+        folder.mkdir(parents=True, exist_ok=True)
+        for name in _PROGRAMS:
+            command = f'exec {shlex.quote(sys.executable)} -P -m despina {name} "$@"'
+            (folder / name).write_text(f"#!/bin/sh\n{_MARK}\n{command}\n")
+            (folder / name).chmod(0o755)
+    except OSError as error:
+        fail(f"{folder} cannot be written: {error.strerror}.")
+    print(f"Wrote {' and '.join(_PROGRAMS)}. To use them:\n")
+    print(f'  export PATH={shlex.quote(str(folder.absolute()))}:"$PATH"')
+
+
+def _is_shim(path: Path) -> bool:
+    with path.open("rb") as file:
+        return _MARK.encode() in file.read(64)

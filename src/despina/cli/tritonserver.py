@@ -1,0 +1,116 @@
+"""`despina tritonserver`: Triton's flags and defaults, as despina's settings."""
+
+import logging
+import math
+import os
+import signal
+from pathlib import Path
+
+from despina.api.ports import Endpoint, Endpoints
+from despina.cli.foreign_flags import Parser, boolean
+from despina.cli.lifecycle import ServerSettings
+from despina.cli.targets import ModelRepository
+from despina.errors import StartupError
+from despina.repository.managed import RepositorySettings
+
+_SERVICES = {"http": 8000, "grpc": 8001, "metrics": 8002}
+_IGNORED = """backend-config backend-directory strict-model-config pinned-memory-pool-byte-size
+    cuda-memory-pool-byte-size enable-peer-access model-load-thread-count http-thread-count log-info
+    log-warning log-error log-format allow-gpu-metrics allow-cpu-metrics metrics-config
+    metrics-interval-ms"""
+_LACKING = """repository-poll-secs reuse-http-port reuse-grpc-port http-header-forward-pattern
+    grpc-header-forward-pattern http-max-input-size trace-config trace-file trace-level trace-rate
+    trace-count trace-log-frequency cache-config cache-directory response-cache-byte-size rate-limit
+    rate-limit-resource host-policy repoagent-directory buffer-manager-thread-count
+    model-load-retry-count model-load-gpu-limit min-supported-compute-capability
+    cuda-virtual-address-size grpc-infer-allocation-pool-size grpc-infer-thread-count
+    grpc-infer-response-compression-level grpc-max-response-pool-size grpc-keepalive-time
+    grpc-keepalive-timeout grpc-keepalive-permit-without-calls grpc-http2-max-pings-without-data
+    grpc-http2-min-recv-ping-interval-without-data grpc-http2-max-ping-strikes
+    grpc-max-connection-age grpc-max-connection-age-grace"""
+_SECURITY = """grpc-use-ssl grpc-use-ssl-mutual grpc-server-cert grpc-server-key grpc-root-cert
+    http-restricted-api grpc-restricted-protocol"""
+_OTHER_MODELS = "model-config-name model-namespacing allow-sagemaker allow-vertex-ai"
+
+
+def _flags(names: str) -> list[str]:
+    return [f"--{name}" for name in names.split()]
+
+
+def _parser() -> Parser:
+    parser = Parser("despina tritonserver", "Serve a model repository, with Triton's flags.")
+    add = parser.add_argument
+    add("--model-repository", "--model-store", action="append", type=Path, required=True)
+    add(
+        "--model-control-mode", type=str.lower, choices=["none", "explicit", "poll"], default="none"
+    )
+    add("--load-model", action="append", default=[], help="in explicit mode; * is all")
+    for service, port in _SERVICES.items():
+        add(f"--{service}-port", type=int, default=port)
+        add(f"--{service}-address", help="default: 0.0.0.0")
+        add(f"--allow-{service}", type=boolean, default=True)
+    add("--allow-client-shm", type=boolean, nargs="?", const=True, default=False)
+    add("--exit-on-error", type=boolean, default=True)
+    add("--strict-readiness", type=boolean, default=True)
+    add("--exit-timeout-secs", type=float, default=30.0, help="how long to wait for requests")
+    add("--disable-auto-complete-config", action="store_true")
+    add("--log-verbose", nargs="?", const="1", default="0")
+    add("--log-file")
+    add("--id", default="triton", help="the server's name in its metadata")
+    parser.ignore(_flags(_IGNORED))
+    parser.object_to(_flags(_LACKING), "despina lacks that feature.", fatal=False)
+    parser.object_to(_flags(_SECURITY), "put a proxy that does this before despina.", fatal=True)
+    parser.object_to(_flags(_OTHER_MODELS), "leave it out.", fatal=True)
+    return parser
+
+
+def read_settings(arguments: list[str]) -> ServerSettings:
+    given = _parser().read(arguments)
+    if os.environ.get("OMPI_COMM_WORLD_RANK", "0") != "0":
+        _sleep_until_stopped()
+    if given.model_control_mode == "poll":
+        raise StartupError(
+            "--model-control-mode=poll is not supported. Use explicit, and load models by the API."
+        )
+    if given.load_model and given.model_control_mode != "explicit":
+        raise StartupError("--load-model needs --model-control-mode=explicit.")
+    if not 0 <= given.exit_timeout_secs < math.inf:
+        raise StartupError("--exit-timeout-secs must be 0 or more.")
+    given.metrics_address = given.metrics_address or given.http_address
+    endpoints = {
+        service: Endpoint(
+            getattr(given, f"{service}_address") or "0.0.0.0",
+            getattr(given, f"{service}_port"),
+            f"--{service}-address",
+            f"--{service}-port",
+        )
+        for service in _SERVICES
+        if getattr(given, f"allow_{service}")
+    }
+    repository = RepositorySettings(
+        roots=given.model_repository,
+        explicit=given.model_control_mode == "explicit",
+        load_first=given.load_model,
+        auto_complete=not given.disable_auto_complete_config,
+        exit_on_error=given.exit_on_error,
+        strict_readiness=given.strict_readiness,
+        drain_s=given.exit_timeout_secs,
+    )
+    quiet = given.log_verbose.lower() in ("0", "false", "off")
+    return ServerSettings(
+        target=ModelRepository(repository),
+        endpoints=Endpoints(**endpoints),
+        allow_client_shm=given.allow_client_shm,
+        drain_s=given.exit_timeout_secs,
+        log_level=logging.INFO if quiet else logging.DEBUG,
+        log_file=given.log_file,
+        name=given.id,
+        announce_as_triton=True,
+    )
+
+
+def _sleep_until_stopped() -> None:
+    """`mpirun` gives every rank the same ports, and the first does all the work."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, stops := {signal.SIGINT, signal.SIGTERM})
+    signal.sigwait(stops)
+    raise SystemExit

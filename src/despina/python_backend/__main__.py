@@ -1,0 +1,80 @@
+"""The fork server, from which model processes start with NumPy already loaded.
+
+python -m despina.python_backend DESCRIPTOR. Each packet on that socket gets a number in reply:
+"fork", with a process's sockets attached, gets its pid; "end PID" kills it and gets its exit code.
+"""
+
+import ctypes
+import faulthandler
+import os
+import signal
+import socket
+import sys
+import traceback
+from contextlib import suppress
+
+import numpy as np
+
+from despina.python_backend.link import Link
+from despina.python_backend.worker import Worker
+
+_SET_PARENT_DEATH_SIGNAL = 1
+
+
+def _become_model(descriptors: list[int]) -> None:
+    os.setpgid(0, 0)  # So that whatever the model starts ends with it.
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+    np.random.seed()  # `random` reseeds itself after a fork.
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    sockets = [socket.socket(fileno=each) for each in descriptors]
+    for each in sockets:
+        each.set_inheritable(False)
+        # A child of the model's that kept them open would hide the model's death.
+        os.register_at_fork(after_in_child=each.close)
+    Worker(Link(sockets)).run()
+
+
+def _fork(server: socket.socket, descriptors: list[int]) -> int:
+    if pid := os.fork():
+        for each in descriptors:
+            os.close(each)
+        return pid
+    status = 1
+    try:
+        server.close()
+        _become_model(descriptors)
+        status = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(status)
+
+
+def _end(pid: int) -> int:
+    """Until it is waited for here, no other process can have its id."""
+    os.kill(pid, signal.SIGKILL)
+    with suppress(ProcessLookupError):
+        os.killpg(pid, signal.SIGKILL)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+
+
+def main() -> None:
+    server, children = socket.socket(fileno=int(sys.argv[1])), set()
+    with suppress(ConnectionError):
+        while True:
+            packet, descriptors, _, _ = socket.recv_fds(server, 64, 4)
+            if not packet:
+                break
+            if packet == b"fork":
+                children.add(number := _fork(server, descriptors))
+            else:
+                children.remove(pid := int(packet.split()[1]))
+                number = _end(pid)
+            server.send(b"%d" % number)
+    for pid in children:
+        _end(pid)
+
+
+main()

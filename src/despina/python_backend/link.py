@@ -1,0 +1,208 @@
+"""A model process's end of its connections: what it owes the server, and what it waits for."""
+
+import os
+import socket
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from itertools import count
+from queue import SimpleQueue
+from typing import Any
+
+from despina.messages import MessageReader, encode
+from despina.python_backend import wire
+from despina.python_backend.transfer import Transfer
+from despina.python_backend.values import (
+    InferenceResponse,
+    TritonError,
+    TritonModelException,
+    unpack_response,
+)
+
+
+@dataclass(eq=False, slots=True)
+class Duty:
+    """A request that the server has sent."""
+
+    number: int
+    wanted: set[str]
+    cancelled: bool = False
+    ended: bool = False
+    held: InferenceResponse | None = None  # The only response, waiting for its final flag.
+
+
+@dataclass(eq=False)
+class Replies:
+    """The responses so far to a call that the model has made."""
+
+    number: int
+    parents: list[Duty]  # It was made for one of these.
+    streaming: bool
+    received: list[InferenceResponse] = field(default_factory=list)
+    ended: bool = False
+    changed: threading.Condition = field(default_factory=threading.Condition)
+    begun: Future[None] = field(default_factory=Future)
+
+    def add(self, response: InferenceResponse | None, final: bool) -> None:
+        with self.changed:
+            if self.ended:
+                return
+            if response is not None:
+                self.received.append(response)
+            self.ended = final
+            self.changed.notify_all()
+            if not self.begun.done():
+                self.begun.set_result(None)
+
+    def wait_for(self, index: int) -> InferenceResponse | None:
+        with self.changed:
+            self.changed.wait_for(lambda: self.ended or index < len(self.received))
+            return self.received[index] if index < len(self.received) else None
+
+
+# The requests of the `execute` that this thread or task is in.
+executing: ContextVar[list[Duty] | None] = ContextVar("executing", default=None)
+
+
+class Link:
+    current: "Link"
+
+    def __init__(self, sockets: list[socket.socket]) -> None:
+        self._work, work_files, self._control, control_files = sockets
+        self.transfer = Transfer(work_files, forwards=False)
+        self._control_transfer = Transfer(control_files, forwards=False)
+        self.lock = threading.RLock()  # Held from packing tensors until their message is sent.
+        self.decoupled = self.serving = False
+        self.model_dir = ""
+        self._duties: dict[int, Duty] = {}
+        self._newest = -1
+        self._cancelled_early: set[int] = set()
+        self._calls: dict[int, Replies] = {}
+        self._numbers = count()
+        self._chores: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        for job in (self._read_control, self._do_chores):
+            threading.Thread(target=job, name="despina", daemon=True).start()
+
+    def work(self) -> Iterator[wire.Work]:
+        return _messages(self._work, wire.Work)
+
+    def send(self, *messages: wire.Message) -> None:
+        data = b"".join(map(encode, messages))
+        with self.lock:
+            try:
+                self._work.sendall(data)
+            except OSError:
+                os._exit(0)  # The server has gone.
+
+    def later(self, chore: Callable[[], None]) -> None:
+        """For finalisers, which may interrupt a thread in the middle of `send`."""
+        self._chores.put(chore)
+
+    def accept(self, number: int, wanted: set[str]) -> Duty:
+        with self.lock:
+            duty = self._duties[number] = Duty(number, wanted, number in self._cancelled_early)
+            self._cancelled_early.discard(number)
+            self._newest = number
+        return duty
+
+    def end(self, duty: Duty) -> None:
+        duty.ended = True
+        del self._duties[duty.number]
+
+    def call(self, message: Callable[[int], wire.Message], *, streaming: bool) -> Replies:
+        """In a thread of the model's own, any open request may be the one that it works for."""
+        with self.lock:
+            parents = executing.get() or list(self._duties.values())
+            replies = Replies(next(self._numbers), parents, streaming)
+            # A single call after a cancellation may be cleaning up, so only streams are skipped.
+            if streaming and _abandoned(replies):
+                replies.add(None, final=True)
+            else:
+                packed = message(replies.number)
+                self._calls[replies.number] = replies
+                self.send(packed)
+        return replies
+
+    def query(self, action: str, *arguments: object) -> Any:
+        token = executing.set([Duty(-1, set())])  # Nobody's cancellation concerns it.
+        try:
+            replies = self.call(lambda n: wire.Query(n, action, [*arguments]), streaming=False)
+        finally:
+            executing.reset(token)
+        response = replies.wait_for(0)
+        assert response is not None
+        if error := response.error():
+            raise TritonModelException(error.message())
+        return response._parameters.get("value")
+
+    def cancel(self, replies: Replies) -> None:
+        """A stream just ends. An error would kill a thread that reads it, and hang who waits."""
+        with self.lock:
+            if self._calls.pop(replies.number, None):
+                self.send(wire.Cancel(replies.number))
+        error = TritonError("The request was cancelled.", TritonError.CANCELLED)
+        replies.add(None if replies.streaming else InferenceResponse(error=error), final=True)
+
+    def _do_chores(self) -> None:
+        while True:
+            self._chores.get()()
+
+    def _read_control(self) -> None:
+        try:
+            for message in _messages(self._control, wire.Control):
+                match message:
+                    case wire.Response():
+                        self._on_response(message)
+                    case wire.Cancel():
+                        self._on_cancel(message.number)
+                    case _:
+                        self._on_device_memory(message)
+        finally:
+            os._exit(0)
+
+    def _on_response(self, message: wire.Response) -> None:
+        try:
+            response = unpack_response(self._control_transfer, message)
+        except (OSError, RuntimeError, ValueError) as error:
+            response = InferenceResponse(error=TritonError(f"A tensor did not arrive: {error}"))
+        if any(isinstance(each.data, wire.DeviceHandle) for each in message.outputs or ()):
+            self.send(wire.Copied())
+        find = self._calls.pop if message.final else self._calls.get
+        if replies := find(message.number, None):
+            replies.add(response, message.final)
+
+    def _on_cancel(self, number: int) -> None:
+        with self.lock:
+            if duty := self._duties.get(number):
+                duty.cancelled = True
+            elif number > self._newest:
+                self._cancelled_early.add(number)
+            calls = [each for each in list(self._calls.values()) if duty in each.parents]
+        for replies in filter(_abandoned, calls):
+            self.cancel(replies)
+
+    def _on_device_memory(self, message: wire.Release | wire.Fetch) -> None:
+        from despina.python_backend import device
+
+        if isinstance(message, wire.Release):
+            del device.lent[message.token]
+            return
+        array = device.to_host(device.lent[message.token])
+        with self.lock:
+            self.send(wire.Response(message.number, [self.transfer.pack("", array)]))
+
+
+def _abandoned(replies: Replies) -> bool:
+    parents = replies.parents
+    return any(p.cancelled for p in parents) and all(p.cancelled or p.ended for p in parents)
+
+
+def _messages(connection: socket.socket, kind: Any) -> Iterator[Any]:
+    reader = MessageReader[Any](kind)
+    try:
+        while data := connection.recv(2**16):
+            yield from reader.feed(data)
+    except ConnectionError:
+        return

@@ -1,0 +1,181 @@
+"""The main thread of a model's process: it loads the model, and runs `execute`."""
+
+import asyncio
+import importlib.util
+import inspect
+import json
+import logging
+import sys
+import threading
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from despina.logs import configure_logging
+from despina.python_backend import pb_utils, wire
+from despina.python_backend.link import Duty, Link, executing
+from despina.python_backend.model_config import ModelConfig
+from despina.python_backend.requests import InferenceRequest, answer, logger
+from despina.python_backend.values import (
+    InferenceResponse,
+    TritonError,
+    TritonModelException,
+    unpack,
+)
+
+
+class Worker:
+    def __init__(self, link: Link) -> None:
+        self._link = Link.current = link
+        self._actions: dict[str, Callable[..., str | None]] = {
+            "import": self._import,
+            "complete": self._complete,
+            "initialize": self._initialize,
+            "finalize": self._finalize,
+        }
+
+    def run(self) -> None:
+        for message in self._link.work():
+            if isinstance(message, wire.Execute):
+                self._execute(message.requests)
+                continue
+            try:
+                value = self._actions[message.action](*message.arguments)
+                reply = wire.Response(message.number, [], parameters={"value": value or ""})
+            except Exception as error:
+                logger.exception("It failed to %s.", message.action)
+                reply = wire.Response(message.number, None, error=("INTERNAL", _summary(error)))
+            sys.stdout.flush()
+            self._link.send(reply)
+
+    def _import(self, file: str, instance: str, level: int, log_file: str | None) -> None:
+        configure_logging(logging.WARNING, log_file, source=instance)
+        logger.setLevel(level)
+        path, self._instance = Path(file), instance
+        self._link.model_dir = str(path.parent)
+        sys.path += [str(path.parent), str(path.parent.parent)]
+        sys.modules["triton_python_backend_utils"] = pb_utils
+        spec = importlib.util.spec_from_file_location(path.stem, path)
+        assert spec and spec.loader
+        module = importlib.util.module_from_spec(spec)
+        sys.modules.setdefault(path.stem, module)
+        spec.loader.exec_module(module)
+        self._class = getattr(module, "TritonPythonModel", None)
+        if not hasattr(self._class, "execute"):
+            raise TritonModelException(
+                f"{path.name} needs a class TritonPythonModel with execute()."
+            )
+        if hasattr(self._class, "is_ready"):
+            logger.warning("is_ready() is ignored: a model is ready while its processes run.")
+
+    def _complete(self, config: str) -> str:
+        if not (complete := getattr(self._class, "auto_complete_config", None)):
+            return config
+        if not isinstance(completed := complete(ModelConfig(config)), ModelConfig):
+            raise TritonModelException("auto_complete_config must return the config that it takes.")
+        return str(completed)
+
+    def _initialize(self, args: dict[str, str]) -> None:
+        config = json.loads(args["model_config"])
+        self._name, self._outputs = config["name"], {each["name"] for each in config["output"]}
+        self._link.decoupled = pb_utils.using_decoupled_model_transaction_policy(config)
+        assert self._class
+        self._model = self._class()
+        if hasattr(self._model, "initialize"):
+            self._settle(self._model.initialize(args))
+        self._link.serving = True
+
+    def _finalize(self) -> None:
+        self._link.serving = False
+        if hasattr(self._model, "finalize"):
+            self._settle(self._model.finalize())
+
+    def _execute(self, messages: list[wire.Request]) -> None:
+        link, result = self._link, None
+        duties = [link.accept(each.number, set(each.outputs) or self._outputs) for each in messages]
+        executing.set(duties)
+        requests = []  # Outlives a failure's report, or the senders would end the requests first.
+        try:
+            if all(duty.cancelled for duty in duties):
+                self._fail(duties, "The request was cancelled.")
+            else:
+                for message, duty in zip(messages, duties, strict=True):
+                    inputs = [unpack(link.transfer, tensor) for tensor in message.inputs]
+                    requests.append(InferenceRequest._arrived(message, inputs, duty, self._name))
+                result = self._model.execute(list(requests))
+            if link.decoupled and inspect.isawaitable(result):
+                self._submit(result).add_done_callback(partial(self._ended, requests, duties))
+                result = None
+            self._answer(duties, self._settle(result))
+        except Exception as error:
+            self._report(duties, error)
+            link.send(wire.Executed())
+
+    def _answer(self, duties: list[Duty], responses: Any) -> None:
+        link = self._link
+        if responses is None:
+            link.send(wire.Executed())
+            return
+        if link.decoupled:
+            raise TritonModelException("A decoupled model's execute() must return None.")
+        if not (
+            isinstance(responses, list)
+            and len(responses) == len(duties)
+            and all(
+                isinstance(response, InferenceResponse) != duty.ended
+                for response, duty in zip(responses, duties, strict=True)
+            )
+        ):
+            raise TritonModelException(
+                f"execute() must return a list of one InferenceResponse for each of its "
+                f"{len(duties)} requests, or answer them through their senders and return None."
+            )
+        with link.lock:
+            answers = []
+            try:
+                for duty, response in zip(duties, responses, strict=True):
+                    if not duty.ended:
+                        answers.append(answer(duty, response, final=True))
+            except Exception:
+                link.send(*answers)
+                raise
+            link.send(*answers, wire.Executed())
+
+    def _ended(self, _: list[InferenceRequest], duties: list[Duty], run: Future[Any]) -> None:
+        if error := asyncio.CancelledError() if run.cancelled() else run.exception():
+            self._report(duties, error)
+
+    def _report(self, duties: list[Duty], error: BaseException) -> None:
+        if not all(duty.cancelled for duty in duties):
+            logger.error("execute() failed.", exc_info=error)
+        self._fail(
+            duties,
+            f"Failed to process the request(s) for model '{self._instance}', "
+            f"message: {_summary(error)}",
+        )
+
+    def _fail(self, duties: list[Duty], message: str) -> None:
+        response = InferenceResponse(error=TritonError(message))
+        with self._link.lock:
+            self._link.send(*(answer(d, response, final=True) for d in duties if not d.ended))
+
+    def _settle(self, result: Any) -> Any:
+        return self._submit(result).result() if inspect.isawaitable(result) else result
+
+    def _submit(self, awaitable: Awaitable[Any]) -> Future[Any]:
+        async def run() -> Any:
+            return await awaitable
+
+        return asyncio.run_coroutine_threadsafe(run(), self._loop)
+
+    @cached_property
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        loop = asyncio.new_event_loop()
+        threading.Thread(target=loop.run_forever, name="execute", daemon=True).start()
+        return loop
+
+
+def _summary(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".encode(errors="replace").decode()

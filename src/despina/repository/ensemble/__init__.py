@@ -1,0 +1,1 @@
+"""Ensembles: models wired together by their tensors."""

@@ -1,0 +1,126 @@
+"""The parameters of a `tensorrtllm` model's config."""
+
+import difflib
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from despina.errors import StartupError
+from despina.models.checkpoint import is_hub_name, locate
+from despina.repository.config import parameters_of
+from despina.repository.sources import Source
+from despina.settings import EngineSettings
+
+
+@dataclass(frozen=True)
+class LlmOptions:
+    checkpoint: str = ""
+    tokenizer: str | None = None
+    engine: dict[str, Any] = field(default_factory=dict)  # Fields of `EngineSettings`.
+    exclude_input: bool = False
+    fold_token_ids: bool = False
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() not in ("true", "1", "false", "0"):
+        raise ValueError
+    return text.lower() in ("true", "1")
+
+
+def _may_preempt(policy: str) -> bool:
+    return bool(["guaranteed_no_evict", "max_utilization"].index(policy.lower()))
+
+
+# By parameter: the setting that it gives, and how to read it.
+_ENGINE: dict[str, tuple[str, Callable[[str], Any]]] = {
+    "max_tokens_in_paged_kv_cache": ("max_kv_cache_tokens", int),
+    "kv_cache_free_gpu_mem_fraction": ("gpu_memory_fraction", float),
+    "enable_kv_cache_reuse": ("reuse_prefixes", _boolean),
+    "batch_scheduler_policy": ("may_preempt", _may_preempt),
+    # What a TensorRT engine would have had built in.
+    "max_concurrent_sequences": ("max_batch_size", int),
+    **{name: (name, int) for name in ("max_seq_len", "max_num_tokens")},
+    **{name: (name, str.lower) for name in ("device", "dtype", "load_format")},
+}
+_READ_HERE = """gpt_model_path tokenizer_dir exclude_input_in_output fold_token_ids gpu_device_ids
+    max_beam_width"""
+_LACKING = """max_attention_window_size sink_token_length normalize_log_probs cuda_graph_mode
+    kv_cache_host_memory_bytes guided_decoding_backend encoder_model_path decoding_mode
+    lora_prefetch_dir lora_cache_optimal_adapter_size lora_cache_max_adapter_size
+    lora_cache_gpu_memory_fraction lora_cache_host_memory_bytes"""
+_OF_NO_EFFECT = """enable_chunked_context gpt_model_type participant_ids num_nodes eagle_choices
+    executor_worker_path FORCE_CPU_ONLY_INPUT_TENSORS cross_kv_cache_fraction medusa_choices
+    kv_cache_onboard_blocks cancellation_check_period_ms stats_check_period_ms recv_poll_period_ms
+    iter_stats_max_iterations request_stats_max_iterations lookahead_window_size multi_block_mode
+    lookahead_ngram_size lookahead_verification_set_size gpu_weights_percent cuda_graph_cache_size
+    enable_context_fmha_fp32_acc speculative_decoding_fast_logits xgrammar_tokenizer_info_path
+    enable_trt_overlap"""
+
+
+def read_llm_options(source: Source) -> LlmOptions:
+    """Adds to the source's findings."""
+    given = parameters_of(source.config)
+
+    def read(name: str, convert: Callable[[str], Any]) -> Any:
+        try:
+            return convert(given[name]) if name in given else None
+        except ValueError:
+            source.ignore(f"{name} is ignored: {given[name]!r} is not a valid value.", name)
+            return None
+
+    engine: dict[str, Any] = {"may_preempt": False}
+    for name, (setting, convert) in _ENGINE.items():
+        if (value := read(name, convert)) is not None:
+            try:
+                EngineSettings(**{setting: value})
+                engine[setting] = value
+            except StartupError as error:
+                source.fault(str(error).replace(setting, name, 1), name)
+    if gpus := read("gpu_device_ids", lambda ids: [*map(int, ids.split(";")[0].split(","))]):
+        engine.setdefault("device", f"cuda:{gpus[0]}")
+    if len(gpus or ()) > 1:
+        source.fault("A model cannot span several GPUs. List one.", "gpu_device_ids")
+    if sum(group.count for group in source.config.instance_group) > 1:
+        source.ignore("count is ignored: one engine runs.", "instance_group", "count")
+    if (read("max_beam_width", int) or 1) > 1:
+        source.ignore("max_beam_width is ignored: there is no beam search.", "max_beam_width")
+    _report_unread(source, given)
+    return LlmOptions(
+        _checkpoint(source, given.get("gpt_model_path")),
+        given.get("tokenizer_dir"),
+        engine,
+        bool(read("exclude_input_in_output", _boolean)),
+        bool(read("fold_token_ids", _boolean)),
+    )
+
+
+def _report_unread(source: Source, given: dict[str, str]) -> None:
+    read = [*_ENGINE, *_READ_HERE.split()]
+    for name in given:
+        if name in _OF_NO_EFFECT.split():
+            source.ignore(f"{name} has no effect here.", name, quiet=True)
+        elif name in _LACKING.split():
+            source.ignore(f"{name} is ignored: despina lacks that feature.", name)
+        elif name not in read:
+            close = difflib.get_close_matches(name, read, n=1)
+            source.ignore(
+                f"{name} is not known{f'. Did you mean {close[0]}?' if close else '.'}", name
+            )
+
+
+def _checkpoint(source: Source, path: str | None) -> str:
+    if path is None:
+        source.fault(
+            "gpt_model_path is not set. Give a Hugging Face checkpoint, by folder or hub name.",
+            "gpt_model_path",
+        )
+        return ""
+    path = re.sub(r"^\$\$TRITON_MODEL_DIRECTORY", lambda _: str(source.folder), path)
+    if Path(path).expanduser().exists() or not is_hub_name(path):
+        try:
+            locate(path, with_weights=False, on_progress=lambda _: None)
+        except StartupError as error:
+            source.fault(f"gpt_model_path: {error}", "gpt_model_path")
+    return path

@@ -1,0 +1,133 @@
+"""From a model's source to a running model."""
+
+import asyncio
+import logging
+from collections.abc import Iterable, Mapping
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from despina.cluster.progress import Stages
+from despina.errors import StartupError
+from despina.models.checkpoint import locate
+from despina.models.config import count_parameters, read_config
+from despina.repository.ensemble.model import Ensemble
+from despina.repository.ensemble.plan import plan, stages_for
+from despina.repository.llm.models import TokenModel
+from despina.repository.llm.parameters import LlmOptions, read_llm_options
+from despina.repository.model import Model
+from despina.repository.python.forks import ForkServer
+from despina.repository.python.model import PythonModel
+from despina.repository.registry import Repository
+from despina.repository.served import ServedModel, wait_until_idle
+from despina.repository.sources import Source
+from despina.repository.validation import check_tensors
+from despina.settings import EngineSettings
+from despina.text.generator import TextGenerator
+from despina.text.local import local_llm
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Loaded:
+    """All served versions of one model."""
+
+    versions: list[ServedModel] = field(default_factory=list)
+    llm: TextGenerator | None = None
+    resources: AsyncExitStack = field(default_factory=AsyncExitStack)
+
+    async def close(self, drain_s: float) -> None:
+        try:
+            await wait_until_idle(self.versions, drain_s)
+        finally:
+            await self.resources.aclose()
+
+
+class Loader:
+    def __init__(
+        self, repository: Repository, engine_overrides: Mapping[str, Any], auto_complete: bool
+    ) -> None:
+        self.forks, self.stages = ForkServer(), Stages(quiet=True)
+        self._repository, self._overrides = repository, engine_overrides
+        self._auto_complete = auto_complete
+        self._one_engine_at_a_time = asyncio.Lock()  # Each sizes its cache by the free memory.
+        self._started_llms: set[str] = set()
+
+    async def load(self, source: Source, other_llms: Iterable[Source]) -> Loaded:
+        """An ensemble's steps are loaded already. `other_llms` are all in the repository."""
+        source.raise_faults()
+        loaded = Loaded()
+        try:
+            if source.kind == "tensorrtllm":
+                model: Model = await self._llm(source, other_llms, loaded)
+            elif source.kind == "ensemble":
+                model = self._ensemble(source)
+            for version in source.versions:
+                if source.kind == "python":
+                    model = await self._python(source, version, loaded)
+                loaded.versions.append(ServedModel(model, version))
+        except BaseException:
+            await loaded.resources.aclose()
+            raise
+        return loaded
+
+    async def _python(self, source: Source, version: int, loaded: Loaded) -> Model:
+        model = PythonModel(source, version, self.forks, self._repository)
+        await loaded.resources.enter_async_context(model.running(auto_complete=self._auto_complete))
+        check_tensors(source, model.config)
+        source.raise_faults()
+        return model
+
+    def _ensemble(self, source: Source) -> Model:
+        config, loaded = source.config, self._repository.models
+        steps = plan(source, {name: versions[-1].model.config for name, versions in loaded.items()})
+        source.raise_faults()
+        for step in steps:
+            self._repository.find(step.model, step.version)
+        stages = stages_for(steps, [each.name for each in config.output])
+        config.ClearField("model_transaction_policy")
+        if len(stages) > 1:
+            config.model_transaction_policy.decoupled = True
+        return Ensemble(config, steps, self._repository)
+
+    async def _llm(self, source: Source, others: Iterable[Source], loaded: Loaded) -> Model:
+        options = read_llm_options(source)
+        async with self._one_engine_at_a_time:
+            waiting = [
+                each for each in others if each.name not in {source.name, *self._started_llms}
+            ]
+            settings = await asyncio.to_thread(self._settings, options, waiting)
+            tokenizer, engine = await loaded.resources.enter_async_context(
+                local_llm(
+                    options.checkpoint,
+                    settings,
+                    self.stages,
+                    tokenizer=options.tokenizer,
+                    needs_tokenizer=bool(options.tokenizer),
+                )
+            )
+            self._started_llms.add(source.name)
+            loaded.resources.callback(self._started_llms.discard, source.name)
+        for warning in engine.info.warnings:
+            logger.warning("Model '%s': %s", source.name, warning)
+        loaded.llm = TextGenerator(tokenizer, engine) if tokenizer else None
+        return TokenModel(source.config, engine, options)
+
+    def _settings(self, options: LlmOptions, waiting: list[Source]) -> EngineSettings:
+        """Leaves room for the weights of the LLMs that wait for the same GPU, and equal caches."""
+        fields = options.engine | dict(self._overrides)
+        sizes = []
+        for other in map(read_llm_options, waiting):
+            if _gpu_of(other.engine | dict(self._overrides)) == _gpu_of(fields):
+                with suppress(StartupError):  # It will say so itself, when its turn comes.
+                    folder = locate(
+                        other.checkpoint, with_weights=False, on_progress=lambda _: None
+                    )
+                    sizes.append(2 * count_parameters(read_config(folder)))
+        return EngineSettings(**fields, engines_to_come=len(sizes), bytes_to_come=sum(sizes))
+
+
+def _gpu_of(fields: Mapping[str, Any]) -> str:
+    device = str(fields.get("device", "auto"))
+    return "cuda:0" if device in ("auto", "cuda") else device

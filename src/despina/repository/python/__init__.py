@@ -1,0 +1,1 @@
+"""Python models, from the server's side: their processes, queues and calls."""

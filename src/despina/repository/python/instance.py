@@ -1,0 +1,163 @@
+"""One instance of a Python model: a process that is watched, and started again when it dies."""
+
+import asyncio
+import logging
+import os
+import signal
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from despina.errors import DespinaError
+from despina.logs import current_logging
+from despina.python_backend import wire
+from despina.repository.python.batching import Job
+from despina.repository.python.calls import Calls
+from despina.repository.python.forks import ForkServer
+from despina.repository.python.process import Process
+from despina.repository.registry import Repository
+
+logger = logging.getLogger(__name__)
+
+_FINALIZE_S = 10.0
+_LONGEST_RETRY_S = 30.0
+
+
+@dataclass(frozen=True)
+class Host:
+    """What the instances of one model share."""
+
+    file: Path
+    forks: ForkServer
+    repository: Repository
+    execute_timeout_s: float
+    on_change: Callable[[list[Job]], None]  # Is also given the jobs that an instance hands back.
+
+
+class Instance:
+    def __init__(self, name: str, host: Host) -> None:
+        self.name, self._host = name, host
+        self.ready = False
+        self.failure: DespinaError | None = None  # Why it could not be restarted.
+        self.batches: deque[dict[int, Job]] = deque()  # Sent, by number. The first is running.
+        self._process: Process | None = None
+        self._restart: asyncio.Task[None] | None = None
+        self._watchdog: asyncio.TimerHandle | None = None
+
+    async def start(self) -> Process:
+        """As far as importing the model's file."""
+        process = self._process = await Process.start(self.name, self._host.forks)
+        self._calls = Calls(process, self._host.repository)
+        process.on_message, process.on_lost = self._on_message, self._on_lost
+        await process.ask("import", str(self._host.file), self.name, *current_logging())
+        return process
+
+    async def initialize(self, args: dict[str, str]) -> None:
+        assert self._process
+        self._args = args
+        await self._process.ask("initialize", args)
+        self.ready, self.failure = True, None
+
+    async def close(self) -> None:
+        was_ready, self.ready = self.ready, False
+        if self._restart:
+            self._restart.cancel()
+        if self._process is None:
+            return
+        try:
+            if was_ready:
+                # An `execute` that has not returned by now would keep `finalize` from running.
+                with suppress(DespinaError, TimeoutError):
+                    async with asyncio.timeout(1.0 if self.batches else _FINALIZE_S):
+                        await self._process.ask("finalize")
+        finally:
+            await self._process.end("was stopped, because its model was unloaded")
+
+    def run(self, jobs: list[Job]) -> None:
+        process = self._process
+        assert process
+        batch, requests = {}, []
+        for job in jobs:
+            number, request = process.listen(job.deliver), job.request
+            batch[number] = job
+            job.cancel = partial(process.control.send, wire.Cancel(number))
+            inputs, outputs = process.work.pack(request.inputs), list(request.outputs)
+            requests.append(wire.Request(number, request.id, inputs, outputs, request.parameters))
+            request.executed_rows = 0
+        jobs[0].request.executed_rows = sum(job.request.rows for job in jobs)
+        self.batches.append(batch)
+        process.work.send(wire.Execute(requests), at_once=len(self.batches) == 1)
+        if len(self.batches) == 1:
+            process.heard = True
+            self._mark_started()
+
+    def _on_message(self, message: wire.FromModel) -> None:
+        if not isinstance(message, wire.Executed):
+            self._calls.handle(message)
+            return
+        self.batches.popleft()
+        if self.batches:
+            self._mark_started()
+        self._host.on_change([])
+
+    def _mark_started(self) -> None:
+        for job in self.batches[0].values():
+            job.request.mark_started()
+        if self._watchdog is None and self._host.execute_timeout_s:
+            self._watch()
+
+    def _watch(self) -> None:
+        """A process hangs if it is in `execute`, waits for no call, and says nothing."""
+        process, timeout_s, loop = (
+            self._process,
+            self._host.execute_timeout_s,
+            asyncio.get_running_loop(),
+        )
+        assert process
+        self._watchdog = None
+        if not self.batches:
+            return
+        if process.heard or self._calls.waiting:
+            process.heard = False
+            self._watchdog = loop.call_later(timeout_s, self._watch)
+            return
+        os.kill(process.pid, signal.SIGUSR1)  # It logs its threads' stacks.
+        cause = (
+            f"was killed, having been silent in execute() for {timeout_s:g} s (execute_timeout_s)"
+        )
+        loop.call_later(0.2, process.end, cause)
+
+    def _on_lost(self) -> None:
+        process = self._process
+        assert process
+        self._calls.cancel_all()
+        innocent = []
+        for batch in list(self.batches)[1:]:
+            for number, job in batch.items():
+                del process.listeners[number]
+                job.cancel = None
+                innocent.append(job)
+        self.batches.clear()
+        if self.ready:
+            self.ready = False
+            self._restart = asyncio.create_task(self._start_again(process))
+        self._host.on_change(innocent)
+
+    async def _start_again(self, dead: Process) -> None:
+        logger.error("%s It is being restarted.", await asyncio.shield(dead.end()))
+        retry_s = 1.0
+        while not self.ready:
+            try:
+                await self.start()
+                await self.initialize(self._args)
+            except DespinaError as error:
+                self.failure = error
+                self._host.on_change([])
+                assert self._process
+                await asyncio.shield(self._process.end())
+                await asyncio.sleep(retry_s)
+                retry_s = min(2 * retry_s, _LONGEST_RETRY_S)
+        self._host.on_change([])
