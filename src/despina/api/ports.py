@@ -54,7 +54,7 @@ class Port:
             self._bind(address)
         except OSError as error:
             self.close()
-            raise self.failure(error) from None
+            raise self._failure(error) from None
         self.number = self._socket.getsockname()[1]
 
     @property
@@ -68,16 +68,16 @@ class Port:
         try:
             self._socket.listen(BACKLOG)
         except OSError as error:
-            raise self.failure(error) from None
+            raise self._failure(error) from None
         return self._socket
 
     def close(self) -> None:
         self._socket.close()
 
-    def failure(self, error: OSError | None = None) -> StartupError:
-        if error is not None and error.errno == errno.EADDRNOTAVAIL:
+    def _failure(self, error: OSError) -> StartupError:
+        if error.errno == errno.EADDRNOTAVAIL:
             return _bad_host(self._endpoint)
-        if error is None or error.errno == errno.EADDRINUSE:
+        if error.errno == errno.EADDRINUSE:
             return StartupError(
                 f"Port {self.number} on {self.host} is already in use. Stop the program that has "
                 f"it, or choose another with {self._flag}."

@@ -3,10 +3,10 @@
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 
-import grpc
 from aiohttp import web
 
 from despina.api import metrics, openai
+from despina.api.grpc.calls import serve_grpc
 from despina.api.kserve import grpc_service, http_routes
 from despina.api.kserve.descriptions import Site
 from despina.api.kserve.shared_memory import Regions
@@ -14,7 +14,6 @@ from despina.api.ports import BACKLOG, Port, Ports
 from despina.repository.registry import Repository
 
 MAX_BODY_BYTES = 64 * 2**20  # After decompression.
-MAX_MESSAGE_BYTES = 2**31 - 1
 SHUTDOWN_GRACE_S = 0.25  # Enough to send what is already answered. The rest is cancelled.
 
 
@@ -32,7 +31,10 @@ async def serve(
     metrics.add_routes(metrics_app, repository)
     async with AsyncExitStack() as stack:
         if ports.grpc:
-            await stack.enter_async_context(_serve_grpc(site, ports.grpc))
+            methods, listener = grpc_service.methods(site), ports.grpc.listen()
+            await stack.enter_async_context(
+                serve_grpc(methods, listener, BACKLOG, SHUTDOWN_GRACE_S)
+            )
         if ports.metrics:
             await stack.enter_async_context(_serve_http(metrics_app, ports.metrics))
         if ports.http:  # Scripts watch this port, so it is the last to open.
@@ -51,29 +53,3 @@ async def _serve_http(app: web.Application, port: Port) -> AsyncIterator[None]:
         yield
     finally:
         await runner.cleanup()
-
-
-@asynccontextmanager
-async def _serve_grpc(site: Site, port: Port) -> AsyncIterator[None]:
-    server = grpc.aio.server(
-        handlers=[grpc_service.handler(site)],
-        options=[
-            # By default, a second server on this port would silently take half of the clients.
-            ("grpc.so_reuseport", 0),
-            ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-            ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
-            # By default, gRPC starts to drop calls when 1,000 wait for Python to accept them.
-            ("grpc.server.max_pending_requests", BACKLOG),
-            ("grpc.server.max_pending_requests_hard_limit", BACKLOG),
-        ],
-    )
-    port.close()  # gRPC cannot adopt a socket, so it binds the port anew.
-    try:
-        server.add_insecure_port(port.address)
-    except RuntimeError:
-        raise port.failure() from None
-    await server.start()
-    try:
-        yield
-    finally:
-        await server.stop(SHUTDOWN_GRACE_S)

@@ -119,7 +119,6 @@ def _prepare_process() -> None:
     sys.modules["torch"] = None  # type: ignore[assignment]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Texts come one at a time.
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # It would log what despina reports itself.
     with suppress(ValueError, OSError):
         # Each connection takes a descriptor, and the usual soft limit is 1,024.
         _, most = resource.getrlimit(resource.RLIMIT_NOFILE)

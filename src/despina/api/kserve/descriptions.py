@@ -5,7 +5,6 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import msgspec
-from grpc import StatusCode
 
 from despina.api.kserve.shared_memory import Regions
 from despina.errors import DespinaError, InvalidRequest, Unsupported
@@ -16,7 +15,6 @@ from despina.repository.statistics import Duration
 from despina.version import __version__
 
 _HTTP_STATUSES = {"NOT_FOUND": 404, "INTERNAL": 500, "UNSUPPORTED": 501, "UNAVAILABLE": 503}
-_GRPC_NAMES = {"INVALID_ARG": "INVALID_ARGUMENT", "UNSUPPORTED": "UNIMPLEMENTED"}
 _EXTENSIONS = "model_repository model_configuration binary_tensor_data parameters statistics"
 
 
@@ -48,10 +46,6 @@ class Site:
 
 def http_status(error: DespinaError) -> int:
     return _HTTP_STATUSES.get(error.code, 400)
-
-
-def grpc_status(error: DespinaError) -> StatusCode:
-    return StatusCode[_GRPC_NAMES.get(error.code, error.code)]
 
 
 def metadata(repository: Repository, name: str, version: str) -> dict[str, Any]:

@@ -2,23 +2,25 @@
 
 import asyncio
 import inspect
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Callable
 from contextlib import aclosing
+from functools import partial
 from typing import Any
 
-import grpc
+from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2 as pb
 
+from despina.api.grpc.calls import Call, Method
 from despina.api.kserve import descriptions
 from despina.api.kserve.descriptions import Site
 from despina.api.kserve.grpc_format import Exchange, read_parameters
-from despina.errors import DespinaError
+from despina.errors import DespinaError, InvalidRequest
 from despina.repository.model import LONE_FINAL
 
-_SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"]
+_SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"].full_name
 
 
-def handler(site: Site) -> grpc.GenericRpcHandler:
+def methods(site: Site) -> dict[bytes, Method]:
     repository, regions = site.repository, site.regions
     # By method: the fields of its reply, if it has any, or what to await.
     questions: dict[str, Callable[[Any], Any]] = {
@@ -40,79 +42,56 @@ def handler(site: Site) -> grpc.GenericRpcHandler:
             "regions": {each["name"]: each for each in regions.status(m.name)}
         },
     }
+    by_name: dict[str, Method] = {
+        name: partial(_answer, name, ask) for name, ask in questions.items()
+    }
+    by_name["ModelInfer"] = partial(_infer, site)
+    by_name["ModelStreamInfer"] = lambda call: _Stream(site, call).serve()
+    return {f"/{_SERVICE}/{name}".encode(): method for name, method in by_name.items()}
 
-    async def infer(message: pb.ModelInferRequest) -> pb.ModelInferResponse:
-        served = repository.admit(message.model_name, message.model_version)
-        served.require_unary()
-        exchange = Exchange(message, regions)
-        reply = pb.ModelInferResponse(
-            model_name=served.name, model_version=served.version, id=message.id
-        )
-        exchange.write(reply, await served.infer_once(exchange.request))
-        return reply
 
-    async def stream(
-        messages: AsyncIterator[pb.ModelInferRequest], context: grpc.aio.ServicerContext
-    ) -> None:
-        await _Stream(site, context).serve(messages)
+async def _answer(name: str, ask: Callable[[Any], Any], call: Call) -> None:
+    fields = ask(_parsed(getattr(pb, f"{name}Request"), await call.read()))
+    fields = await fields if inspect.isawaitable(fields) else fields
+    call.send(getattr(pb, f"{name}Response")(**fields or {}).SerializeToString())
 
-    methods = {name: _unary(name, _answering(name, ask)) for name, ask in questions.items()}
-    methods["ModelInfer"] = _unary("ModelInfer", infer)
-    methods["ModelStreamInfer"] = grpc.stream_stream_rpc_method_handler(
-        stream, pb.ModelInferRequest.FromString, pb.ModelStreamInferResponse.SerializeToString
+
+async def _infer(site: Site, call: Call) -> None:
+    message = _parsed(pb.ModelInferRequest, await call.read())
+    served = site.repository.admit(message.model_name, message.model_version)
+    served.require_unary()
+    exchange = Exchange(message, site.regions)
+    reply = pb.ModelInferResponse(
+        model_name=served.name, model_version=served.version, id=message.id
     )
-    return grpc.method_handlers_generic_handler(_SERVICE.full_name, methods)
+    exchange.write(reply, await served.infer_once(exchange.request))
+    call.send(reply.SerializeToString())
 
 
-def _answering(name: str, ask: Callable[[Any], Any]) -> Callable[[Any], Awaitable[Any]]:
-    async def answer(message: Any) -> Any:
-        if inspect.isawaitable(fields := ask(message)):
-            fields = await fields
-        return getattr(pb, f"{name}Response")(**fields or {})
-
-    return answer
-
-
-def _unary(name: str, answer: Callable[[Any], Awaitable[Any]]) -> grpc.RpcMethodHandler:
-    async def handle(message: Any, context: grpc.aio.ServicerContext) -> Any:
-        try:
-            return await answer(message)
-        except DespinaError as error:
-            await _abort(context, error)
-
-    request, response = (getattr(pb, f"{name}{kind}") for kind in ("Request", "Response"))
-    return grpc.unary_unary_rpc_method_handler(
-        handle, request.FromString, response.SerializeToString
-    )
-
-
-async def _abort(context: grpc.aio.ServicerContext, error: DespinaError) -> None:
-    # The message travels in a header, and clients refuse large ones.
-    await context.abort(descriptions.grpc_status(error), str(error)[:2000])
+def _parsed(kind: Any, data: bytes | None) -> Any:
+    try:
+        if data is not None:
+            return kind.FromString(data)
+    except DecodeError:
+        pass
+    raise InvalidRequest(f"This method takes a {kind.__name__}.")
 
 
 class _Stream:
-    """One call, whose requests run at once. While one waits for its turn to write, it merges."""
+    """One call, whose requests run at once. While the client has no room, their tokens merge."""
 
-    def __init__(self, site: Site, context: grpc.aio.ServicerContext) -> None:
-        self._site, self._context = site, context
-        self._writing = asyncio.Lock()
-        headers = dict(context.invocation_metadata() or ())
-        self._error_ends_call = str(headers.get("triton_grpc_error")).lower() == "true"
+    def __init__(self, site: Site, call: Call) -> None:
+        self._site, self._call = site, call
+        self._error_ends_call = call.headers.get(b"triton_grpc_error", b"").lower() == b"true"
 
-    async def serve(self, messages: AsyncIterator[pb.ModelInferRequest]) -> None:
+    async def serve(self) -> None:
         """Until the client half-closes and all are answered. A cancelled call cancels them all."""
-        failure = None
         try:
             async with asyncio.TaskGroup() as requests:
-                async for message in messages:
-                    requests.create_task(self._answer(message))
-        except* DespinaError as errors:
-            failure = errors.exceptions[0]
-        except* grpc.aio.BaseError:
-            pass  # A write found that the client has left.
-        if isinstance(failure, DespinaError):
-            await _abort(self._context, failure)
+                while (data := await self._call.read()) is not None:
+                    requests.create_task(self._answer(_parsed(pb.ModelInferRequest, data)))
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
 
     async def _answer(self, message: pb.ModelInferRequest) -> None:
         heading = {"id": message.id, "model_name": message.model_name}
@@ -121,25 +100,28 @@ class _Stream:
             heading["model_version"] = served.version
             exchange = Exchange(message, self._site.regions)
             wants_lone_final = exchange.request.parameters.get("triton_enable_empty_final_response")
+            # Messages that are joined merge, so what all replies share is encoded once.
+            openings = [
+                _stream_reply(heading, final).SerializeToString() for final in (False, True)
+            ]
             async with aclosing(served.infer(exchange.request)) as responses:
                 async for response in responses:
                     if response.error:
-                        await self._write_error(heading, response.error, response.final)
+                        self._send_error(heading, response.error, response.final)
                     elif response is not LONE_FINAL or wants_lone_final:
-                        reply = _stream_reply(heading, response.final)
+                        reply = pb.ModelStreamInferResponse()
                         exchange.write(reply.infer_response, response)
-                        async with self._writing:
-                            await self._context.write(reply)
+                        self._call.send(openings[response.final] + reply.SerializeToString())
+                    await self._call.drain()
         except DespinaError as error:
-            await self._write_error(heading, error, final=True)
+            self._send_error(heading, error, final=True)
 
-    async def _write_error(self, heading: dict[str, str], error: DespinaError, final: bool) -> None:
+    def _send_error(self, heading: dict[str, str], error: DespinaError, final: bool) -> None:
+        if self._error_ends_call:
+            raise error
         reply = _stream_reply(heading, final)
         reply.error_message = str(error) or error.code
-        async with self._writing:
-            if self._error_ends_call:
-                raise error
-            await self._context.write(reply)
+        self._call.send(reply.SerializeToString())
 
 
 def _stream_reply(heading: dict[str, str], final: bool) -> pb.ModelStreamInferResponse:

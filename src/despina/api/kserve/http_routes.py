@@ -27,11 +27,11 @@ def add_routes(app: web.Application, site: Site) -> None:
     router.add_post("/v2/systemsharedmemory/region/{name}/register", routes.register_region)
     router.add_get("/v2/models/stats", routes.statistics)
     for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
+        router.add_post(f"{model}/infer", routes.infer)  # Routes are tried in this order.
         router.add_get(model, routes.metadata)
         router.add_get(f"{model}/ready", routes.model_ready)
         router.add_get(f"{model}/config", routes.config)
         router.add_get(f"{model}/stats", routes.statistics)
-        router.add_post(f"{model}/infer", routes.infer)
         router.add_post(f"{model}/generate", routes.generate)
         router.add_post(f"{model}/generate_stream", routes.generate_stream)
 
