@@ -26,6 +26,11 @@ def openai_client(server):
     return openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
 
 
+def vector(*values):
+    """For a model with no batch dimension."""
+    return np.array(values, _DTYPES[type(values[0])])
+
+
 def inputs(protocol, **values):
     """An array goes as it is. A scalar is one row of one, and a list one row of several."""
     made = []

@@ -13,7 +13,30 @@ import psutil
 
 START_TIMEOUT_S = 280  # A first start downloads the model and compiles the CPU kernels.
 
-_DEFAULTS = {"--device": "cpu", "--port": "0", "--grpc-port": "0", "--metrics-port": "0"}
+DESPINA = [sys.executable, "-m", "despina"]
+_FREE_PORTS = {"--grpc-port": "0", "--metrics-port": "0"}
+_DEFAULTS = {
+    "serve": {"--device": "cpu", "--port": "0", **_FREE_PORTS},
+    "tritonserver": {"--http-port": "0", **_FREE_PORTS}
+    | {f"--{service}-address": "127.0.0.1" for service in ("http", "grpc")},
+    "trtllm-serve": {"--port": "0"},
+}
+
+
+def despina(*args):
+    return subprocess.run([*DESPINA, *map(str, args)], capture_output=True, text=True, timeout=120)
+
+
+def refusal(*args, **options):
+    """What a server prints when it will not start."""
+    with started_server(*args, **options) as server:
+        assert server.process.wait(120) == 1
+        assert server.output().count("\nError:") + server.output().startswith("Error:") == 1
+        return server.output()
+
+
+def alive(process):
+    return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
 
 
 class Server:
@@ -45,7 +68,7 @@ class Server:
     def wait_until_ready(self):
         self.wait_for_output("Ctrl-C stops the server.")
         self.http, self.grpc, self.metrics = (
-            re.search(rf"^  {label} +(?:http://)?([^/\s]+)", self.output(), re.M)[1]
+            (re.findall(rf"^  {label} +(?:http://)?([^/\s]+)", self.output(), re.M) or [None])[0]
             for label in ("KServe HTTP", "KServe gRPC", "Metrics")
         )
 
@@ -75,26 +98,32 @@ class Server:
 
 
 @contextmanager
-def running_server(*args, env=None):
+def running_server(*args, **options):
     """`despina serve *args`, ready for clients. Unless told, it takes the CPU and free ports."""
-    with started_server(*args, env=env) as server:
+    with started_server(*args, **options) as server:
         server.wait_until_ready()
         yield server
 
 
+def running_triton(repository, *args, **options):
+    """The same for `despina tritonserver`."""
+    return running_server(
+        f"--model-repository={repository}", *args, command="tritonserver", **options
+    )
+
+
 @contextmanager
-def started_server(*args, env=None):
-    """The same, without waiting. The server leads its own process group, as under a shell."""
+def started_server(*args, command="serve", program=DESPINA):
+    """Without waiting. The server leads its own process group, as under a shell."""
     args = [str(arg) for arg in args]
     given = {arg.split("=")[0] for arg in args}
-    args += [f"{flag}={value}" for flag, value in _DEFAULTS.items() if flag not in given]
+    args += [f"{flag}={value}" for flag, value in _DEFAULTS[command].items() if flag not in given]
     with tempfile.NamedTemporaryFile("ab", prefix="despina-", suffix=".log") as log:
         process = subprocess.Popen(
-            [sys.executable, "-m", "despina", "serve", *args],
+            [*program, *[command] * (program is DESPINA), *args],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
-            env=env,
             process_group=0,
         )
         server = Server(process, Path(log.name))

@@ -97,22 +97,25 @@ events = st.one_of(
 )
 
 
-@settings(max_examples=400, derandomize=True, deadline=None, database=None)
+@settings(max_examples=600, derandomize=True, deadline=None, database=None)
 @given(
     st.lists(events, min_size=10, max_size=40),
     st.integers(8, 24),
     st.integers(1, 6),
     st.integers(6, 30),
     st.integers(1, 3),
+    st.fixed_dictionaries({"reuse_prefixes": st.booleans(), "may_preempt": st.booleans()}),
 )
-def test_no_block_or_request_is_lost(script, num_blocks, max_batch_size, max_num_tokens, depth):
+def test_no_block_or_request_is_lost(
+    script, num_blocks, max_batch_size, max_num_tokens, depth, policy
+):
     limits = info(
         max_seq_len=32,
         max_batch_size=max_batch_size,
         max_num_tokens=max_num_tokens,
         num_blocks=num_blocks,
     )
-    scheduler, device, under_way = Scheduler(limits, COST), Device(limits), deque()
+    scheduler, device, under_way = Scheduler(limits, COST, **policy), Device(limits), deque()
     owed, unscored = {}, {}  # By client and id: tokens still to come; the request.
 
     def advance():
@@ -150,6 +153,7 @@ def test_no_block_or_request_is_lost(script, num_blocks, max_batch_size, max_num
     stats = scheduler.stats
     assert scheduler.idle and not any(owed.values())
     assert (stats.used_blocks, stats.running, stats.waiting, stats.paused) == (0, 0, 0, 0)
+    assert policy["may_preempt"] or not stats.preemptions
 
 
 def drain(scheduler, device):

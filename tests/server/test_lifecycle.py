@@ -10,11 +10,10 @@ import subprocess
 import time
 
 import openai
-import psutil
 import pytest
 from checkpoints import random_checkpoint, write_sentencepiece_tokenizer
 from clients import openai_client, text
-from servers import running_server, started_server, wait_until
+from servers import alive, refusal, running_server, started_server, wait_until
 
 
 @pytest.fixture(scope="module")
@@ -24,10 +23,6 @@ def small(tmp_path_factory):
     )
     write_sentencepiece_tokenizer(folder)
     return folder
-
-
-def alive(process):
-    return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
 
 
 def test_the_banners_request_works(shared_server):
@@ -99,13 +94,6 @@ def test_flags_reach_the_engine(small):
         assert server.metric("despina_preemptions_total") > 0
 
 
-def refusal(*args):
-    with started_server(*args) as server:
-        assert server.process.wait(120) == 1
-        assert "Traceback" not in server.output() and server.output().count("Error:") == 1
-        return server.output()
-
-
 @pytest.mark.parametrize(
     ("config", "flags", "message"),
     [
@@ -128,7 +116,8 @@ def test_a_model_that_cannot_start(small, tmp_path, config, flags, message):
     folder = shutil.copytree(small, tmp_path / "model")
     changed = json.loads((folder / "config.json").read_text()) | config
     (folder / "config.json").write_text(json.dumps(changed))
-    assert message in refusal(folder, *flags.split())
+    output = refusal(folder, *flags.split())
+    assert message in output and "Traceback" not in output
 
 
 @pytest.mark.parametrize("flag", ["--port", "--grpc-port", "--metrics-port"])

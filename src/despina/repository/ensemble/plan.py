@@ -23,6 +23,7 @@ class Step:
     inputs: dict[str, str]  # From the model's name for a tensor to the ensemble's.
     outputs: dict[str, str]
     streams: bool
+    near: tuple[str, ...]  # The words that lead to its place in the config.
     after: list["Step"] = field(default_factory=list)  # Those whose outputs it reads.
 
     def ancestors(self) -> set["Step"]:
@@ -64,14 +65,15 @@ def plan(source: Source, configs: Mapping[str, ModelConfig | None]) -> list[Step
     specs = {
         name: [(ensemble, spec)] for name, spec in (ensemble.inputs | ensemble.outputs).items()
     }
-    for each in source.config.ensemble_scheduling.step:
-        config, near = configs.get(each.model_name), ("ensemble_scheduling", each.model_name)
+    for count, each in enumerate(source.config.ensemble_scheduling.step, 1):
+        config, near = configs.get(each.model_name), ("model_name",) * count
         step = Step(
             each.model_name,
             "" if each.model_version <= 0 else str(each.model_version),
             dict(each.input_map),
             dict(each.output_map),
             streams=config is not None and config.model_transaction_policy.decoupled,
+            near=near,
         )
         steps.append(step)
         for name in step.outputs.values():
@@ -86,9 +88,7 @@ def plan(source: Source, configs: Mapping[str, ModelConfig | None]) -> list[Step
         for name in step.inputs.values():
             if name not in producers:
                 problem = f"Nothing gives the tensor {name!r}.{did_you_mean(name, producers)}"
-                source.fault(
-                    f"{problem} Map an output to it.", "ensemble_scheduling", step.model, name
-                )
+                source.fault(f"{problem} Map an output to it.", *step.near, name)
         step.after = [*dict.fromkeys(filter(None, map(producers.get, step.inputs.values())))]
     for name in ensemble.outputs.keys() - producers.keys():
         source.fault(f"No step gives the output {name!r}. Map one to it.", "output", name)
@@ -111,7 +111,7 @@ def _ordered(source: Source, steps: list[Step]) -> list[Step]:
             source.fault(
                 f"It receives inputs originated from different decoupled models, {outer.model!r} "
                 f"and {inner.model!r}, whose responses cannot be paired. Join them in a BLS model.",
-                *("ensemble_scheduling", inner.model),
+                *inner.near,
             )
     return ordered
 
@@ -123,7 +123,7 @@ def _check_step(
     model: Signature,
     specs: dict[str, list[tuple[Signature, TensorSpec]]],  # All that each tensor is said to be.
 ) -> None:
-    near = "ensemble_scheduling", step.model
+    near = step.near
     if 0 < model.max_batch_size < ensemble.max_batch_size:
         source.fault(
             f"The max_batch_size of {step.model!r} is {model.max_batch_size}, below the "
