@@ -50,12 +50,12 @@ class Exchange:
     def write(self, message: pb.ModelInferResponse, response: InferResponse) -> None:
         for name, tensor in response.outputs.items():
             datatype = tensors.DATATYPES[tensor.dtype]
-            output = message.outputs.add(name=name, datatype=datatype, shape=tensor.shape)
+            message.outputs.add(name=name, datatype=datatype, shape=tensor.shape)
             if place := self._places.get(name):
-                _write_parameters(output.parameters, self._regions.write(name, place, tensor))
+                self._regions.write(name, place, tensor)
             message.raw_output_contents.append(b"" if place else tensors.to_bytes(tensor))
-        if response.parameters:
-            _write_parameters(message.parameters, response.parameters)
+        for name, value in (response.parameters or {}).items():
+            setattr(message.parameters[name], _PARAMETER_FIELDS[type(value)], value)
 
     def _read(self, given: Any) -> tensors.Array:
         name, layout = given.name, (given.datatype, list(given.shape))
@@ -75,11 +75,6 @@ def read_parameters(parameters: Mapping[str, Any]) -> Parameters:
         for name, parameter in parameters.items()
         if (field := parameter.WhichOneof("parameter_choice"))
     }
-
-
-def _write_parameters(target: Mapping[str, pb.InferParameter], parameters: Parameters) -> None:
-    for name, value in parameters.items():
-        setattr(target[name], _PARAMETER_FIELDS[type(value)], value)
 
 
 def _place(tensor: Any) -> Parameters:

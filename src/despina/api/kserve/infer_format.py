@@ -72,7 +72,7 @@ class Exchange:
             output: dict[str, Any] = {"name": name, "datatype": tensors.DATATYPES[tensor.dtype]}
             output["shape"] = tensor.shape
             if "shared_memory_region" in asked:
-                output["parameters"] = self._regions.write(name, asked, tensor)
+                self._regions.write(name, asked, tensor)
             elif asked.get("binary_data", self.request.parameters.get("binary_data_output")):
                 raw.append(tensors.to_bytes(tensor))
                 output["parameters"] = {"binary_data_size": len(raw[-1])}

@@ -78,18 +78,13 @@ class Regions:
         descriptor, offset, size = self.locate(tensor, parameters)
         return os.pread(descriptor, size, offset)
 
-    def write(
-        self, tensor: str, parameters: Mapping[str, Any], array: tensors.Array
-    ) -> dict[str, Any]:
-        """Gives the parameters that say where it is."""
+    def write(self, tensor: str, parameters: Mapping[str, Any], array: tensors.Array) -> None:
         (descriptor, offset, size), data = self.locate(tensor, parameters), tensors.to_bytes(array)
         if len(data) > size:
             raise InvalidRequest(
                 f"takes {len(data)} bytes, but its shared_memory_byte_size is {size}.", param=tensor
             )
         os.pwrite(descriptor, data, offset)
-        given = {name: parameters[name] for name in IN_REGION & parameters.keys()}
-        return given | {"shared_memory_byte_size": len(data)}
 
     def locate(self, tensor: str, parameters: Mapping[str, Any]) -> tuple[int, int, int]:
         """The descriptor, the offset and the size."""
