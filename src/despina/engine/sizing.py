@@ -92,14 +92,16 @@ def size_cache(
             room = room if device.type == "cuda" else free // 2
         blocks = max(blocks, min(room // (block_size * token_bytes), useful))
     if (held := blocks * block_size) < limits.max_seq_len:
+        capped = settings.max_kv_cache_tokens and not settings.kv_cache_tokens
+        option = "max_tokens_in_paged_kv_cache" if capped else "--kv-cache-tokens"
         if settings.max_seq_len:
             raise StartupError(
                 f"--max-seq-len is {limits.max_seq_len}, but the KV cache holds {held} tokens. "
-                "Lower it, or raise --kv-cache-tokens."
+                f"Lower it, or raise {option}."
             )
         limits.warnings.append(
             f"Sequences are limited to the {held} tokens that the KV cache holds, though the model "
-            f"takes {limits.max_seq_len}. --kv-cache-tokens sets its size."
+            f"takes {limits.max_seq_len}. {option} sets its size."
         )
         limits.max_seq_len = held
     return blocks
