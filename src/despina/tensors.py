@@ -51,7 +51,7 @@ def from_bytes(name: str, datatype: str, shape: Sequence[int], raw: bytes | memo
         )
     if dtype.kind == "b":  # NumPy's booleans must be exactly 0 or 1.
         return np.frombuffer(raw, np.uint8).astype(dtype).reshape(shape)
-    return np.frombuffer(raw, dtype).reshape(shape)
+    return np.ndarray(shape, dtype, raw)
 
 
 def to_bytes(tensor: Array) -> bytes:

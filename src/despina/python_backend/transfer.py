@@ -13,7 +13,7 @@ from itertools import count
 
 import numpy as np
 
-from despina.python_backend.wire import WireTensor
+from despina.python_backend.wire import DeviceHandle, WireTensor
 from despina.tensors import DATATYPES, DTYPES, Array, split_strings, to_bytes
 
 LARGE_BYTES = 2**17
@@ -46,7 +46,7 @@ class Transfer:
 
     def unpack(self, tensor: WireTensor) -> Array:
         data = self._receive_file(tensor.data) if isinstance(tensor.data, int) else tensor.data
-        assert isinstance(data, bytearray | _Mapping)
+        assert not isinstance(data, DeviceHandle)
         if tensor.datatype == "BYTES":
             strings = split_strings(tensor.name, math.prod(tensor.shape), memoryview(data))
             return np.array(strings, object).reshape(tensor.shape)

@@ -60,7 +60,7 @@ class Tensor:
     _data: Any  # A NumPy array, or a PyTorch tensor on a GPU.
 
     def __init__(self, name: str, numpy_array: Array) -> None:
-        if not isinstance(numpy_array, np.ndarray | np.generic):
+        if not isinstance(numpy_array, (np.ndarray, np.generic)):
             kind = type(numpy_array).__name__
             raise TritonModelException(f"Tensor '{name}' takes a NumPy array, not {kind}.")
         array = np.asarray(numpy_array)
@@ -215,14 +215,16 @@ def checked_tensors(tensors: Iterable[Tensor]) -> list[Tensor]:
 
 
 def checked_parameters(parameters: Parameters | None) -> Parameters:
-    for key, value in (parameters or {}).items():
+    if not parameters:
+        return {}
+    for key, value in parameters.items():
         fits = type(value) in (bool, float, str) or (type(value) is int and abs(value) < 2**63)
         if not (isinstance(key, str) and fits):
             raise TritonModelException(
                 f"Parameter {key!r} must have a string for its name, and a string, a 64-bit number "
                 "or a bool for its value."
             )
-    return dict(parameters or {})
+    return dict(parameters)
 
 
 def _checked_name(name: str) -> str:

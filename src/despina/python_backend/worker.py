@@ -2,15 +2,15 @@
 
 import asyncio
 import importlib.util
-import inspect
 import json
 import logging
 import sys
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from functools import cached_property, partial
 from pathlib import Path
+from types import CoroutineType
 from typing import Any
 
 from despina.logs import configure_logging
@@ -105,7 +105,7 @@ class Worker:
                     inputs = [unpack(link.transfer, tensor) for tensor in message.inputs]
                     requests.append(InferenceRequest._arrived(message, inputs, duty, self._name))
                 result = self._model.execute(list(requests))
-            if link.decoupled and inspect.isawaitable(result):
+            if link.decoupled and isinstance(result, CoroutineType):
                 self._submit(result).add_done_callback(partial(self._ended, requests, duties))
                 result = None
             self._answer(duties, self._settle(result))
@@ -162,13 +162,10 @@ class Worker:
             self._link.send(*(answer(d, response, final=True) for d in duties if not d.ended))
 
     def _settle(self, result: Any) -> Any:
-        return self._submit(result).result() if inspect.isawaitable(result) else result
+        return self._submit(result).result() if isinstance(result, CoroutineType) else result
 
-    def _submit(self, awaitable: Awaitable[Any]) -> Future[Any]:
-        async def run() -> Any:
-            return await awaitable
-
-        return asyncio.run_coroutine_threadsafe(run(), self._loop)
+    def _submit(self, coroutine: Coroutine[Any, Any, Any]) -> Future[Any]:
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop)
 
     @cached_property
     def _loop(self) -> asyncio.AbstractEventLoop:

@@ -3,11 +3,12 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
 
 import msgspec
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from despina.errors import DespinaError
+from despina.errors import DespinaError, InvalidRequest
 from despina.generation import TokenGenerator
 from despina.python_backend.wire import Parameters
 from despina.tensors import Array
@@ -66,3 +67,22 @@ class Model(ABC):
 
         Closing the iterator cancels the work. A slow reader must delay nobody else.
         """
+
+    async def infer_once(self, request: InferRequest) -> InferResponse:
+        """The same, for a caller that takes exactly one response. Errors are raised."""
+        answers: list[InferResponse] = []
+        async with aclosing(self.infer(request)) as responses:
+            async for response in responses:
+                if response.error:
+                    raise response.error
+                if response is not LONE_FINAL:
+                    answers.append(response)
+                if len(answers) > 1:
+                    break
+        if len(answers) != 1:
+            gave = "several responses" if answers else "no response"
+            raise InvalidRequest(
+                f"Model '{self.config.name}' gave {gave}, and this route carries exactly one. Use "
+                "generate_stream or a gRPC stream, or set stream to false."
+            )
+        return answers[0]

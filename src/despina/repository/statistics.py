@@ -17,7 +17,7 @@ class Duration(msgspec.Struct):
 
     def add(self, ns: int) -> None:
         self.count += 1
-        self.ns += max(ns, 1)  # A zero would vanish from gRPC's JSON, where clients index it.
+        self.ns += ns or 1  # A zero would vanish from gRPC's JSON, where clients index it.
 
 
 class ComputeDurations(msgspec.Struct):

@@ -56,7 +56,7 @@ class Stream:
         self.half_closed = False  # The client has sent all.
         self._unsent = bytearray()
         self._trailers: bytes | None = None
-        self._emptied = asyncio.Event()
+        self._emptied: asyncio.Event | None = None
 
     def send_headers(self, block: bytes) -> None:
         self._connection.send(_HEADERS, _END_HEADERS, self.number, block)
@@ -72,6 +72,7 @@ class Stream:
     async def drain(self) -> None:
         """Wait until the client has room for what was sent."""
         while self._unsent:
+            self._emptied = self._emptied or asyncio.Event()
             self._emptied.clear()
             await self._emptied.wait()
         if self._connection.unwritten > _WRITE_BYTES:
@@ -89,7 +90,8 @@ class Stream:
             del unsent[:size]
             self.window -= size
             connection.window -= size
-        self._emptied.set()
+        if self._emptied:
+            self._emptied.set()
         if self._trailers is not None and connection.forget(self):
             connection.send(_HEADERS, _END_HEADERS | _END_STREAM, self.number, self._trailers)
             if not self.half_closed:

@@ -70,6 +70,8 @@ class Exchange:
 
 
 def read_parameters(parameters: Mapping[str, Any]) -> Parameters:
+    if not parameters:
+        return {}  # Much sooner than by iterating.
     return {
         name: getattr(parameter, field)
         for name, parameter in parameters.items()

@@ -37,6 +37,20 @@ class _Header(msgspec.Struct):
     parameters: Parameters = {}
 
 
+_decode_header = msgspec.json.Decoder(_Header).decode
+
+
+def _read_header(text: bytes) -> _Header:
+    try:
+        return _decode_header(text)
+    except (msgspec.DecodeError, RecursionError, UnicodeError):
+        pass  # The longer way knows other encodings, and explains a fault better.
+    try:
+        return msgspec.convert(json_object(text), _Header)
+    except msgspec.ValidationError as error:
+        raise InvalidRequest(f"The request is not valid: {error}.") from None
+
+
 class Exchange:
     """A request, and how it wants its outputs."""
 
@@ -46,10 +60,7 @@ class Exchange:
             raise InvalidRequest(
                 f"must be from 0 to the body's {len(body)} bytes.", param=JSON_LENGTH
             )
-        try:
-            header = msgspec.convert(json_object(body[: int(length)]), _Header)
-        except msgspec.ValidationError as error:
-            raise InvalidRequest(f"The request is not valid: {error}.") from None
+        header = _read_header(body[: int(length)])
         self._regions, self._raw = regions, memoryview(body)[int(length) :]
         inputs = {}
         for each in header.inputs:

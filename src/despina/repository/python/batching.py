@@ -18,11 +18,12 @@ _LOOK_AHEAD = 256  # Requests that are searched for those that fit a batch.
 class Job:
     """A request, from its arrival to its last response."""
 
-    __slots__ = ("abandoned", "arrived_s", "cancel", "expiry", "request", "responses")
+    __slots__ = ("_reader", "_unread", "abandoned", "arrived_s", "cancel", "expiry", "request")
 
     def __init__(self, request: InferRequest) -> None:
         self.request, self.arrived_s = request, time.monotonic()
-        self.responses = asyncio.Queue[InferResponse]()
+        self._unread: deque[InferResponse] = deque()
+        self._reader: asyncio.Future[None] | None = None
         self.cancel: Callable[[], None] | None = None  # Set while an instance has it.
         self.expiry: asyncio.TimerHandle | None = None
         self.abandoned = False
@@ -31,7 +32,15 @@ class Job:
         if response.final:
             self.cancel = None
         if not self.abandoned:
-            self.responses.put_nowait(response)
+            self._unread.append(response)
+            if self._reader and not self._reader.done():
+                self._reader.set_result(None)
+
+    async def next_response(self) -> InferResponse:
+        if not self._unread:
+            self._reader = asyncio.get_running_loop().create_future()
+            await self._reader
+        return self._unread.popleft()
 
     def fail(self, error: DespinaError) -> None:
         self.deliver(InferResponse({}, final=True, error=error))

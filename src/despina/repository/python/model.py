@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator, Awaitable, Iterable
 from contextlib import asynccontextmanager
 from typing import TypeVar
 
-from despina.errors import Unavailable
+from despina.errors import DespinaError, Unavailable
 from despina.repository.config import parameters_of, plain
-from despina.repository.model import InferRequest, Model, Responses
+from despina.repository.model import LONE_FINAL, InferRequest, InferResponse, Model, Responses
 from despina.repository.python.batching import BatchQueue, Job
 from despina.repository.python.forks import ForkServer
 from despina.repository.python.instance import Host, Instance
@@ -63,20 +63,41 @@ class PythonModel(Model):
         return all(instance.ready for instance in self._instances)
 
     async def infer(self, request: InferRequest) -> Responses:
-        job = Job(request)
-        self._queue.add(job)
+        job = self._enqueue(request)
         try:
-            self._dispatch()
-            while not (response := await job.responses.get()).final:
+            while not (response := await job.next_response()).final:
                 yield response
             yield response
         finally:
-            job.abandoned = True
-            if job.cancel:
-                job.cancel()
-            elif not request.started_ns:
-                self._queue.remove(job)
-                self._dispatch()
+            self._abandon(job)
+
+    async def infer_once(self, request: InferRequest) -> InferResponse:
+        if self.needs_stream:
+            return await super().infer_once(request)
+        job = self._enqueue(request)
+        try:
+            response = await job.next_response()
+        except BaseException:
+            self._abandon(job)
+            raise
+        if response is LONE_FINAL:
+            raise DespinaError(f"Model '{self.config.name}' dropped the request unanswered.")
+        if response.error:
+            raise response.error
+        return response
+
+    def _enqueue(self, request: InferRequest) -> Job:
+        self._queue.add(job := Job(request))
+        self._dispatch()
+        return job
+
+    def _abandon(self, job: Job) -> None:
+        job.abandoned = True
+        if job.cancel:
+            job.cancel()
+        elif not job.request.started_ns:
+            self._queue.remove(job)
+            self._dispatch()
 
     def _on_change(self, handed_back: list[Job]) -> None:
         self._queue.put_back(handed_back)
@@ -85,19 +106,22 @@ class PythonModel(Model):
     def _dispatch(self) -> None:
         most = _SENT_AHEAD if len(self._instances) == 1 and self._queue.plain else 1
         while self._queue:
-            free = [each for each in self._instances if each.ready and len(each.batches) < most]
-            if not free:
+            for instance in self._instances:
+                if instance.ready and len(instance.batches) < most:
+                    break
+            else:
                 if all(instance.failure for instance in self._instances):
-                    cause = f"could not be restarted: {self._instances[0].failure}"
+                    cause = f"could not be restarted: {instance.failure}"
                     self._queue.fail_all(Unavailable(f"Model '{self.config.name}' {cause}"))
                 return
-            batch = self._queue.take(instance_is_free=not free[0].batches)
+            batch = self._queue.take(instance_is_free=not instance.batches)
             if isinstance(batch, float):
                 self._dispatch_after(batch)
                 return
-            free[0].run(batch)
+            instance.run(batch)
             # They take turns, since a decoupled one looks free while its threads still work.
-            self._instances.append(self._instances.pop(self._instances.index(free[0])))
+            self._instances.remove(instance)
+            self._instances.append(instance)
 
     def _dispatch_after(self, delay_s: float) -> None:
         if self._timer:
