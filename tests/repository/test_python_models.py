@@ -252,7 +252,11 @@ def test_json_values_are_exact_or_refused(server):
         "OUT_FP16": 0.5,
         "OUT_FP64": 0.1 + 0.2,
     }
-    for model, body in (("identity", {"IN_INT8": 300}), ("affine", {"FACTOR": 2})):
+    for model, body in (
+        ("identity", {"IN_INT8": 300}),
+        ("affine", {"FACTOR": 2}),
+        ("affine", {"X": 1, "huge": 10**30}),
+    ):
         with pytest.raises(RefusedError) as refusal:
             generate(server, model=model, **body)
         assert refusal.value.status == 400

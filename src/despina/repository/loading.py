@@ -7,6 +7,7 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from despina.cluster.client import EngineClient
 from despina.cluster.progress import Stages
 from despina.errors import StartupError
 from despina.models.checkpoint import locate
@@ -109,6 +110,8 @@ class Loader:
             )
             self._started_llms.add(source.name)
             loaded.resources.callback(self._started_llms.discard, source.name)
+        watcher = asyncio.create_task(_report_loss(source.name, engine))
+        loaded.resources.callback(watcher.cancel)
         for warning in engine.info.warnings:
             logger.warning("Model '%s': %s", source.name, warning)
         loaded.llm = TextGenerator(tokenizer, engine) if tokenizer else None
@@ -126,6 +129,11 @@ class Loader:
                     )
                     sizes.append(2 * count_parameters(read_config(folder)))
         return EngineSettings(**fields, engines_to_come=len(sizes), bytes_to_come=sum(sizes))
+
+
+async def _report_loss(name: str, engine: EngineClient) -> None:
+    await engine.wait_closed()
+    logger.error("The engine of model '%s' has ended, perhaps for lack of memory. Reload it.", name)
 
 
 def _gpu_of(fields: Mapping[str, Any]) -> str:

@@ -65,6 +65,9 @@ class Signature:
                 raise InvalidRequest(
                     f"is missing, and model '{self.model_name}' requires it.", param=name
                 )
+        for name, value in request.parameters.items():
+            if type(value) is int and not -(2**63) <= value < 2**64:
+                raise InvalidRequest(f"The parameter {quoted(name)} must fit in 64 bits.")
         for name in request.outputs:
             if name not in self.outputs:
                 raise self._unknown("output", name, self.outputs)
