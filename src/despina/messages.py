@@ -4,7 +4,6 @@ End of file means that the peer died.
 """
 
 import struct
-from collections.abc import Iterator
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -73,12 +72,14 @@ class MessageReader(Generic[Message]):
         self._decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(kind)
         self._buffer = bytearray()
 
-    def feed(self, data: bytes) -> Iterator[Message]:
-        self._buffer += data
-        while len(self._buffer) >= _LENGTH.size:
-            end = _LENGTH.size + _LENGTH.unpack_from(self._buffer)[0]
-            if len(self._buffer) < end:
-                return
-            body = self._buffer[_LENGTH.size : end]
-            del self._buffer[:end]
-            yield self._decoder.decode(body)
+    def feed(self, data: bytes) -> list[Message]:
+        buffer, messages, at = self._buffer, [], 0
+        buffer += data
+        while (start := at + _LENGTH.size) <= len(buffer):
+            end = start + _LENGTH.unpack_from(buffer, at)[0]
+            if end > len(buffer):
+                break
+            messages.append(self._decoder.decode(buffer[start:end]))
+            at = end
+        del buffer[:at]
+        return messages

@@ -6,10 +6,11 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from despina.errors import InvalidRequest
+from despina.errors import DespinaError, InvalidRequest
 
 encode_json = msgspec.json.Encoder().encode
 
+BODY_ERRORS = web.HTTPRequestEntityTooLarge, web.RequestPayloadError  # From reading one.
 EVENT_STREAM_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
     "Cache-Control": "no-cache",
@@ -32,3 +33,12 @@ def json_object(body: bytes) -> dict[str, Any]:
 
 def json_reply(body: Any, status: int = 200) -> web.Response:
     return web.Response(body=encode_json(body), status=status, content_type="application/json")
+
+
+def as_error(raised: Exception, request: web.Request) -> tuple[DespinaError, int | None]:
+    """For one of `BODY_ERRORS` or of despina's own. It may call for a status of its own."""
+    if isinstance(raised, DespinaError):
+        return raised, None
+    if isinstance(raised, web.HTTPRequestEntityTooLarge):
+        return InvalidRequest(f"The body is over {request.client_max_size} bytes."), raised.status
+    return InvalidRequest("The body is cut short, or is not encoded as its headers say."), None

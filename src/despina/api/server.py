@@ -23,7 +23,7 @@ async def serve(
 ) -> AsyncIterator[None]:
     """Answer clients until the block is left, which cancels their requests."""
     site = Site(repository, Regions(allowed=allow_shm), name)
-    app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[http_routes.json_errors])
+    app = web.Application(client_max_size=MAX_BODY_BYTES)
     http_routes.add_routes(app, site)
     openai.add_routes(app, repository.llms)
     metrics.add_routes(app, repository)

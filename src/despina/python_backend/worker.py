@@ -98,7 +98,7 @@ class Worker:
         executing.set(duties)
         requests = []  # Outlives a failure's report, or the senders would end the requests first.
         try:
-            if all(duty.cancelled for duty in duties):
+            if duties[0].cancelled and all(duty.cancelled for duty in duties):
                 self._fail(duties, "The request was cancelled.")
             else:
                 for message, duty in zip(messages, duties, strict=True):
@@ -120,22 +120,14 @@ class Worker:
             return
         if link.decoupled:
             raise TritonModelException("A decoupled model's execute() must return None.")
-        if not (
-            isinstance(responses, list)
-            and len(responses) == len(duties)
-            and all(
-                isinstance(response, InferenceResponse) != duty.ended
-                for response, duty in zip(responses, duties, strict=True)
-            )
-        ):
-            raise TritonModelException(
-                f"execute() must return a list of one InferenceResponse for each of its "
-                f"{len(duties)} requests, or answer them through their senders and return None."
-            )
+        if not isinstance(responses, list) or len(responses) != len(duties):
+            raise _bad_return(len(duties))
         with link.lock:
             answers = []
             try:
                 for duty, response in zip(duties, responses, strict=True):
+                    if isinstance(response, InferenceResponse) == duty.ended:
+                        raise _bad_return(len(duties))
                     if not duty.ended:
                         answers.append(answer(duty, response, final=True))
             except Exception:
@@ -172,6 +164,13 @@ class Worker:
         loop = asyncio.new_event_loop()
         threading.Thread(target=loop.run_forever, name="execute", daemon=True).start()
         return loop
+
+
+def _bad_return(num_requests: int) -> TritonModelException:
+    return TritonModelException(
+        f"execute() must return a list of one InferenceResponse for each of its {num_requests} "
+        "requests, or answer them through their senders and return None."
+    )
 
 
 def _summary(error: BaseException) -> str:

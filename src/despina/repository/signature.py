@@ -23,9 +23,12 @@ class TensorSpec:
         return f"{self.datatype} {list(self.shape)}"
 
     def fits(self, shape: tuple[int, ...]) -> bool:
-        return len(shape) == len(self.shape) and all(
-            declared in (size, -1) for size, declared in zip(shape, self.shape, strict=True)
-        )
+        if len(shape) != len(self.shape):
+            return False
+        for axis, declared in enumerate(self.shape):
+            if declared != -1 and declared != shape[axis]:
+                return False
+        return True
 
 
 class Signature:

@@ -216,7 +216,8 @@ class Connection(asyncio.Protocol):
         elif kind == _SETTINGS and not flags & _ACK:
             self._on_settings(dict(_SETTING.iter_unpack(payload)))
         elif kind == _PING and not flags & _ACK:
-            self.send(_PING, _ACK, 0, payload[:8])
+            # Clients ping just before a call, which should not wait for this write.
+            self._loop.call_soon(self.send, _PING, _ACK, 0, payload[:8])
         elif kind == _RESET and number in self._streams:
             self._reset(self._streams[number])
         elif kind in (_PUSH, _MORE):

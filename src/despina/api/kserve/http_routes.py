@@ -5,7 +5,14 @@ from contextlib import aclosing, suppress
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from despina.api.bodies import EVENT_STREAM_HEADERS, encode_json, json_object, json_reply
+from despina.api.bodies import (
+    BODY_ERRORS,
+    EVENT_STREAM_HEADERS,
+    as_error,
+    encode_json,
+    json_object,
+    json_reply,
+)
 from despina.api.kserve import descriptions, generate_format, infer_format
 from despina.api.kserve.descriptions import Site
 from despina.errors import DespinaError, InvalidRequest
@@ -15,43 +22,53 @@ from despina.repository.served import ServedModel
 
 
 def add_routes(app: web.Application, site: Site) -> None:
-    routes, router = _Routes(site), app.router
-    router.add_get("/v2", routes.server)
-    router.add_get("/v2/health/live", routes.live)
-    router.add_get("/v2/health/ready", routes.ready)
-    router.add_post("/v2/repository/index", routes.index)
-    router.add_post("/v2/repository/models/{name}/{action:load|unload}", routes.manage)
-    for region in ("/v2/systemsharedmemory", "/v2/systemsharedmemory/region/{name}"):
-        router.add_get(f"{region}/status", routes.region_status)
-        router.add_post(f"{region}/unregister", routes.unregister_region)
-    router.add_post("/v2/systemsharedmemory/region/{name}/register", routes.register_region)
-    router.add_get("/v2/models/stats", routes.statistics)
-    for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
-        router.add_post(f"{model}/infer", routes.infer)  # Routes are tried in this order.
-        router.add_get(model, routes.metadata)
-        router.add_get(f"{model}/ready", routes.model_ready)
-        router.add_get(f"{model}/config", routes.config)
-        router.add_get(f"{model}/stats", routes.statistics)
-        router.add_post(f"{model}/generate", routes.generate)
-        router.add_post(f"{model}/generate_stream", routes.generate_stream)
+    """These also answer for every path that no other route takes."""
+    routes, model, region = _Routes(site), "/v2/models/{name}", "/v2/systemsharedmemory"
+    table: list[tuple[str, str, Handler]] = [
+        ("GET", "/v2", routes.server),
+        ("GET", "/v2/health/live", routes.live),
+        ("GET", "/v2/health/ready", routes.ready),
+        ("POST", "/v2/repository/index", routes.index),
+        ("POST", "/v2/repository/models/{name}/{action:load|unload}", routes.manage),
+        ("POST", region + "/region/{name}/register", routes.register_region),
+        ("GET", "/v2/models/stats", routes.statistics),
+    ]
+    for path in (region, region + "/region/{name}"):
+        table.append(("GET", f"{path}/status", routes.region_status))
+        table.append(("POST", f"{path}/unregister", routes.unregister_region))
+    for path in (model, model + "/versions/{version}"):
+        table += [
+            ("POST", f"{path}/infer", routes.infer),  # They are tried in this order.
+            ("POST", f"{path}/generate", routes.generate),
+            ("POST", f"{path}/generate_stream", routes.generate_stream),
+            ("GET", path, routes.metadata),
+            ("GET", f"{path}/ready", routes.model_ready),
+            ("GET", f"{path}/config", routes.config),
+            ("GET", f"{path}/stats", routes.statistics),
+        ]
+    app.add_routes(web.route(method, path, _reporting_errors(run)) for method, path, run in table)
+    app.router.add_route("*", "/{anything:.*}", _no_route)
 
 
-@web.middleware
-async def json_errors(request: web.Request, handler: Handler) -> web.StreamResponse:
-    """Whatever a route does not report in a form of its own is reported in Triton's."""
-    try:
-        return await handler(request)
-    except DespinaError as error:
-        return json_reply({"error": str(error)}, descriptions.http_status(error))
-    except web.HTTPRequestEntityTooLarge as error:
-        problem, status = f"The body is over {request.client_max_size} bytes.", error.status
-    except web.HTTPMethodNotAllowed as error:
-        problem, status = f"This route takes {', '.join(sorted(error.allowed_methods))}.", 405
-    except web.HTTPNotFound:
-        problem, status = "There is no such route. OpenAI's are under /v1, KServe's under /v2.", 404
-    except web.RequestPayloadError:
-        problem, status = "The body is cut short, or is not encoded as its headers say.", 400
-    return json_reply({"error": problem}, status)
+def _reporting_errors(handler: Handler) -> Handler:
+    async def handle(request: web.Request) -> web.StreamResponse:
+        try:
+            return await handler(request)
+        except (DespinaError, *BODY_ERRORS) as raised:
+            error, status = as_error(raised, request)
+            return json_reply({"error": str(error)}, status or descriptions.http_status(error))
+
+    return handle
+
+
+async def _no_route(request: web.Request) -> web.Response:
+    allowed: set[str] = set()
+    for resource in request.app.router.resources():
+        allowed |= (await resource.resolve(request))[1] - {"*"}
+    if allowed:
+        return json_reply({"error": f"This route takes {', '.join(sorted(allowed))}."}, 405)
+    problem = "There is no such route. OpenAI's are under /v1, KServe's under /v2."
+    return json_reply({"error": problem}, 404)
 
 
 class _Routes:

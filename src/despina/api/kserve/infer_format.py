@@ -15,6 +15,7 @@ from despina.repository.model import InferRequest, InferResponse
 from despina.repository.served import ServedModel
 
 JSON_LENGTH = "Inference-Header-Content-Length"
+_OF_INPUTS, _OF_OUTPUTS = IN_REGION | {"binary_data_size"}, IN_REGION | {"binary_data"}
 
 
 class _Input(msgspec.Struct):
@@ -71,7 +72,8 @@ class Exchange:
             raise InvalidRequest(f"The body has {len(self._raw)} bytes more than its inputs take.")
         self._outputs = {output.name: output.parameters for output in header.outputs}
         for name, parameters in self._outputs.items():
-            tensors.refuse_parameters(name, parameters.keys() - IN_REGION - {"binary_data"})
+            if not _OF_OUTPUTS.issuperset(parameters):
+                tensors.refuse_parameters(name, parameters.keys() - _OF_OUTPUTS)
             if not IN_REGION.isdisjoint(parameters):
                 regions.locate(name, parameters)
         self.request = InferRequest(inputs, list(self._outputs), header.id, header.parameters)
@@ -98,14 +100,14 @@ class Exchange:
         encoded = encode_json(header)
         return web.Response(
             body=b"".join([encoded, *raw]),
-            content_type="application/octet-stream",
-            headers={JSON_LENGTH: str(len(encoded))},
+            headers={"Content-Type": "application/octet-stream", JSON_LENGTH: str(len(encoded))},
             zlib_executor_size=2**16,
         )
 
     def _read(self, given: _Input) -> tensors.Array:
         name, parameters, layout = given.name, given.parameters, (given.datatype, given.shape)
-        tensors.refuse_parameters(name, parameters.keys() - IN_REGION - {"binary_data_size"})
+        if not _OF_INPUTS.issuperset(parameters):
+            tensors.refuse_parameters(name, parameters.keys() - _OF_INPUTS)
         if not IN_REGION.isdisjoint(parameters):
             return tensors.from_bytes(name, *layout, self._regions.read(name, parameters))
         if type(size := parameters.get("binary_data_size")) is int and size >= 0:

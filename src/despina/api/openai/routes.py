@@ -7,7 +7,7 @@ from typing import Any
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from despina.api.bodies import json_reply
+from despina.api.bodies import BODY_ERRORS, as_error, json_reply
 from despina.api.openai.choices import ChatChoices, Choices, CompletionChoices
 from despina.api.openai.errors import error_body
 from despina.api.openai.replies import streamed_reply, whole_reply
@@ -140,11 +140,8 @@ def _reporting_errors(handler: Handler) -> Handler:
     async def handle(request: web.Request) -> web.StreamResponse:
         try:
             return await handler(request)
-        except web.HTTPRequestEntityTooLarge as error:
-            limit = request.client_max_size
-            body = error_body(InvalidRequest(f"The body is over {limit} bytes."), error.status)
-        except DespinaError as error:
-            body = error_body(error)
+        except (DespinaError, *BODY_ERRORS) as raised:
+            body = error_body(*as_error(raised, request))
         return json_reply(body, body["code"])
 
     return handle

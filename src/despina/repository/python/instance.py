@@ -87,9 +87,9 @@ class Instance:
             inputs, outputs = process.work.pack(request.inputs), list(request.outputs)
             requests.append(wire.Request(number, request.id, inputs, outputs, request.parameters))
             request.executed_rows = 0
+        process.work.send(wire.Execute(requests), at_once=not self.batches)
         jobs[0].request.executed_rows = sum(job.request.rows for job in jobs)
         self.batches.append(batch)
-        process.work.send(wire.Execute(requests), at_once=len(self.batches) == 1)
         if len(self.batches) == 1:
             process.heard = True
             self._mark_started()
