@@ -107,11 +107,13 @@ def test_a_token_stream_ends_with_its_last_data(server):
 
 
 def test_only_the_text_models_know_the_checkpoints_eos(server):
-    prompt = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
-    wanted = expected.greedy_ids(prompt, 60)
-    assert wanted[-1] == 2 and text(server, "generate", prompt, 60) == expected.greedy_text(
-        prompt, 60
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    prompt = expected.tokenizer().apply_chat_template(
+        question, tokenize=False, add_generation_prompt=True
     )
+    wanted = expected.greedy_ids(prompt, 60)
+    assert wanted[-1] == 2
+    assert text(server, "generate", prompt, 60) == expected.greedy_text(prompt, 60)
     longer = new_ids(server, prompt, len(wanted) + 2)
     assert longer[:-2] == wanted and len(longer) == len(wanted) + 2
 
