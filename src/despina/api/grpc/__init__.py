@@ -1,5 +1,5 @@
 """A gRPC server on the event loop itself.
 
 `grpc.aio` passes every operation through a thread and back, which costs the loop about 100 us for
-a streamed message and 400 us for a call: more than all else that a token or a small model costs.
+a streamed message: more than all else that a token costs.
 """
