@@ -1,16 +1,16 @@
 """One run, from a URL to a report."""
 
 import asyncio
-import resource
 import signal
 from collections.abc import Callable
-from contextlib import AbstractAsyncContextManager, suppress
+from contextlib import AbstractAsyncContextManager
 
 from despina.bench.load import Record, apply_load
 from despina.bench.plan import Address, BenchError, Load
 from despina.bench.prompts import random_prompts
 from despina.bench.report import Report, summarise
 from despina.bench.target import Prompt, RequestFailed, Target
+from despina.descriptors import allow_many_connections
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -26,7 +26,7 @@ async def run(
     """Raises `BenchError` if the load cannot start. Once it has, a stop signal cuts it short."""
     if api_key and not (api_key.isascii() and api_key.isprintable()):
         raise BenchError("--api-key holds a character that no header can. Check how it was copied.")
-    _allow_many_connections()
+    allow_many_connections()
     async with _connect(address, model, api_key) as target:
         prompts = random_prompts(load.prompt_tokens, as_ids=target.takes_ids, seed=load.seed)
         await _warm_up(target, next(prompts), load)
@@ -78,10 +78,3 @@ async def _until_stopped(loading: asyncio.Task[None], record: Record) -> None:
     finally:
         for number in _STOP_SIGNALS:
             loop.remove_signal_handler(number)
-
-
-def _allow_many_connections() -> None:
-    """Each HTTP request in flight takes a file descriptor, and the usual soft limit is 1024."""
-    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))

@@ -4,7 +4,6 @@ import asyncio
 import gc
 import logging
 import os
-import resource
 import signal
 import sys
 import time
@@ -19,6 +18,7 @@ from despina.api.ports import Endpoints, claim_ports
 from despina.cli.banner import say
 from despina.cli.targets import Target
 from despina.cluster.progress import Stages
+from despina.descriptors import allow_many_connections
 from despina.errors import DespinaError, StartupError
 from despina.logs import configure_logging
 
@@ -119,7 +119,4 @@ def _prepare_process() -> None:
     sys.modules["torch"] = None  # type: ignore[assignment]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Texts come one at a time.
-    with suppress(ValueError, OSError):
-        # Each connection takes a descriptor, and the usual soft limit is 1,024.
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    allow_many_connections()

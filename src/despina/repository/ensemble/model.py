@@ -75,7 +75,7 @@ class _Run:
         overlap = len(deeper) == 1 and deeper[0].steps and not served.model.merges_responses
         try:
             async with aclosing(served.infer(request)) as responses:
-                inputs = self._inputs(stage.stream, served, responses, values, aside)
+                inputs = self._inputs(stage.stream, responses, values, aside)
                 follow = self._overlapped if overlap else self._in_turn
                 async with aclosing(inputs), aclosing(follow(deeper, inputs)) as outcomes:
                     async for outcome in outcomes:
@@ -86,7 +86,6 @@ class _Run:
     async def _inputs(
         self,
         step: Step,
-        served: ServedModel,
         responses: Responses,
         values: Values,
         aside: asyncio.Task[Values],
@@ -99,7 +98,7 @@ class _Run:
             if response is LONE_FINAL:
                 yield None, True
             else:
-                yield values | self._results(step, served, response), response.final
+                yield values | self._results(step, response), response.final
 
     async def _in_turn(self, stages: list[Stage], inputs: Outcomes) -> Outcomes:
         async for values, last in inputs:
@@ -161,7 +160,7 @@ class _Run:
 
     async def _run_step(self, step: Step, values: Values) -> None:
         served, request = self._call(step, values)
-        values |= self._results(step, served, await served.infer_once(request))
+        values |= self._results(step, await served.infer_once(request))
 
     def _call(self, step: Step, values: Values) -> tuple[ServedModel, InferRequest]:
         served = self._repository.find(step.model, step.version)
@@ -175,7 +174,7 @@ class _Run:
         request.device_outputs = True
         return served, request
 
-    def _results(self, step: Step, served: ServedModel, response: InferResponse) -> Values:
+    def _results(self, step: Step, response: InferResponse) -> Values:
         return {
             step.outputs[name]: each
             for name, each in response.outputs.items()
