@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Mapping
 from itertools import accumulate, starmap
 
-from aiohttp import web
 from prometheus_client import Metric, generate_latest
 from prometheus_client.core import HistogramMetricFamily
 from prometheus_client.registry import Collector
 
+from despina.api.http import Request, Response, Route, Router
 from despina.generation import TokenGenerator
 from despina.latency import BOUNDS_S, Histogram
 from despina.repository.custom_metrics import Family
@@ -18,13 +18,13 @@ from despina.repository.served import ServedModel
 _TRITON_COUNTER = "untyped"
 
 
-def add_routes(app: web.Application, repository: Repository) -> None:
-    async def metrics(_: web.Request) -> web.Response:
+def add_routes(router: Router, repository: Repository) -> None:
+    async def metrics(_: Request) -> Response:
         body = generate_latest(_Collector(repository)).replace(b" untyped\n", b" counter\n")
         headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
-        return web.Response(body=body, headers=headers)
+        return Response(body, headers=headers)
 
-    app.router.add_get("/metrics", metrics)
+    router.add([Route("GET", "/metrics", metrics)])
 
 
 class _Collector(Collector):

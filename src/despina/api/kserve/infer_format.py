@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import msgspec
-from aiohttp import web
 
 from despina import tensors
 from despina.api.bodies import encode_json, json_object, json_reply
+from despina.api.http import Response
 from despina.api.kserve.shared_memory import IN_REGION, Regions
 from despina.errors import InvalidRequest
 from despina.python_backend.wire import Parameters
@@ -56,7 +56,7 @@ class Exchange:
     """A request, and how it wants its outputs."""
 
     def __init__(self, body: bytes, headers: Mapping[str, str], regions: Regions) -> None:
-        length = headers.get(JSON_LENGTH, str(len(body)))
+        length = headers.get(JSON_LENGTH.lower(), str(len(body)))
         if not (length.isdecimal() and len(length) < 20 and int(length) <= len(body)):
             raise InvalidRequest(
                 f"must be from 0 to the body's {len(body)} bytes.", param=JSON_LENGTH
@@ -78,7 +78,7 @@ class Exchange:
                 regions.locate(name, parameters)
         self.request = InferRequest(inputs, list(self._outputs), header.id, header.parameters)
 
-    def reply(self, served: ServedModel, response: InferResponse) -> web.Response:
+    def reply(self, served: ServedModel, response: InferResponse) -> Response:
         outputs, raw = [], []
         for name, tensor in response.outputs.items():
             asked = self._outputs.get(name, {})
@@ -98,11 +98,8 @@ class Exchange:
         if not raw:
             return json_reply(header)
         encoded = encode_json(header)
-        return web.Response(
-            body=b"".join([encoded, *raw]),
-            headers={"Content-Type": "application/octet-stream", JSON_LENGTH: str(len(encoded))},
-            zlib_executor_size=2**16,
-        )
+        headers = {"Content-Type": "application/octet-stream", JSON_LENGTH: str(len(encoded))}
+        return Response(b"".join([encoded, *raw]), headers=headers)
 
     def _read(self, given: _Input) -> tensors.Array:
         name, parameters, layout = given.name, given.parameters, (given.datatype, given.shape)

@@ -2,21 +2,28 @@
 
 from typing import Any
 
+from despina.api.bodies import json_reply
+from despina.api.http import Response, TooLarge
 from despina.errors import DespinaError, NotFound, Unavailable
 
 
-def error_body(error: DespinaError, status: int | None = None) -> dict[str, Any]:
+def error_reply(error: DespinaError) -> Response:
+    body = error_body(error)
+    return json_reply(body, body["code"])
+
+
+def error_body(error: DespinaError) -> dict[str, Any]:
     """`trtllm-serve`'s flat fields, and the same under "error", where most SDKs look."""
     if isinstance(error, NotFound):
         kind, code = "NotFoundError", 404
     elif isinstance(error, Unavailable):
         kind, code = "ServiceUnavailableError", 503
     else:
-        kind, code = "BadRequestError", 400
+        kind, code = "BadRequestError", 413 if isinstance(error, TooLarge) else 400
     fields = {
         "message": str(error),
         "type": kind,
         "param": getattr(error, "param", None),
-        "code": status or code,
+        "code": code,
     }
     return {"object": "error", **fields, "error": fields}

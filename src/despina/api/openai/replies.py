@@ -2,12 +2,10 @@
 
 import secrets
 import time
-from contextlib import suppress
 from typing import Any
 
-from aiohttp import web
-
-from despina.api.bodies import EVENT_STREAM_HEADERS, encode_json, json_reply
+from despina.api.bodies import encode_json, json_reply
+from despina.api.http import EventStream, Response
 from despina.api.openai.choices import Choice, Choices
 from despina.api.openai.errors import error_body
 from despina.api.openai.requests import StreamOptions
@@ -20,7 +18,7 @@ _DONE = b"data: [DONE]\n\n"
 _USAGE = b'],"usage":{"prompt_tokens":%d,"completion_tokens":%d,"total_tokens":%d}}\n\n'
 
 
-async def whole_reply(model: str, choices: Choices, batch: Batch[TextDelta]) -> web.Response:
+async def whole_reply(model: str, choices: Choices, batch: Batch[TextDelta]) -> Response:
     samples = await collect(batch)
     prompt_tokens = sum(map(len, choices.prompts))
     completion_tokens = sum(choices.count(delta) for _, delta in samples)
@@ -35,30 +33,26 @@ async def whole_reply(model: str, choices: Choices, batch: Batch[TextDelta]) -> 
 
 
 async def streamed_reply(
-    request: web.Request,
+    stream: EventStream,
     model: str,
     choices: Choices,
     batch: Batch[TextDelta],
     options: StreamOptions | None,
-) -> web.StreamResponse:
+) -> EventStream:
     """The server's hot loop. While a write waits for a slow client, its tokens merge."""
     events = _Events(model, choices, options)
-    response = web.StreamResponse(headers=EVENT_STREAM_HEADERS)
-    with suppress(ConnectionError):  # The client has left, and the caller cancels the batch.
-        await response.prepare(request)
-        if opening := choices.opening():
-            await response.write(b"".join(map(events.of_choice, opening)))
-        n, unfinished = choices.n, len(choices.prompts) * choices.n
-        try:
-            async for row, delta in batch:
-                event = events.of_delta(row * n + delta.sample, delta)
-                if delta.finish_reason and not (unfinished := unfinished - 1):
-                    await response.write_eof(event + events.closing())
-                else:
-                    await response.write(event)
-        except DespinaError as error:
-            await response.write_eof(b"data: %b\n\n%b" % (encode_json(error_body(error)), _DONE))
-    return response
+    await stream.write(b"".join(map(events.of_choice, choices.opening())))
+    n, unfinished = choices.n, len(choices.prompts) * choices.n
+    try:
+        async for row, delta in batch:
+            event = events.of_delta(row * n + delta.sample, delta)
+            if delta.finish_reason and not (unfinished := unfinished - 1):
+                stream.finish(event + events.closing())
+            else:
+                await stream.write(event)
+    except DespinaError as error:
+        stream.finish(b"data: %b\n\n%b" % (encode_json(error_body(error)), _DONE))
+    return stream
 
 
 class _Events:

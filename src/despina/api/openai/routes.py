@@ -4,15 +4,13 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from aiohttp import web
-from aiohttp.typedefs import Handler
-
-from despina.api.bodies import BODY_ERRORS, as_error, json_reply
+from despina.api import http
+from despina.api.bodies import json_reply
 from despina.api.openai.choices import ChatChoices, Choices, CompletionChoices
-from despina.api.openai.errors import error_body
+from despina.api.openai.errors import error_reply
 from despina.api.openai.replies import streamed_reply, whole_reply
 from despina.api.openai.requests import ChatRequest, CompletionRequest, Request, parse
-from despina.errors import DespinaError, InvalidRequest, NotFound, Unavailable, naming_fields
+from despina.errors import InvalidRequest, NotFound, Unavailable, naming_fields
 from despina.text import completion
 from despina.text.batch import Batch
 from despina.text.generator import TextDelta, TextGenerator
@@ -22,15 +20,17 @@ from despina.version import __version__
 MAX_CHOICES = 4096  # Prompts times samples, in one request.
 
 
-def add_routes(app: web.Application, llms: Mapping[str, TextGenerator]) -> None:
-    """Run the app with `handler_cancellation=True`, so that a disconnect cancels its request."""
+def add_routes(router: http.Router, llms: Mapping[str, TextGenerator]) -> None:
     routes = _Routes(llms)
-    app.router.add_post("/v1/completions", _reporting_errors(routes.complete))
-    app.router.add_post("/v1/chat/completions", _reporting_errors(routes.chat))
-    app.router.add_get("/v1/models", routes.models)
-    app.router.add_get("/v1/models/{name:.+}", _reporting_errors(routes.model))
-    app.router.add_get("/health", _reporting_errors(routes.health))
-    app.router.add_get("/version", routes.version)
+    table = [
+        http.Route("POST", "/v1/completions", routes.complete),
+        http.Route("POST", "/v1/chat/completions", routes.chat),
+        http.Route("GET", "/v1/models", routes.models),
+        http.Route("GET", "/v1/models/{name:.+}", routes.model),
+        http.Route("GET", "/health", routes.health),
+        http.Route("GET", "/version", routes.version),
+    ]
+    router.add(table, error_reply)
 
 
 class _Routes:
@@ -38,7 +38,7 @@ class _Routes:
         self._llms = llms
         self._created = int(time.time())
 
-    async def complete(self, request: web.Request) -> web.StreamResponse:
+    async def complete(self, request: http.Request) -> http.Reply:
         body = parse(await request.read(), CompletionRequest)
         name, llm = self._choose(body.get("model"))
         sent, n = split_prompts(body["prompt"]), completion.num_samples(body)
@@ -65,7 +65,7 @@ class _Routes:
         ) as batch:
             return await _reply(request, body, name, choices, batch)
 
-    async def chat(self, request: web.Request) -> web.StreamResponse:
+    async def chat(self, request: http.Request) -> http.Reply:
         body = parse(await request.read(), ChatRequest)
         name, llm = self._choose(body.get("model"))
         names = {
@@ -86,20 +86,20 @@ class _Routes:
             choices = ChatChoices(vocabulary, prompt, n, logprobs=logprobs is not None)
             return await _reply(request, body, name, choices, batch)
 
-    async def models(self, _: web.Request) -> web.Response:
+    async def models(self, _: http.Request) -> http.Response:
         return json_reply({"object": "list", "data": [self._card(name) for name in self._llms]})
 
-    async def model(self, request: web.Request) -> web.Response:
-        if (name := request.match_info["name"]) not in self._llms:
+    async def model(self, request: http.Request) -> http.Response:
+        if (name := request.names["name"]) not in self._llms:
             raise self._not_found(name)
         return json_reply(self._card(name))
 
-    async def health(self, _: web.Request) -> web.Response:
+    async def health(self, _: http.Request) -> http.Response:
         if not all(llm.tokens.ready for llm in self._llms.values()):
             raise Unavailable("The engine has stopped. See the server's log.")
-        return web.Response()
+        return http.Response()
 
-    async def version(self, _: web.Request) -> web.Response:
+    async def version(self, _: http.Request) -> http.Response:
         return json_reply({"version": __version__})
 
     def _choose(self, name: str | None) -> tuple[str, TextGenerator]:
@@ -129,19 +129,10 @@ async def _chat_prompt(llm: TextGenerator, body: ChatRequest) -> list[int]:
 
 
 async def _reply(
-    request: web.Request, body: Request, model: str, choices: Choices, batch: Batch[TextDelta]
-) -> web.StreamResponse:
+    request: http.Request, body: Request, model: str, choices: Choices, batch: Batch[TextDelta]
+) -> http.Reply:
     if body.get("stream"):
-        return await streamed_reply(request, model, choices, batch, body.get("stream_options"))
+        return await streamed_reply(
+            request.events, model, choices, batch, body.get("stream_options")
+        )
     return await whole_reply(model, choices, batch)
-
-
-def _reporting_errors(handler: Handler) -> Handler:
-    async def handle(request: web.Request) -> web.StreamResponse:
-        try:
-            return await handler(request)
-        except (DespinaError, *BODY_ERRORS) as raised:
-            body = error_body(*as_error(raised, request))
-        return json_reply(body, body["code"])
-
-    return handle

@@ -1,0 +1,16 @@
+"""An HTTP/1.1 server on httptools' parser, with no more than the routes need."""
+
+from despina.api.http.connection import serve_http
+from despina.api.http.messages import EventStream, Reply, Request, Response, TooLarge
+from despina.api.http.router import Route, Router
+
+__all__ = [
+    "EventStream",
+    "Reply",
+    "Request",
+    "Response",
+    "Route",
+    "Router",
+    "TooLarge",
+    "serve_http",
+]

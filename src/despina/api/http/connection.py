@@ -1,0 +1,240 @@
+"""One client's connection. Its requests are answered in order, and cancelled if it leaves."""
+
+import asyncio
+import logging
+import socket
+from collections import deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from http import HTTPStatus
+
+from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser, parse_url
+
+from despina.api.http.messages import MAX_BODY_BYTES, Request, Response
+from despina.api.http.router import Router
+
+logger = logging.getLogger(__name__)
+
+MAX_HEAD_BYTES = 2**16
+
+_STATUS_LINES = {each.value: f"HTTP/1.1 {each.value} {each.phrase}\r\n" for each in HTTPStatus}
+_EVENTS_HEAD = (
+    b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream; charset=utf-8\r\n"
+    b"Cache-Control: no-cache\r\nX-Accel-Buffering: no\r\n"  # Or nginx holds the events back.
+)
+
+
+def _problem(status: int, message: bytes) -> Response:
+    return Response(b'{"error":"%b"}' % message, status, {"Content-Type": "application/json"})
+
+
+_MALFORMED = _problem(400, b"This is not valid HTTP/1.1. gRPC has a port of its own.")
+_LONG_HEAD = _problem(431, b"The URL and headers are over %d bytes." % MAX_HEAD_BYTES)
+_BROKEN = _problem(500, b"The server failed. See its log.")
+
+
+class _Answer:
+    """The way back for one request."""
+
+    __slots__ = ("_connection", "_finished", "_is_http_1_0", "begun", "keeps_alive")
+
+    def __init__(self, connection: "Connection", *, keeps_alive: bool, is_http_1_0: bool) -> None:
+        self._connection, self._is_http_1_0 = connection, is_http_1_0
+        self.keeps_alive = keeps_alive
+        self.begun = self._finished = False
+
+    def send(self, response: Response, *, head_only: bool = False) -> None:
+        fields = "".join([f"{name}: {value}\r\n" for name, value in response.headers.items()])
+        head = f"{_STATUS_LINES[response.status]}{fields}Content-Length: {len(response.body)}\r\n"
+        self._connection.send(head.encode() + self._last_field() + response.body * (not head_only))
+
+    async def write(self, data: bytes) -> None:
+        self._connection.send(self._framed(data))
+        if self._connection.congestion:
+            await self._connection.congestion.wait()
+
+    def finish(self, data: bytes = b"") -> None:
+        if not self._finished:
+            self._finished = True
+            self._connection.send(self._framed(data) + b"0\r\n\r\n" * (not self._is_http_1_0))
+
+    def _framed(self, data: bytes) -> bytes:
+        if data and not self._is_http_1_0:
+            data = b"%x\r\n%b\r\n" % (len(data), data)
+        if self.begun:
+            return data
+        self.begun = True
+        self.keeps_alive &= not self._is_http_1_0  # It has no chunks, so closing marks the end.
+        coding = b"" if self._is_http_1_0 else b"Transfer-Encoding: chunked\r\n"
+        return b"".join((_EVENTS_HEAD, coding, self._last_field(), data))
+
+    def _last_field(self) -> bytes:
+        if not self.keeps_alive:
+            return b"Connection: close\r\n\r\n"
+        return b"Connection: keep-alive\r\n\r\n" if self._is_http_1_0 else b"\r\n"
+
+
+class Connection(asyncio.Protocol):
+    """The `on_` methods are the parser's callbacks."""
+
+    def __init__(self, router: Router, siblings: set["Connection"]) -> None:
+        self._router, self._siblings = router, siblings
+        self._parser: HttpRequestParser | None = HttpRequestParser(self)
+        self._unanswered: deque[tuple[Request | Response, _Answer]] = deque()
+        self.task: asyncio.Task[None] | None = None
+        self.congestion: asyncio.Event | None = None  # Set once the client has caught up.
+        self._url = b""
+        self._headers: dict[str, str] = {}
+        self._head_bytes = self._body_bytes = 0
+        self._reading: tuple[Request, _Answer] | None = None  # Its head is complete.
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport: asyncio.Transport = transport  # type: ignore[assignment]
+        self._siblings.add(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._siblings.discard(self)
+        self._parser = None
+        if self.task:
+            self.task.cancel()
+
+    def pause_writing(self) -> None:
+        self.congestion = asyncio.Event()
+
+    def resume_writing(self) -> None:
+        if self.congestion:
+            self.congestion.set()
+        self.congestion = None
+
+    def send(self, data: bytes) -> None:
+        if not self.transport.is_closing():
+            self.transport.write(data)
+
+    def data_received(self, data: bytes) -> None:
+        while self._parser:
+            if not self._reading:
+                self._head_bytes += len(data)
+            try:
+                self._parser.feed_data(data)
+            except HttpParserUpgrade as upgrade:
+                data = self._without_upgrade() + data[upgrade.args[0] :]
+                continue
+            except HttpParserError:
+                self._give_up(_MALFORMED)
+            if self._parser and self._head_bytes > MAX_HEAD_BYTES:
+                self._give_up(_LONG_HEAD)
+            return
+
+    def on_url(self, part: bytes) -> None:
+        self._url += part
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if not self._reading:  # Or it is a trailer.
+            self._headers[name.decode("latin-1").lower()] = value.decode("latin-1").rstrip()
+
+    def on_headers_complete(self) -> None:
+        parser, headers = self._parser, self._headers
+        assert parser
+        if parser.should_upgrade():
+            return
+        is_http_1_0 = parser.get_http_version() == "1.0"
+        answer = _Answer(self, keeps_alive=parser.should_keep_alive(), is_http_1_0=is_http_1_0)
+        path = (parse_url(self._url).path or b"/").decode(errors="replace")
+        self._reading = Request(parser.get_method().decode(), path, headers, answer, []), answer
+        self._url, self._headers, self._head_bytes, self._body_bytes = b"", {}, 0, 0
+        awaits_leave = headers.get("expect", "").lower() == "100-continue"
+        if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
+            answer.keeps_alive &= not awaits_leave
+            self._drop_body()
+        elif awaits_leave and not self.task:
+            self.send(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+    def on_body(self, part: bytes) -> None:
+        assert self._reading
+        if (parts := self._reading[0].parts) is not None:
+            parts.append(part)
+            self._body_bytes += len(part)
+            if self._body_bytes > MAX_BODY_BYTES:
+                self._drop_body()
+
+    def on_message_complete(self) -> None:
+        reading, self._reading = self._reading, None
+        if reading and reading[0].parts is not None:
+            self._enqueue(*reading)
+
+    def _drop_body(self) -> None:
+        """It is refused at once. The rest is still read, or the client would see only a reset."""
+        assert self._reading
+        self._reading[0].parts = None
+        self._enqueue(*self._reading)
+
+    def _without_upgrade(self) -> bytes:
+        """Java's client offers HTTP/2 in its first request, whose body the parser would skip."""
+        assert self._parser
+        method, version = self._parser.get_method(), self._parser.get_http_version().encode()
+        if self._headers.pop("upgrade", None) is None:  # CONNECT
+            self._give_up(_MALFORMED)
+            return b""
+        fields = "".join(f"{name}: {value}\r\n" for name, value in self._headers.items())
+        head = b"%b %b HTTP/%b\r\n%b\r\n" % (method, self._url, version, fields.encode("latin-1"))
+        self._parser, self._url, self._headers = HttpRequestParser(self), b"", {}
+        self._head_bytes = 0
+        return head
+
+    def _give_up(self, response: Response) -> None:
+        self._parser = None
+        self._enqueue(response, _Answer(self, keeps_alive=False, is_http_1_0=False))
+
+    def _enqueue(self, request: Request | Response, answer: _Answer) -> None:
+        self._unanswered.append((request, answer))
+        if self.task:
+            self.transport.pause_reading()  # It sends ahead, and must not fill the memory.
+        else:
+            self.task = asyncio.create_task(self._answer_all())
+
+    async def _answer_all(self) -> None:
+        while self._unanswered:
+            request, answer = self._unanswered.popleft()
+            if not self._unanswered and not self.transport.is_reading():
+                self.transport.resume_reading()
+            if self.congestion:
+                await self.congestion.wait()
+            if isinstance(request, Response):
+                answer.send(request)
+            else:
+                await self._answer(request, answer)
+            if not answer.keeps_alive:
+                self.transport.close()
+                break
+        self.task = None
+
+    async def _answer(self, request: Request, answer: _Answer) -> None:
+        try:
+            reply = await self._router.answer(request)
+        except Exception:
+            logger.exception("%s %r failed.", request.method, request.path[:200])
+            answer.keeps_alive, reply = False, _BROKEN
+        if not isinstance(reply, Response):
+            reply.finish()
+        elif not answer.begun:
+            answer.send(reply, head_only=request.method == "HEAD")
+
+
+@asynccontextmanager
+async def serve_http(
+    router: Router, listener: socket.socket, backlog: int, grace_s: float
+) -> AsyncIterator[None]:
+    """Leaving the block gives running requests `grace_s`, and then cancels them."""
+    connections: set[Connection] = set()
+    server = await asyncio.get_running_loop().create_server(
+        lambda: Connection(router, connections), sock=listener, backlog=backlog
+    )
+    try:
+        yield
+    finally:
+        server.close()
+        if tasks := [each.task for each in connections if each.task]:
+            await asyncio.wait(tasks, timeout=grace_s)
+        for connection in list(connections):
+            connection.transport.abort()
+        await asyncio.gather(*tasks, return_exceptions=True)
