@@ -16,6 +16,7 @@ import socket
 import sys
 import tempfile
 import time
+from contextlib import AsyncExitStack, nullcontext
 from pathlib import Path
 
 import uvloop
@@ -25,8 +26,13 @@ from despina import messages
 from despina.api.ports import Endpoint, Endpoints, claim_ports
 from despina.api.server import serve
 from despina.cluster.client import EngineClient
+from despina.cluster.fleet import Fleet
+from despina.cluster.plan import replicated
+from despina.cluster.worker import Worker
 from despina.generation import EngineInfo, EngineStats
+from despina.latency import Latencies
 from despina.repository.builtin import checkpoint_repository
+from despina.settings import EngineSettings
 from despina.text.generator import TextGenerator
 from despina.text.tokenizer import Tokenizer
 
@@ -70,11 +76,14 @@ async def measure(words: Tokenizer, streams: int, step_ms: float) -> None:
     spawn = multiprocessing.get_context("spawn")
     engine = spawn.Process(target=fake_engine, args=(theirs, step_ms / 1000), daemon=True)
     engine.start()
-    repository = checkpoint_repository(
-        "fake", TextGenerator(words, await EngineClient.connect(ours))
-    )
+    client, latencies = EngineClient(messages.Address("", 0)), Latencies()
+    await client.connect(ours)
+    worker = Worker("fake", lambda: nullcontext(client), latencies)
     with claim_ports(Endpoints(*[Endpoint("127.0.0.1", 0)] * 2)) as ports:
-        async with serve(repository, ports):
+        async with worker.running(), AsyncExitStack() as stack:
+            fleet = Fleet(replicated("fake", EngineSettings()), [worker], latencies)
+            repository = checkpoint_repository("fake", TextGenerator(words, fleet))
+            await stack.enter_async_context(serve(repository, ports))
             urls = {"SSE": f"http://{ports.http.address}", "gRPC": f"grpc://{ports.grpc.address}"}
             for name, url in urls.items():
                 cpu_s = time.process_time()

@@ -1,10 +1,16 @@
 import os
+import secrets
 
 import pytest
 import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # The GPU kernels then run, slowly, on the CPU.
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cluster_secret_of_its_own():
+    os.environ.setdefault("DESPINA_CLUSTER_SECRET", secrets.token_hex())
 
 
 def pytest_runtest_setup(item):

@@ -3,7 +3,8 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from despina.engine.startup import start_engine
+from despina.engine.startup import Startup
+from despina.models.group import Group
 from despina.settings import EngineSettings
 
 
@@ -15,8 +16,9 @@ class Output:
     finish_reason: str | None = None
 
 
-def engine_for(folder, device="cpu", **settings):
-    return start_engine(folder, EngineSettings(device=device, **settings))
+def engine_for(folder, device="cpu", group=None, **settings):
+    startup = Startup(folder, EngineSettings(device=device, **settings))
+    return startup.engine(startup.runner(group or Group()))
 
 
 def run(engine, requests):
@@ -25,8 +27,8 @@ def run(engine, requests):
     for request in requests:
         engine.scheduler.submit(0, first_id, request)
         first_id += request.num_samples
-    while not engine.idle:
-        for news in engine.advance().values():
+    while (by_client := engine.advance()) is not None:
+        for news in by_client.values():
             for each, token_id in zip(news.ids, news.token_ids, strict=True):
                 outputs[each].token_ids.append(token_id)
             for each, logprob in news.logprobs.items():

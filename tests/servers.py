@@ -1,6 +1,8 @@
 """Running `despina serve` as users do: in its own process, reached over the network."""
 
+import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -9,6 +11,7 @@ import urllib.request
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import httpx
 import psutil
 
 START_TIMEOUT_S = 280  # A first start downloads the model and compiles the CPU kernels.
@@ -20,6 +23,7 @@ _DEFAULTS = {
     "tritonserver": {"--http-port": "0", **_FREE_PORTS}
     | {f"--{service}-address": "127.0.0.1" for service in ("http", "grpc")},
     "trtllm-serve": {"--port": "0"},
+    None: {},
 }
 
 
@@ -33,6 +37,23 @@ def refusal(*args, **options):
         assert server.process.wait(120) == 1
         assert server.output().count("\nError:") + server.output().startswith("Error:") == 1
         return server.output()
+
+
+def free_ports(count):
+    listeners = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    ports = [each.getsockname()[1] for each in listeners]
+    for each in listeners:
+        each.close()
+    return ports
+
+
+def assert_all_sleep(processes, seconds=5):
+    """A process that polls would take far more than this 1% of a core."""
+    time.sleep(0.5)
+    before = [sum(each.cpu_times()[:2]) for each in processes]
+    time.sleep(seconds)
+    for each, used in zip(processes, before, strict=True):
+        assert sum(each.cpu_times()[:2]) - used < 0.01 * seconds, each.cmdline()
 
 
 def alive(process):
@@ -59,6 +80,11 @@ class Server:
         root = psutil.Process(self.process.pid)
         return [root, *root.children(recursive=True)]
 
+    def rank(self, name):
+        """The process of "context-0", or of "context-0 rank 1"."""
+        named = f'{{"name":"{name}"'
+        return next(p for p in self.family() if alive(p) and named in " ".join(p.cmdline()))
+
     def wait_for_output(self, text):
         wait_until(
             lambda: text in self.output() or self.process.poll() is not None, START_TIMEOUT_S
@@ -72,11 +98,20 @@ class Server:
             for label in ("KServe HTTP", "KServe gRPC", "Metrics")
         )
 
+    def is_ready(self):
+        """By OpenAI's route and KServe's, unless it changes between the two."""
+        return all(
+            httpx.get(f"{self.url}/{route}").status_code == 200
+            for route in ("health", "v2/health/ready")
+        )
+
     def metric(self, name, **labels):
         """The sum of the samples that have this name and these labels. There must be one."""
         from prometheus_client.parser import text_string_to_metric_families
 
-        with urllib.request.urlopen(f"http://{self.metrics}/metrics", timeout=30) as reply:
+        with urllib.request.urlopen(
+            f"http://{self.metrics or self.http}/metrics", timeout=30
+        ) as reply:
             families = text_string_to_metric_families(reply.read().decode())
         values = [
             sample.value
@@ -113,18 +148,19 @@ def running_triton(repository, *args, **options):
 
 
 @contextmanager
-def started_server(*args, command="serve", program=DESPINA):
+def started_server(*args, command="serve", program=DESPINA, env=None):
     """Without waiting. The server leads its own process group, as under a shell."""
     args = [str(arg) for arg in args]
     given = {arg.split("=")[0] for arg in args}
     args += [f"{flag}={value}" for flag, value in _DEFAULTS[command].items() if flag not in given]
     with tempfile.NamedTemporaryFile("ab", prefix="despina-", suffix=".log") as log:
         process = subprocess.Popen(
-            [*program, *[command] * (program is DESPINA), *args],
+            [*program, *[command] * bool(command and program is DESPINA), *args],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
             process_group=0,
+            env=os.environ | (env or {}),
         )
         server = Server(process, Path(log.name))
         try:

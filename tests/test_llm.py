@@ -50,7 +50,7 @@ def test_logprobs_are_the_same_bits_in_prefill_and_in_decode(llm):
 
 
 def test_errors(llm):
-    with pytest.raises(despina.InvalidRequest, match="Did you mean temperature"):
+    with pytest.raises(despina.InvalidRequest, match="Did you mean 'temperature'"):
         llm.generate(COUNT, temprature=0)
     with pytest.raises(despina.StartupError, match="is not a folder"):
         despina.LLM("./no/such/model")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from typing import Literal, Protocol, Self
+from typing import Literal, NamedTuple, Protocol, Self
 
 import msgspec
 
@@ -41,10 +41,22 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     prompt_logprobs: int | None = None
 
 
+class Ticket(msgspec.Struct, frozen=True, array_like=True):
+    """Where a prompt's KV waits to be fetched."""
+
+    host: str
+    port: int
+    lease: bytes
+    seed: int  # For a request that has none, so that both sides sample the same first token.
+
+
 class GenerateRequest(msgspec.Struct, frozen=True):
     prompt: list[int]
     sampling: Sampling
     num_samples: int = 1
+    context_only: bool = False  # Each sample gives its first token, and a ticket.
+    lease_s: float = 0.0  # How long a ticket that has been read is good for, after `cancel`.
+    ticket: Ticket | None = None  # Fetch the prompt's KV, or compute it if that fails.
 
 
 class Logprob(msgspec.Struct, array_like=True, gc=False):
@@ -66,6 +78,7 @@ class TokenDelta(msgspec.Struct, gc=False):
     # On each sample's first delta, if asked for: one for each prompt token but the first.
     prompt_logprobs: list[Logprob] | None = None
     finish_reason: FinishReason | None = None
+    ticket: Ticket | None = None
 
 
 class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
@@ -90,13 +103,24 @@ class EngineStats(msgspec.Struct, array_like=True, gc=False):
     paused: int = 0  # Preempted and not yet resumed.
     scheduled: int = 0  # Sequences in the latest step; 0 when idle.
     prefilling: int = 0  # Those of them that were reading their prompt.
-    used_blocks: int = 0  # Held by sequences. Evictable prefix blocks count as free.
+    used_blocks: int = 0  # By sequences and hand-offs. Evictable prefix blocks count as free.
     # Totals since the start:
     steps: int = 0
     prompt_tokens: int = 0  # Computed, so not those found in the cache.
     generated_tokens: int = 0
     reused_blocks: int = 0
     preemptions: int = 0
+    fetches: int = 0  # Hand-offs received.
+    fetched_blocks: int = 0
+    fetch_s: float = 0.0
+    failed_fetches: int = 0  # Their prompts were computed again.
+
+
+class WorkerState(NamedTuple):
+    name: str
+    ready: bool
+    restarts: int
+    stats: EngineStats
 
 
 class Generation(Protocol):
@@ -129,6 +153,10 @@ class TokenGenerator(Protocol):
 
     @property
     def ready(self) -> bool: ...
+
+    @property
+    def workers(self) -> list[WorkerState]:
+        """The engines that `info` and `stats` add up."""
 
     def generate(self, request: GenerateRequest) -> Generation:
         """Start the request at once, or raise `InvalidRequest` or `Unavailable`."""

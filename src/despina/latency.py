@@ -25,8 +25,8 @@ class Latencies:
         self.first_token, self.between_tokens = Histogram(), Histogram()
         self._waiting: dict[int, tuple[Histogram, float]] = {}  # By sequence: for what, since when.
 
-    def submitted(self, ids: Iterable[int]) -> None:
-        self._waiting.update(dict.fromkeys(ids, (self.first_token, time.monotonic())))
+    def submitted(self, ids: Iterable[int], since: float) -> None:
+        self._waiting.update(dict.fromkeys(ids, (self.first_token, since)))
 
     def arrived(self, ids: Iterable[int]) -> None:
         """Each gained a token. Most last did so together, so they are counted together."""

@@ -3,10 +3,14 @@
 import os
 import warnings
 import weakref
-from collections.abc import Callable, Coroutine, Generator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, Self, Unpack
 
+from despina.cluster.deployment import Deployment, Part
+from despina.cluster.launch import handed_down_task
+from despina.cluster.plan import Plan, replicated
 from despina.cluster.portal import Portal
 from despina.cluster.progress import Stages
 from despina.errors import naming_fields
@@ -14,8 +18,8 @@ from despina.generation import Logprob
 from despina.settings import DType, EngineSettings, LoadFormat
 from despina.text import completion
 from despina.text.batch import Batch
+from despina.text.deployed import start_with_tokenizer
 from despina.text.generator import TextDelta, TextGenerator
-from despina.text.local import local_llm
 from despina.text.options import ChatOptions, Options, checked
 from despina.text.prompts import encode_chats, encode_prompts, split_chats, split_prompts
 
@@ -89,6 +93,7 @@ class LLM:
         max_num_tokens: int | None = None,
         kv_cache_tokens: int | None = None,
         load_format: LoadFormat = "auto",
+        tp_size: int = 1,
         show_progress: bool = True,
     ) -> None:
         settings = EngineSettings(
@@ -99,14 +104,15 @@ class LLM:
             max_num_tokens=max_num_tokens,
             kv_cache_tokens=kv_cache_tokens,
             load_format=load_format,
+            tp_size=tp_size,
         )
         self._portal = Portal("This LLM is closed. Make a new one.")
         weakref.finalize(self, self._portal.begin_closing)
         try:
             with Stages(quiet=not show_progress) as stages:
-                tokenizer, engine = self._portal.hold(local_llm(os.fspath(model), settings, stages))
-            assert tokenizer
-            self._llm = TextGenerator(tokenizer, engine)
+                self._llm = self._portal.hold(
+                    _running(replicated(os.fspath(model), settings), stages)
+                )
             for warning in self._llm.tokens.info.warnings:
                 warnings.warn(warning, stacklevel=2)
         except BaseException:
@@ -175,6 +181,17 @@ class LLM:
             prompt_logprobs=options.get("prompt_logprobs"),
         )
         return _Running(batch, completion.num_samples(options))
+
+
+@asynccontextmanager
+async def _running(plan: Plan, stages: Stages) -> AsyncIterator[TextGenerator]:
+    if task := handed_down_task():
+        task.check_fits(plan)
+    async with AsyncExitStack() as stack:
+        deployment = Deployment(plan, Part(task=task), stack, stages)
+        tokenizer = await start_with_tokenizer(deployment)
+        assert tokenizer
+        yield TextGenerator(tokenizer, deployment.fleet())
 
 
 async def _collected(start: Callable[..., _Start], *request: Any) -> list[Completion]:

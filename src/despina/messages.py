@@ -4,11 +4,44 @@ End of file means that the peer died.
 """
 
 import struct
-from typing import Any, Generic, TypeVar
+from functools import cache
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import msgspec
+import numpy as np
 
-from despina.generation import EngineInfo, EngineStats, FinishReason, GenerateRequest, Logprob
+from despina.generation import (
+    EngineInfo,
+    EngineStats,
+    FinishReason,
+    GenerateRequest,
+    Logprob,
+    Ticket,
+)
+from despina.settings import EngineSettings
+
+
+class Address(NamedTuple):
+    host: str
+    port: int
+
+    def __str__(self) -> str:
+        return f"[{self.host}]:{self.port}" if ":" in self.host else f"{self.host}:{self.port}"
+
+
+class RankSpec(msgspec.Struct, frozen=True, kw_only=True):
+    """What a rank's process is started with."""
+
+    name: str
+    checkpoint: str
+    settings: EngineSettings
+    logging: tuple[int, str | None]
+    rank: int = 0
+    leader: Address | None = None  # Where rank 0 listens.
+
+
+class Attach(msgspec.Struct, tag=True):
+    """The first words of a client that comes by the network."""
 
 
 class Submit(msgspec.Struct, tag=True, array_like=True):
@@ -20,6 +53,12 @@ class Submit(msgspec.Struct, tag=True, array_like=True):
 
 class Cancel(msgspec.Struct, tag=True, array_like=True):
     ids: list[int]
+
+
+class Revoke(msgspec.Struct, tag=True, array_like=True):
+    """End the lease of a context-only request, unless it has been claimed."""
+
+    first_id: int
 
 
 class Progress(msgspec.Struct, tag=True, array_like=True):
@@ -50,33 +89,58 @@ class StepOutput(msgspec.Struct, tag=True, array_like=True):
     logprobs: dict[int, Logprob] = {}
     # Sent once for a request, no later than its first token.
     prompt_logprobs: dict[int, list[Logprob]] = {}
+    tickets: dict[int, Ticket] = {}
 
 
-ToEngine = Submit | Cancel
+ToEngine = Submit | Cancel | Revoke
 FromEngine = Progress | Ready | Failed | StepOutput
 
 Message = TypeVar("Message")
-_LENGTH = struct.Struct("<I")
-_ENCODER = msgspec.msgpack.Encoder()
+LENGTH = struct.Struct("<I")
+
+
+def _flatten(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return value.dtype.str, value.tobytes()
+    if isinstance(value, range):
+        return value.start, value.stop
+    raise TypeError(f"{type(value).__name__} cannot be sent")
+
+
+def _restore(kind: type, value: Any) -> Any:
+    return range(*value) if kind is range else np.frombuffer(value[1], value[0]).copy()
+
+
+_ENCODER = msgspec.msgpack.Encoder(enc_hook=_flatten)
 
 
 def encode(message: msgspec.Struct) -> bytes:
+    """Its arrays must have one dimension."""
     body = _ENCODER.encode(message)
-    return _LENGTH.pack(len(body)) + body
+    return LENGTH.pack(len(body)) + body
+
+
+def decode(body: bytes | bytearray, kind: Any) -> Any:
+    return _decoder(kind).decode(body)
+
+
+@cache
+def _decoder(kind: Any) -> msgspec.msgpack.Decoder[Any]:
+    return msgspec.msgpack.Decoder(kind, dec_hook=_restore)
 
 
 class MessageReader(Generic[Message]):
     """Turns bytes, however they are cut, back into messages."""
 
     def __init__(self, kind: Any) -> None:
-        self._decoder: msgspec.msgpack.Decoder[Message] = msgspec.msgpack.Decoder(kind)
+        self._decoder: msgspec.msgpack.Decoder[Message] = _decoder(kind)
         self._buffer = bytearray()
 
     def feed(self, data: bytes) -> list[Message]:
         buffer, messages, at = self._buffer, [], 0
         buffer += data
-        while (start := at + _LENGTH.size) <= len(buffer):
-            end = start + _LENGTH.unpack_from(buffer, at)[0]
+        while (start := at + LENGTH.size) <= len(buffer):
+            end = start + LENGTH.unpack_from(buffer, at)[0]
             if end > len(buffer):
                 break
             messages.append(self._decoder.decode(buffer[start:end]))

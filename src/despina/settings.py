@@ -6,9 +6,13 @@ from typing import Literal, get_args
 import msgspec
 
 from despina.errors import StartupError
+from despina.spelling import quoted
 
 DType = Literal["auto", "bfloat16", "float16", "float32"]
 LoadFormat = Literal["auto", "safetensors", "dummy"]
+KvTransport = Literal["auto", "direct", "nixl", "tcp"]
+
+MAX_RANKS = 4096
 
 
 class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
@@ -22,26 +26,41 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     # Unless `kv_cache_tokens` is given: a ceiling, and the share of a GPU's free memory to take.
     max_kv_cache_tokens: int | None = None
     gpu_memory_fraction: float = 0.9
-    # Other engines that will start on this GPU, and the size of their weights.
-    engines_to_come: int = 0
-    bytes_to_come: int = 0
     reuse_prefixes: bool = True
     may_preempt: bool = True  # Or else a sequence starts only when all that it may need is free.
+    tp_size: int = 1  # Ranks that share the work of each step.
+    kv_transport: KvTransport = "auto"
+    # Each rank's place, which is worked out before any starts:
+    gpu: int = 0  # Unless `device` names one.
+    gpu_bytes: int | None = None  # Its share of a GPU that it does not have to itself.
+    cpu_sharers: int = 1  # Ranks among which the cores are divided.
 
     def __post_init__(self) -> None:
         if not (
             isinstance(self.device, str) and re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device)
         ):
-            raise StartupError(f"device must be auto, cpu, cuda or cuda:N, not {self.device!r}.")
-        for name, choices in (("dtype", get_args(DType)), ("load_format", get_args(LoadFormat))):
-            if (value := getattr(self, name)) not in choices:
-                raise StartupError(f"{name} must be one of {', '.join(choices)}, not {value!r}.")
+            raise StartupError(
+                f"device must be auto, cpu, cuda or cuda:N, not {quoted(self.device)}."
+            )
+        kinds = {"dtype": DType, "load_format": LoadFormat, "kv_transport": KvTransport}
+        for name, kind in kinds.items():
+            if (value := getattr(self, name)) not in (choices := get_args(kind)):
+                raise StartupError(
+                    f"{name} must be one of {', '.join(choices)}, not {quoted(value)}."
+                )
         least = {"max_seq_len": 2, "max_batch_size": 1, "max_num_tokens": 1, "kv_cache_tokens": 2}
-        if not 0 < self.gpu_memory_fraction <= 1:
+        if type(self.reuse_prefixes) is not bool:
+            raise StartupError("reuse_prefixes must be true or false.")
+        if type(self.tp_size) is not int or not 1 <= self.tp_size <= MAX_RANKS:
+            raise StartupError(
+                f"tp_size must be from 1 to {MAX_RANKS}, not {quoted(self.tp_size)}."
+            )
+        fraction = self.gpu_memory_fraction
+        if type(fraction) not in (int, float) or not 0 < fraction <= 1:
             raise StartupError("gpu_memory_fraction must be above 0 and at most 1.")
         for name, minimum in (least | {"max_kv_cache_tokens": 2}).items():
             value = getattr(self, name)
             if value is not None and (type(value) is not int or value < minimum):
                 raise StartupError(
-                    f"{name} must be a whole number of at least {minimum}, not {value!r}."
+                    f"{name} must be a whole number of at least {minimum}, not {quoted(value)}."
                 )

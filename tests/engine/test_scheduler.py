@@ -2,15 +2,19 @@
 
 import zlib
 from collections import defaultdict, deque
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
+from despina.engine.engine import Engine
 from despina.engine.pacing import StepCost
 from despina.engine.scheduler import Scheduler
 from despina.engine.steps import StepResult
-from despina.generation import EngineInfo, GenerateRequest, Logprob, Sampling
+from despina.generation import EngineInfo, GenerateRequest, Logprob, Sampling, Ticket
 
 BLOCK, VOCAB_SIZE = 4, 5
 COST = StepCost(least_s=0.006, row_s=2e-5, pair_s=1e-9, context_s=5e-8, sizes=(16, 256, 512, 1024))
@@ -154,6 +158,59 @@ def test_no_block_or_request_is_lost(
     assert scheduler.idle and not any(owed.values())
     assert (stats.used_blocks, stats.running, stats.waiting, stats.paused) == (0, 0, 0, 0)
     assert policy["may_preempt"] or not stats.preemptions
+
+
+@settings(max_examples=400, derandomize=True, deadline=None, database=None)
+@given(
+    st.lists(
+        events | st.tuples(st.sampled_from(["arrive", "fail"]), st.integers(0, 100)),
+        min_size=10,
+        max_size=50,
+    ),
+    st.integers(8, 24),
+    st.integers(1, 3),
+    st.fixed_dictionaries({"reuse_prefixes": st.booleans(), "may_preempt": st.booleans()}),
+)
+def test_a_late_fetch_harms_nobody(script, num_blocks, depth, policy):
+    """Steps run only when they are waited for, and fetches write at any time after they are due."""
+    limits = info(max_seq_len=32, max_batch_size=4, max_num_tokens=12, num_blocks=num_blocks)
+    scheduler, device = Scheduler(limits, COST, **policy), Device(limits)
+    lazy = SimpleNamespace(depth=depth, launch=lambda step: partial(device.run, step))
+    engine, owed, prompts, returned = Engine(limits, scheduler, lazy), {}, {}, []
+
+    def advance():
+        by_client = engine.advance()
+        for news in (by_client or {}).values():
+            for each, token in zip(news.ids, news.token_ids, strict=True):
+                assert token == owed[each].pop(0)
+        return by_client is not None
+
+    def end_fetch(index, works):
+        fetch = engine.due_fetches.pop(index % len(engine.due_fetches))
+        returned.append(fetch.ticket.lease)
+        for at in range(fetch.num_found * BLOCK, len(fetch.blocks) * BLOCK):
+            prefix = prompts[fetch.ticket.lease][: at + 1] if works else "junk"
+            device.cache[fetch.blocks[at // BLOCK]][at % BLOCK] = prefix
+        scheduler.finish_fetch(fetch, 0.0 if works else None)
+
+    for number, (kind, detail) in enumerate(script):
+        if kind == "submit":
+            prompts[lease := bytes([number])] = detail.prompt
+            scheduler.submit(0, 3 * number, replace(detail, ticket=Ticket("", 0, lease, 0)))
+            for sample in range(detail.num_samples):
+                owed[3 * number + sample] = expected_output(detail, sample, 32)
+        elif kind == "cancel" and owed:
+            scheduler.cancel(0, [each := list(owed)[detail % len(owed)]])
+            owed[each] = []
+        elif kind in ("arrive", "fail") and engine.due_fetches:
+            end_fetch(detail, works=kind == "arrive")
+        for _ in range(detail if kind == "step" else 0):
+            advance()
+    while (busy := advance()) or engine.due_fetches:
+        if not busy:
+            end_fetch(0, works=True)
+    assert scheduler.idle and not any(owed.values()) and not scheduler.stats.used_blocks
+    assert sorted(returned) == sorted(prompts)  # Each lease was claimed or given back, once.
 
 
 def drain(scheduler, device):

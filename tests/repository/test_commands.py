@@ -81,7 +81,11 @@ def test_check_finds_every_fault_with_its_line(tmp_path):
         r"itself/config.pbtxt:\d+: Ensembles contain each other",
     ):
         assert re.search(wanted, faults), faults
-    for wanted in (":4: sink_token_length is ignored", "Did you mean max_seq_len?", "model_warmup"):
+    for wanted in (
+        ":4: sink_token_length is ignored",
+        "Did you mean 'max_seq_len'?",
+        "model_warmup",
+    ):
         assert wanted in ignored
     assert result.returncode == 1 and "in_a_comment" not in faults and "quoted" not in faults
     output = triton_refusal(tmp_path)
@@ -155,7 +159,7 @@ def test_shared_memory_stays_in_its_place(tmp_path):
         ("--grpc-use-ssl=true", "--grpc-use-ssl is not supported"),
         ("--model-control-mode=poll", "poll is not supported"),
         ("--load-model=affine", "needs --model-control-mode=explicit"),
-        ("--http-prot=1", "did you mean --http-port"),
+        ("--http-prot=1", "Did you mean '--http-port'"),
         ("--allow-http=perhaps", "must be true or false"),
     ],
 )
@@ -180,7 +184,9 @@ def test_the_shims_run_existing_scripts(tmp_path, small_checkpoint):
     program = {"command": "trtllm-serve", "program": [shims / "trtllm-serve"]}
     with running_server("serve", "--max_seq_len", 64, small_checkpoint, **program) as server:
         assert text(server, "openai", "aa", 4) and "Up to 64 tokens" in server.output()
-    assert "--tp_size must be 1" in refusal(small_checkpoint, "--tensor_parallel_size=2", **program)
+    assert "--pp_size must be 1" in refusal(
+        small_checkpoint, "--pipeline_parallel_size=2", **program
+    )
 
 
 def test_nobodys_files_are_overwritten(tmp_path, small_checkpoint):

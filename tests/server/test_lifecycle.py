@@ -69,8 +69,9 @@ def test_ctrl_c_while_starting(small):
         assert not any(map(alive, family)) and "Traceback" not in server.output()
 
 
-def test_a_lost_engine_fails_its_requests_and_stops_the_server(small):
+def test_a_lost_engine_fails_its_requests_and_is_started_again(small):
     with running_server(small) as server:
+        before = text(server, "openai", "aa", 8)
         stream = openai_client(server).completions.create(
             model="any", prompt="aa", stream=True, extra_body={"ignore_eos": True}
         )
@@ -78,7 +79,9 @@ def test_a_lost_engine_fails_its_requests_and_stops_the_server(small):
         server.family()[1].kill()
         with pytest.raises(openai.APIError, match="engine has stopped"):
             list(stream)
-        assert server.process.wait(20) == 1
+        assert not server.is_ready()
+        wait_until(server.is_ready, 60)
+        assert text(server, "openai", "aa", 8) == before
 
 
 def test_flags_reach_the_engine(small):

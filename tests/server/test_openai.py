@@ -83,7 +83,7 @@ def test_token_prompts_stops_and_bans(client):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"max_token": 4}, "max_token is not a known option. Did you mean max_tokens?"),
+        ({"max_token": 4}, "max_token is not a known option. Did you mean 'max_tokens'?"),
         ({"max_tokens": "many"}, "max_tokens is not valid"),
         ({"n": 0}, "n must be from 1 to 1024, not 0."),
         ({"prompt": ""}, "prompt is empty"),

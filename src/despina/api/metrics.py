@@ -1,6 +1,6 @@
 """Prometheus metrics: Triton's, TensorRT-LLM's, and despina's own."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate, starmap
 
 from prometheus_client import Metric, generate_latest
@@ -8,7 +8,7 @@ from prometheus_client.core import HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from despina.api.http import Request, Response, Route, Router
-from despina.generation import TokenGenerator
+from despina.generation import TokenGenerator, WorkerState
 from despina.latency import BOUNDS_S, Histogram
 from despina.repository.custom_metrics import Family
 from despina.repository.registry import Repository
@@ -16,6 +16,16 @@ from despina.repository.served import ServedModel
 
 # The library would add "_total" to a counter's name, and Triton's dashboards know them without.
 _TRITON_COUNTER = "untyped"
+_BY_WORKER: dict[str, tuple[str, Callable[[WorkerState], float]]] = {
+    "ready": ("1 if it can take requests", lambda worker: worker.ready),
+    "restarts_total": ("Times that it was lost", lambda worker: worker.restarts),
+    "running": ("Sequences in its batch", lambda worker: worker.stats.running),
+    "waiting": ("Sequences that wait for a place, or for KV", lambda worker: worker.stats.waiting),
+    "used_blocks": ("KV blocks held", lambda worker: worker.stats.used_blocks),
+    "prompt_tokens_total": ("Prompt tokens computed", lambda worker: worker.stats.prompt_tokens),
+    "generated_tokens_total": ("Tokens generated", lambda worker: worker.stats.generated_tokens),
+    "handoffs_total": ("Hand-offs received", lambda worker: worker.stats.fetches),
+}
 
 
 def add_routes(router: Router, repository: Repository) -> None:
@@ -110,6 +120,10 @@ def _of_engine(engine: TokenGenerator) -> Iterator[Metric]:
             "generation_requests": stats.scheduled - stats.prefilling,
             "paused_requests": stats.paused,
         },
+        ("disaggregated_serving", "disaggregated_serving_type", "Hand-offs received"): {
+            "request_count": stats.fetches,
+            "kv_cache_transfer_ms": stats.fetch_s * 1000,
+        },
         ("general", "general_type", "Steps since the start"): {"iteration_counter": stats.steps},
     }
     for (name, label, meaning), values in gauges.items():
@@ -118,11 +132,21 @@ def _of_engine(engine: TokenGenerator) -> Iterator[Metric]:
         ("prompt_tokens", "Prompt tokens computed, so not found in the cache", stats.prompt_tokens),
         ("generated_tokens", "Tokens generated", stats.generated_tokens),
         ("preemptions", "Sequences paused for lack of KV blocks", stats.preemptions),
+        ("handoff_blocks", "KV blocks received from other engines", stats.fetched_blocks),
+        ("handoff_failures", "Prompts computed again for want of their KV", stats.failed_fetches),
     ):
         yield _single(f"despina_{name}", meaning, "counter", value)
+    yield from _of_workers(engine.workers)
     latencies = engine.latencies
     yield _histogram("time_to_first_token", "From tokenised to first token", latencies.first_token)
     yield _histogram("time_between_tokens", "From one token to the next", latencies.between_tokens)
+
+
+def _of_workers(workers: list[WorkerState]) -> Iterator[Metric]:
+    for name, (meaning, read) in _BY_WORKER.items():
+        kind = _TRITON_COUNTER if name.endswith("_total") else "gauge"
+        values = {each.name: read(each) for each in workers}
+        yield _labelled(f"despina_worker_{name}", meaning, kind, "worker", values)
 
 
 def _single(name: str, meaning: str, kind: str, value: float) -> Metric:

@@ -21,6 +21,7 @@ class Endpoint:
     port: int
     host_flag: str = "--host"
     port_flag: str = "--port"
+    moved_from: int | None = None  # Its default, which something else has taken.
 
 
 class Endpoints(NamedTuple):
@@ -49,7 +50,7 @@ class Port:
         except (OSError, UnicodeError):
             raise _bad_host(endpoint) from None
         self.host: str = str(address[0])
-        self.number = number
+        self.number, self.moved_from = number, endpoint.moved_from
         try:
             self._bind(address)
         except OSError as error:

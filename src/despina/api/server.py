@@ -2,14 +2,17 @@
 
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 
 from despina.api import metrics, openai
+from despina.api.bodies import json_reply
 from despina.api.grpc.calls import serve_grpc
-from despina.api.http import Router, serve_http
+from despina.api.http import Request, Response, Route, Router, serve_http
 from despina.api.kserve import grpc_service, http_routes
 from despina.api.kserve.descriptions import Site
 from despina.api.kserve.shared_memory import Regions
 from despina.api.ports import BACKLOG, Ports
+from despina.cluster.remote import GATE_ROUTE
 from despina.repository.registry import Repository
 
 SHUTDOWN_GRACE_S = 0.25  # Enough to send what is already answered. The rest is cancelled.
@@ -17,13 +20,19 @@ SHUTDOWN_GRACE_S = 0.25  # Enough to send what is already answered. The rest is 
 
 @asynccontextmanager
 async def serve(
-    repository: Repository, ports: Ports, *, name: str = "triton", allow_shm: bool = False
+    repository: Repository,
+    ports: Ports,
+    *,
+    name: str = "triton",
+    allow_shm: bool = False,
 ) -> AsyncIterator[None]:
     """Answer clients until the block is left, which cancels their requests."""
     site = Site(repository, Regions(allowed=allow_shm), name)
     everything, metrics_alone = Router(), Router()
     http_routes.add_routes(everything, site)
     openai.add_routes(everything, repository.llms)
+    if repository.gate_port:
+        everything.add([Route("GET", GATE_ROUTE, partial(_tell_gate, repository.gate_port))])
     for router in (everything, metrics_alone):
         metrics.add_routes(router, repository)
     async with AsyncExitStack() as stack:
@@ -39,3 +48,7 @@ async def serve(
                     serve_http(router, port.listen(), BACKLOG, SHUTDOWN_GRACE_S)
                 )
         yield
+
+
+async def _tell_gate(port: int, _: Request) -> Response:
+    return json_reply({"port": port})

@@ -5,9 +5,15 @@ from typing import Annotated
 import typer
 
 from despina.cli.bench import bench
-from despina.cli.repositories import check, init
+from despina.cli.preparing import check, init, slurm
 from despina.cli.serve import serve
-from despina.cli.stand_ins import PASS_THROUGH, shims, tritonserver, trtllm_serve
+from despina.cli.stand_ins import (
+    PASS_THROUGH,
+    shims,
+    tritonserver,
+    trtllm_llmapi_launch,
+    trtllm_serve,
+)
 from despina.version import __version__
 
 __all__ = ["main"]
@@ -18,9 +24,9 @@ _app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (serve, bench, init, check, shims):
+for _command in (serve, bench, init, check, slurm, shims):
     _app.command(no_args_is_help=True)(_command)
-for _stand_in in (tritonserver, trtllm_serve):
+for _stand_in in (tritonserver, trtllm_serve, trtllm_llmapi_launch):
     _app.command(context_settings=PASS_THROUGH)(_stand_in)
 
 

@@ -8,6 +8,7 @@ from rich.console import Console
 
 if TYPE_CHECKING:
     from despina.api.ports import Ports
+    from despina.cluster.plan import WorkerPlan
     from despina.repository.registry import Repository
     from despina.text.generator import TextGenerator
 
@@ -21,7 +22,9 @@ def fail(message: str) -> NoReturn:
     raise SystemExit(1)
 
 
-def of_checkpoint(name: str, llm: "TextGenerator", ports: "Ports", elapsed_s: float) -> None:
+def of_checkpoint(
+    name: str, llm: "TextGenerator", workers: list["WorkerPlan"], ports: "Ports", elapsed_s: float
+) -> None:
     info = llm.tokens.info
     for warning in info.warnings:
         say(f"Warning: {warning}", "yellow")
@@ -31,6 +34,11 @@ def of_checkpoint(name: str, llm: "TextGenerator", ports: "Ports", elapsed_s: fl
         f"{info.max_batch_size:,} sequences at once, in a KV cache of "
         f"{info.num_blocks * info.block_size:,} tokens."
     )
+    if len(workers) > 1 or workers[0].url:
+        heading += "\n"
+        for each in workers:
+            ranks, url = each.settings.tp_size, f", also at http://{each.url}" * bool(each.url)
+            heading += f"\n  {each.name:13} {ranks} rank{'s' * (ranks > 1)}{url}"
     _print(heading, ports, *_openai_request(name, llm))
 
 
@@ -72,7 +80,8 @@ def _print(heading: str, ports: "Ports", route: str, body: dict[str, object]) ->
         ("Metrics", ports.metrics, "http://{}/metrics"),
     ):
         if port:
-            lines.append(f"  {label:13}{form.format(port.address)}")
+            moved = f"  (a worker's url has port {port.moved_from})" * bool(port.moved_from)
+            lines.append(f"  {label:13}{form.format(port.address)}{moved}")
     if ports.http:
         address = ports.http.address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
         url, data = shlex.quote(f"http://{address}/{route}"), shlex.quote(json.dumps(body))

@@ -1,12 +1,12 @@
 """Reading the flags of the programs that despina stands in for."""
 
 import argparse
-import difflib
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
 from despina.cli.banner import say
 from despina.errors import StartupError
+from despina.spelling import did_you_mean
 
 
 class Parser(argparse.ArgumentParser):
@@ -28,8 +28,10 @@ class Parser(argparse.ArgumentParser):
         given, unknown = self.parse_known_args(arguments)
         if unknown:
             flag = unknown[0].partition("=")[0]
-            close = difflib.get_close_matches(flag, self._option_string_actions, n=1, cutoff=0.8)
-            self.error(f"{flag} is not known{f'; did you mean {close[0]}' if close else ''}")
+            advice = did_you_mean(flag, self._option_string_actions)
+            raise StartupError(
+                f"{flag} is not known.{advice} `{self.prog} --help` lists the flags."
+            )
         for flag, (reason, fatal) in self._objections.items():
             value = getattr(given, flag)
             if value is None or value.lower() in ("false", "off", "0"):

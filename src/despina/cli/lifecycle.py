@@ -36,7 +36,7 @@ class ServerSettings:
 
 
 def run(read_settings: Callable[[], ServerSettings]) -> NoReturn:
-    """Serve until a signal comes or the target fails, and end the process."""
+    """Serve until a signal comes, and end the process."""
     _prepare_process()
     try:
         status = uvloop.new_event_loop().run_until_complete(_Server(read_settings()).exit_status())
@@ -106,7 +106,7 @@ class _Server:
                         )
             target.print_banner(ports, time.monotonic() - self._began)
             try:
-                await target.wait_for_failure()
+                await asyncio.Event().wait()
             except asyncio.CancelledError:
                 await repository.drain(settings.drain_s)
             finally:

@@ -1,14 +1,18 @@
 """`despina serve`: its flags."""
 
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from despina.api.ports import Endpoint, Endpoints
 from despina.errors import StartupError
 
 if TYPE_CHECKING:
-    from despina.cli.targets import Target
+    from despina.cli.lifecycle import ServerSettings
+
+_PORTS = {"--port": 8000, "--grpc-port": 8001, "--metrics-port": 8002}
 
 
 def _network(description: str, **details: Any) -> Any:
@@ -24,7 +28,7 @@ def serve(
         str,
         typer.Argument(
             metavar="MODEL",
-            help="A model repository, a checkpoint's folder, or a hub name such as "
+            help="A model repository, a cluster file, a checkpoint's folder, or a hub name such as "
             "HuggingFaceTB/SmolLM2-135M-Instruct.",
         ),
     ],
@@ -36,10 +40,17 @@ def serve(
             show_default="the hub name, or the folder's",
         ),
     ] = None,
-    host: Annotated[str, _network("0.0.0.0 admits other machines.")] = "127.0.0.1",
-    port: Annotated[int, _network("OpenAI and KServe over HTTP. 0 picks a free port.")] = 8000,
-    grpc_port: Annotated[int, _network("KServe over gRPC.")] = 8001,
-    metrics_port: Annotated[int, _network("Prometheus metrics.")] = 8002,
+    host: Annotated[
+        str | None, _network("0.0.0.0 admits other machines.", show_default="127.0.0.1")
+    ] = None,
+    port: Annotated[
+        int | None,
+        _network("OpenAI and KServe over HTTP. 0 picks a free port.", show_default="8000"),
+    ] = None,
+    grpc_port: Annotated[int | None, _network("KServe over gRPC.", show_default="8001")] = None,
+    metrics_port: Annotated[
+        int | None, _network("Prometheus metrics.", show_default="8002")
+    ] = None,
     device: Annotated[str, _engine("auto (a GPU if there is one), cpu, cuda or cuda:N.")] = "auto",
     dtype: Annotated[str, _engine("auto, bfloat16, float16 or float32.")] = "auto",
     max_seq_len: Annotated[
@@ -56,6 +67,12 @@ def serve(
     kv_cache_tokens: Annotated[
         int | None, _engine("Size of the KV cache, in tokens.", show_default="auto")
     ] = None,
+    tp_size: Annotated[
+        int | None, _engine("Ranks that share each step, a GPU to each.", show_default="1")
+    ] = None,
+    replicas: Annotated[
+        int | None, _engine("Engines that share the requests.", show_default="1")
+    ] = None,
     load_format: Annotated[
         str, _engine("auto, safetensors, or dummy for random weights.")
     ] = "auto",
@@ -68,9 +85,8 @@ def serve(
         ),
     ] = False,
 ) -> None:
-    """Serve a Hugging Face checkpoint or a Triton model repository to OpenAI and Triton clients."""
-    from despina.api.ports import Endpoint, Endpoints
-    from despina.cli.lifecycle import ServerSettings, run
+    """Serve a checkpoint, a Triton model repository or a cluster to OpenAI and Triton clients."""
+    from despina.cli.lifecycle import run
 
     engine = {
         "device": device,
@@ -79,30 +95,76 @@ def serve(
         "max_batch_size": max_batch_size,
         "max_num_tokens": max_num_tokens,
         "kv_cache_tokens": kv_cache_tokens,
+        "tp_size": tp_size,
         "load_format": load_format,
     }
-    ports = {"--port": port, "--grpc-port": grpc_port, "--metrics-port": metrics_port}
-    run(
-        lambda: ServerSettings(
-            target=_target(model, served_model_name, engine),
-            endpoints=Endpoints(*(Endpoint(host, n, "--host", flag) for flag, n in ports.items())),
-            allow_client_shm=allow_client_shm,
-        )
+    given = {field: value for field, value in engine.items() if value not in (None, "auto")}
+    flags = _Flags(model, served_model_name, host, [port, grpc_port, metrics_port], given, replicas)
+    run(lambda: replace(_settings(flags), allow_client_shm=allow_client_shm))
+
+
+@dataclass(frozen=True)
+class _Flags:
+    """What was not given is `None`, or left out."""
+
+    model: str
+    name: str | None
+    host: str | None
+    ports: list[int | None]
+    engine: dict[str, Any]
+    replicas: int | None
+
+    def endpoints(self) -> list[Endpoint]:
+        host = "127.0.0.1" if self.host is None else self.host
+        return [
+            Endpoint(host, default if port is None else port, "--host", flag)
+            for port, (flag, default) in zip(self.ports, _PORTS.items(), strict=True)
+        ]
+
+
+def _settings(flags: _Flags) -> "ServerSettings":
+    from despina.cli.targets import engine_settings
+    from despina.cli.tasks import server_for
+    from despina.cluster.file import is_cluster_file
+    from despina.cluster.plan import replicated
+    from despina.repository.folders import is_repository
+
+    engine, path = engine_settings(flags.engine, {}), Path(flags.model).expanduser()
+    plan = replicated(flags.model, engine, 1 if flags.replicas is None else flags.replicas)
+    if is_cluster_file(path):
+        return _of_cluster(path, flags)
+    if is_repository(path):
+        return _of_repository(path, flags)
+    return server_for(plan, Endpoints(*flags.endpoints()), flags.name)
+
+
+def _of_cluster(path: Path, flags: _Flags) -> "ServerSettings":
+    from despina.cli import clusters
+    from despina.cli.tasks import server_for
+
+    if flags.replicas is not None:
+        raise StartupError("--replicas is not for a cluster file. Set num_instances in it.")
+    file, (port, *others) = clusters.load(path, flags.engine), flags.ports
+    ports = [file.port if port is None else port, *others]
+    flags = replace(flags, host=file.hostname if flags.host is None else flags.host, ports=ports)
+    movable = [each is None for each in ports]
+    return server_for(
+        file.plan, clusters.clear_of_urls(file.plan, flags.endpoints(), movable), flags.name
     )
 
 
-def _target(model: str, name: str | None, engine: dict[str, Any]) -> "Target":
-    from despina.cli.targets import Checkpoint, ModelRepository, engine_settings
-    from despina.repository.folders import is_repository
+def _of_repository(path: Path, flags: _Flags) -> "ServerSettings":
+    from despina.cli.lifecycle import ServerSettings
+    from despina.cli.targets import ModelRepository
+    from despina.cli.tasks import sleep_unless_first
+    from despina.repository.managed import RepositorySettings
 
-    settings, path = engine_settings(engine, {}), Path(model).expanduser()
-    if not is_repository(path):
-        return Checkpoint(model, settings, name)
-    if name is not None:
+    if flags.name is not None:
         raise StartupError(
             "--served-model-name is for a checkpoint. A repository's folders name its models."
         )
-    from despina.repository.managed import RepositorySettings
-
-    overrides = {field: value for field, value in engine.items() if value not in (None, "auto")}
-    return ModelRepository(RepositorySettings(roots=[path], engine=overrides))
+    sleep_unless_first()
+    overrides = flags.engine | ({} if flags.replicas is None else {"replicas": flags.replicas})
+    endpoints = flags.endpoints()
+    repository = RepositorySettings(roots=[path], engine=overrides, host=endpoints[0].host)
+    return ServerSettings(target=ModelRepository(repository), endpoints=Endpoints(*endpoints))

@@ -8,10 +8,16 @@ from typing import Annotated
 import typer
 
 from despina.cli.banner import fail
+from despina.errors import StartupError
 
 # Their flags are read elsewhere, and so is --help.
-PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
-_PROGRAMS = "tritonserver", "trtllm-serve"
+PASS_THROUGH = {
+    "allow_interspersed_args": False,
+    "allow_extra_args": True,
+    "ignore_unknown_options": True,
+    "help_option_names": [],
+}
+_PROGRAMS = "tritonserver", "trtllm-serve", "trtllm-llmapi-launch"
 _MARK = "# Written by `despina shims`."
 
 
@@ -24,15 +30,25 @@ def tritonserver(context: typer.Context) -> None:
 
 
 def trtllm_serve(context: typer.Context) -> None:
-    """Serve a checkpoint, with trtllm-serve's flags."""
+    """Serve a checkpoint or a cluster, with trtllm-serve's commands and flags."""
     from despina.cli.lifecycle import run
     from despina.cli.trtllm_serve import read_settings
 
     run(lambda: read_settings(context.args))
 
 
+def trtllm_llmapi_launch(context: typer.Context) -> None:
+    """Under srun or mpirun: run a command on the first task, with the others as its ranks."""
+    from despina.cli.tasks import run_on_first_task
+
+    try:
+        run_on_first_task(context.args)
+    except StartupError as error:
+        fail(str(error))
+
+
 def shims(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
-    """Write executables named tritonserver and trtllm-serve, so that existing scripts work."""
+    """Write executables with the names of NVIDIA's programs, so that existing scripts work."""
     try:
         for path in (folder / name for name in _PROGRAMS):
             if (path.exists() or path.is_symlink()) and not _is_shim(path):
@@ -44,7 +60,7 @@ def shims(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
             (folder / name).chmod(0o755)
     except OSError as error:
         fail(f"{folder} cannot be written: {error.strerror}.")
-    print(f"Wrote {' and '.join(_PROGRAMS)}. To use them:\n")
+    print(f"Wrote {', '.join(_PROGRAMS)}. To use them:\n")
     print(f'  export PATH={shlex.quote(str(folder.absolute()))}:"$PATH"')
 
 

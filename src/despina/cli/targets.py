@@ -1,20 +1,19 @@
-"""What a server can be started on: a checkpoint, or a model repository."""
+"""What a server can be started on: the workers of a plan, or a model repository."""
 
-import asyncio
-import os
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from importlib import import_module
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from despina.api.ports import Ports
+from despina.api.ports import Endpoint, Endpoints, Ports, claim_ports
 from despina.cli import banner
+from despina.cluster.deployment import Deployment, Part
+from despina.cluster.plan import Plan
 from despina.cluster.progress import Stages
-from despina.errors import StartupError, Unavailable
+from despina.errors import StartupError
 from despina.settings import EngineSettings
+from despina.text.deployed import start_with_tokenizer
 from despina.text.generator import TextGenerator
-from despina.text.local import local_llm
 
 if TYPE_CHECKING:
     from despina.repository.managed import RepositorySettings
@@ -26,52 +25,49 @@ class Target(Protocol):
 
     def print_banner(self, ports: Ports, elapsed_s: float) -> None: ...
 
-    async def wait_for_failure(self) -> None:
-        """Raises when the server has no reason to go on."""
-
     async def stop(self) -> None: ...
 
 
-class Checkpoint:
-    def __init__(
-        self, model: str, engine: EngineSettings, name: str | None, tokenizer: str | None = None
-    ) -> None:
-        self._model, self._settings, self._tokenizer = model, engine, tokenizer
-        if name is None:
-            folder = Path(model).expanduser()
-            name = Path(os.path.normpath(folder.absolute())).name if folder.is_dir() else model
-        elif not name.strip():
+class Workers:
+    """Those of them that this process leads, and that have a url, also serve there."""
+
+    def __init__(self, plan: Plan, part: Part, name: str | None = None) -> None:
+        if name is not None and not name.strip():
             raise StartupError("--served-model-name is empty. Give a name, or leave the flag out.")
-        self._name = name.encode(errors="replace").decode()  # A file's need not be valid Unicode.
+        self._plan, self._part = plan, part
+        self._name = name and name.encode(errors="replace").decode()
 
     async def start(self, stack: AsyncExitStack, stages: Stages) -> "Repository":
-        tokenizer, self._engine = await stack.enter_async_context(
-            local_llm(
-                self._model,
-                self._settings,
-                stages,
-                tokenizer=self._tokenizer,
-                meanwhile=lambda: import_module("despina.api.server"),
-            )
+        urls = {index: self._plan.workers[index].url for index in self._part.led(self._plan)}
+        own_ports = {
+            index: stack.enter_context(claim_ports(Endpoints(Endpoint(*url, "urls", "urls"))))
+            for index, url in urls.items()
+            if url
+        }
+        deployment = self._deployment = Deployment(self._plan, self._part, stack, stages)
+        tokenizer = await start_with_tokenizer(
+            deployment, meanwhile=lambda: import_module("despina.api.server")
         )
+        from despina.api.server import serve
         from despina.repository.builtin import checkpoint_repository
 
         assert tokenizer
-        self._llm = TextGenerator(tokenizer, self._engine)
-        return checkpoint_repository(self._name, self._llm)
+        name, gates = self._name or deployment.model_name, deployment.gates
+        for index, ports in own_ports.items():
+            alone = TextGenerator(tokenizer, deployment.alone(index))
+            await stack.enter_async_context(
+                serve(checkpoint_repository(name, alone, gates[index].port), ports)
+            )
+        self._served = name, TextGenerator(tokenizer, deployment.fleet())
+        lone_gate = gates[0].port if gates and len(self._plan.workers) == 1 else 0
+        return checkpoint_repository(*self._served, lone_gate)
 
     def print_banner(self, ports: Ports, elapsed_s: float) -> None:
-        banner.of_checkpoint(self._name, self._llm, ports, elapsed_s)
-
-    async def wait_for_failure(self) -> None:
-        await self._engine.wait_closed()
-        raise Unavailable(
-            "The engine's process ended, so the server has stopped. If no cause is printed above, "
-            "the system probably ran out of memory: lower --kv-cache-tokens or --max-batch-size."
-        )
+        shown = [self._plan.workers[index] for index in self._deployment.workers]
+        banner.of_checkpoint(*self._served, shown, ports, elapsed_s)
 
     async def stop(self) -> None:
-        self._engine.close()
+        self._deployment.close()
 
 
 class ModelRepository:
@@ -88,9 +84,6 @@ class ModelRepository:
 
     def print_banner(self, ports: Ports, elapsed_s: float) -> None:
         banner.of_repository(self._repository, ports, elapsed_s)
-
-    async def wait_for_failure(self) -> None:
-        await asyncio.Event().wait()  # A model that fails leaves the others serving.
 
     async def stop(self) -> None:
         await self._repository.close()

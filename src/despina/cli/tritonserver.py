@@ -2,14 +2,13 @@
 
 import logging
 import math
-import os
-import signal
 from pathlib import Path
 
 from despina.api.ports import Endpoint, Endpoints
 from despina.cli.foreign_flags import Parser, boolean
 from despina.cli.lifecycle import ServerSettings
 from despina.cli.targets import ModelRepository
+from despina.cli.tasks import sleep_unless_first
 from despina.errors import StartupError
 from despina.repository.managed import RepositorySettings
 
@@ -66,8 +65,7 @@ def _parser() -> Parser:
 
 def read_settings(arguments: list[str]) -> ServerSettings:
     given = _parser().read(arguments)
-    if os.environ.get("OMPI_COMM_WORLD_RANK", "0") != "0":
-        _sleep_until_stopped()
+    sleep_unless_first()
     if given.model_control_mode == "poll":
         raise StartupError(
             "--model-control-mode=poll is not supported. Use explicit, and load models by the API."
@@ -95,6 +93,7 @@ def read_settings(arguments: list[str]) -> ServerSettings:
         exit_on_error=given.exit_on_error,
         strict_readiness=given.strict_readiness,
         drain_s=given.exit_timeout_secs,
+        host=given.grpc_address or given.http_address or "0.0.0.0",
     )
     quiet = given.log_verbose.lower() in ("0", "false", "off")
     return ServerSettings(
@@ -107,10 +106,3 @@ def read_settings(arguments: list[str]) -> ServerSettings:
         name=given.id,
         announce_as_triton=True,
     )
-
-
-def _sleep_until_stopped() -> None:
-    """`mpirun` gives every rank the same ports, and the first does all the work."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, stops := {signal.SIGINT, signal.SIGTERM})
-    signal.sigwait(stops)
-    raise SystemExit

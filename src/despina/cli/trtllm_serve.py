@@ -1,20 +1,43 @@
-"""`despina trtllm-serve`: that program's flags and defaults, as despina's settings."""
+"""`despina trtllm-serve`: that program's commands, flags and defaults, as despina's settings."""
 
 import logging
+import math
+import os
+from dataclasses import replace
+from pathlib import Path
 
+from despina import peers
 from despina.api.ports import Endpoint, Endpoints
+from despina.cli import clusters
 from despina.cli.foreign_flags import Parser
 from despina.cli.lifecycle import ServerSettings
-from despina.cli.targets import Checkpoint, engine_settings
+from despina.cli.targets import Workers, engine_settings
+from despina.cli.tasks import server_for
+from despina.cluster.deployment import Part
+from despina.cluster.options import EngineOptions, read_engine_options, take_text
+from despina.cluster.plan import replicated
+from despina.cluster.tables import read_table
 from despina.errors import StartupError
 
-_LIMITS = "max_batch_size", "max_num_tokens", "max_seq_len"
+# By setting: its flags, and its type.
+_ENGINE = {
+    **{name: ([f"--{name}"], int) for name in ("max_batch_size", "max_num_tokens", "max_seq_len")},
+    "tp_size": (["--tp_size", "--tensor_parallel_size"], int),
+    "gpu_memory_fraction": (
+        ["--kv_cache_free_gpu_memory_fraction", "--free_gpu_memory_fraction"],
+        float,
+    ),
+}
 _ONLY_ONE = [
-    ("--tp_size", "--tensor_parallel_size"),
     ("--pp_size", "--pipeline_parallel_size"),
+    ("--cp_size", "--context_parallel_size"),
     ("--max_beam_width",),
 ]
-_FRACTION = "--kv_cache_free_gpu_memory_fraction"
+_IGNORED = "--backend --num_postprocess_workers --gpus_per_node --server_role"
+_LACKING = """--ep_size --moe_expert_parallel_size --cluster_size --moe_cluster_parallel_size
+    --otlp_traces_endpoint --media_io_kwargs"""
+_REFUSED = """--chat_template --revision --reasoning_parser --tool_parser --disagg_cluster_uri
+    --metadata_server_config_file --custom_tokenizer --custom_module_dirs --grpc"""
 _LOG_LEVELS = dict.fromkeys(["trace", "debug", "verbose"], logging.DEBUG) | {
     "info": logging.INFO,
     "warning": logging.WARNING,
@@ -23,43 +46,99 @@ _LOG_LEVELS = dict.fromkeys(["trace", "debug", "verbose"], logging.DEBUG) | {
 }
 
 
-def _parser() -> Parser:
-    parser = Parser("despina trtllm-serve", "Serve a checkpoint, with trtllm-serve's flags.")
+def read_settings(arguments: list[str]) -> ServerSettings:
+    match arguments:
+        case ["disaggregated", *flags]:
+            return _proxy(flags)
+        case ["disaggregated_mpi_worker", *flags]:
+            return _workers(flags)
+        case ["mm_embedding_serve", *_]:
+            raise StartupError("`trtllm-serve mm_embedding_serve` is not supported.")
+    return _one_worker(arguments[arguments[:1] == ["serve"] :])
+
+
+def _one_worker(arguments: list[str]) -> ServerSettings:
+    parser = _parser(
+        "", "Serve a checkpoint. Other commands: disaggregated, disaggregated_mpi_worker."
+    )
     add = parser.add_argument
     add("model", metavar="MODEL")
     add("--host", default="localhost")
     add("--port", type=int, default=8000)
     add("--tokenizer")
-    add("--log_level", type=str.lower, choices=_LOG_LEVELS, default="info")
-    for name in _LIMITS:
-        add(f"--{name}", type=int)
-    add(_FRACTION, "--free_gpu_memory_fraction", dest="fraction", type=float, default=0.9)
-    for flags in _ONLY_ONE:
-        add(*flags, dest=flags[0], type=int, default=1, metavar="1")
+    for name, (flags, kind) in _ENGINE.items():
+        add(*flags, dest=name, type=kind)
+    for same in _ONLY_ONE:
+        add(*same, dest=same[0], type=int, default=1, metavar="1")
+    add("--config", "--extra_llm_api_options", type=Path, help="YAML that overrides the flags")
     add("--trust_remote_code", action="store_true", help="no checkpoint's code is ever run")
     add(
         "--fail_fast_on_attention_window_too_large", "--enable_chunked_prefill", action="store_true"
     )
-    parser.ignore(["--backend", "--num_postprocess_workers", "--gpus_per_node"])
-    parser.object_to(
-        ["--extra_llm_api_options", "--config"], "give its settings as flags.", fatal=True
-    )
-    return parser
-
-
-def read_settings(arguments: list[str]) -> ServerSettings:
-    if arguments[:1] in (["disaggregated"], ["disaggregated_mpi_worker"], ["mm_embedding_serve"]):
-        raise StartupError(f"`trtllm-serve {arguments[0]}` is not supported. Serve one model.")
-    given = _parser().read(arguments[arguments[:1] == ["serve"] :])
+    parser.ignore(_IGNORED.split())
+    parser.object_to(_LACKING.split(), "despina lacks that feature.", fatal=False)
+    parser.object_to(_REFUSED.split(), "leave it out.", fatal=True)
+    given = parser.read(arguments)
     for flag, *_ in _ONLY_ONE:
         if getattr(given, flag) != 1:
             raise StartupError(f"{flag} must be 1: no other value is supported.")
+    options = _read_config(given.config) if given.config else EngineOptions()
+    fields = {name: value for name in _ENGINE if (value := getattr(given, name)) is not None}
     engine = engine_settings(
-        {name: getattr(given, name) for name in _LIMITS} | {"gpu_memory_fraction": given.fraction},
-        {name: f"--{name}" for name in _LIMITS} | {"gpu_memory_fraction": _FRACTION},
+        fields | options.engine, {name: flags[0] for name, (flags, _) in _ENGINE.items()}
     )
-    return ServerSettings(
-        target=Checkpoint(given.model, engine, None, given.tokenizer),
-        endpoints=Endpoints(http=Endpoint(given.host, given.port, "--host", "--port")),
+    return server_for(
+        replicated(options.model or given.model, engine, 1, options.tokenizer or given.tokenizer),
+        Endpoints(http=Endpoint(given.host, given.port)),
         log_level=_LOG_LEVELS[given.log_level],
     )
+
+
+def _read_config(path: Path) -> EngineOptions:
+    table = read_table(path)
+    if secret := take_text(table, "internal_request_auth_key"):
+        os.environ[peers.SECRET_VARIABLE] = secret
+    options = read_engine_options(table)
+    clusters.report(str(path), table.findings)
+    return options
+
+
+def _workers(arguments: list[str]) -> ServerSettings:
+    parser = _parser(" disaggregated_mpi_worker", "Run a file's workers, with or without mpirun.")
+    parser.add_argument("-c", "--config_file", "--config", type=Path, required=True)
+    given = parser.read(arguments)
+    file = clusters.load(given.config_file, {})
+    if not all(each.url for each in file.plan.workers):
+        raise StartupError(
+            f"{given.config_file} needs urls in both sections, for the proxy to find the workers "
+            "by. Or run it all with `despina serve`."
+        )
+    return server_for(file.plan, None, log_level=_LOG_LEVELS[given.log_level])
+
+
+def _proxy(arguments: list[str]) -> ServerSettings:
+    parser = _parser(" disaggregated", "Serve clients from workers that are started elsewhere.")
+    add = parser.add_argument
+    add("-c", "--config_file", "--config", type=Path, required=True)
+    add("-t", "--server_start_timeout", type=float, default=180.0, help="seconds")
+    add("-r", "--request_timeout", type=float, default=180.0, help="seconds to the first token")
+    parser.object_to(["--metrics-log-interval"], "read /metrics instead.", fatal=False)
+    parser.object_to(["-m", "--metadata_server_config_file"], "list urls instead.", fatal=True)
+    given = parser.read(arguments)
+    for name in ("server_start_timeout", "request_timeout"):
+        if not 0 < getattr(given, name) < math.inf:
+            raise StartupError(f"--{name} must be a number of seconds above 0.")
+    file = clusters.load(given.config_file, {}, proxy_only=True)
+    plan = replace(file.plan, first_token_timeout_s=given.request_timeout)
+    port = 8000 if file.port is None else file.port
+    return ServerSettings(
+        target=Workers(plan, Part(leads=False, start_timeout_s=given.server_start_timeout)),
+        endpoints=Endpoints(Endpoint(file.hostname or "localhost", port, "hostname", "port")),
+        log_level=_LOG_LEVELS[given.log_level],
+    )
+
+
+def _parser(command: str, description: str) -> Parser:
+    parser = Parser(f"despina trtllm-serve{command}", description)
+    parser.add_argument("-l", "--log_level", type=str.lower, choices=_LOG_LEVELS, default="info")
+    return parser

@@ -1,1 +1,1 @@
-"""Starting engine processes and talking to them."""
+"""Planning, starting and watching engines, and routing requests among them."""

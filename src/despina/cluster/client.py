@@ -1,8 +1,10 @@
-"""A token generator whose engine is at the other end of a socket."""
+"""The near end of a socket to an engine."""
 
 import asyncio
 import socket
 from collections.abc import Callable
+from functools import partial
+from itertools import count, islice
 from typing import Self
 
 from despina.errors import StartupError, Unavailable
@@ -12,115 +14,128 @@ from despina.generation import (
     GenerateRequest,
     Generation,
     Logprob,
+    Ticket,
     TokenDelta,
-    validate,
 )
 from despina.latency import Latencies
 from despina.messages import (
+    Address,
     Cancel,
-    Failed,
     FromEngine,
     MessageReader,
     Progress,
     Ready,
+    Revoke,
     StepOutput,
     Submit,
     ToEngine,
     encode,
 )
 
-_ENGINE_LOST = "The engine has stopped. See the server's log, and start it again."
+ENGINE_LOST = "The engine has stopped. Retry the request when the server is ready."
+
+_ids = count()  # Unique in the process, so that several clients can share their `Latencies`.
 
 
 class EngineClient(asyncio.Protocol):
-    """Belongs to the event loop that connected it."""
+    """Belongs to the event loop that made it."""
 
     info: EngineInfo
 
-    def __init__(self, on_progress: Callable[[Progress], None]) -> None:
+    def __init__(
+        self, address: Address, on_progress: Callable[[Progress], None] = lambda _: None
+    ) -> None:
+        self.address = address  # Where other engines find this one.
         self.stats = EngineStats()
         self.latencies = Latencies()
         self.ready = False
+        self.cause = ""  # Of its end, if that is known.
         self._on_progress = on_progress
         self._reader = MessageReader[FromEngine](FromEngine)
-        self._started = asyncio.get_running_loop().create_future()
-        self._closed = asyncio.Event()
+        self._transport: asyncio.Transport | None = None
+        self._started, self._closed = asyncio.Event(), asyncio.Event()
         self._generations: dict[int, _Generation] = {}  # By sequence id, until it ends.
-        self._next_id = 0
 
-    @classmethod
-    async def connect(
-        cls, engine: socket.socket, on_progress: Callable[[Progress], None] = lambda _: None
-    ) -> Self:
+    async def connect(self, engine: socket.socket) -> None:
         """Wait until the engine is ready, or raise `StartupError`."""
-        loop = asyncio.get_running_loop()
-        _, client = await loop.create_connection(lambda: cls(on_progress), sock=engine)
-        try:
-            await client._started
-        except BaseException:
-            client.close()
-            raise
-        return client
-
-    def generate(self, request: GenerateRequest) -> Generation:
+        await asyncio.get_running_loop().create_connection(lambda: self, sock=engine)
+        if not self.cause:
+            await self._started.wait()
         if not self.ready:
-            raise Unavailable(_ENGINE_LOST)
-        validate(request, self.info)
-        ids = range(self._next_id, self._next_id + request.num_samples)
-        self._send(Submit(ids.start, request))
-        self._next_id = ids.stop
-        self.latencies.submitted(ids)
-        generation = _Generation(ids, self._cancel)
+            raise StartupError(
+                self.cause
+                or "The engine's process ended while it was starting. If it printed nothing, the "
+                "system probably ran out of memory: try a smaller model or --kv-cache-tokens."
+            )
+
+    @property
+    def open_sequences(self) -> int:
+        return len(self._generations)
+
+    @property
+    def open_prompt_tokens(self) -> int:
+        return sum(each.prompt_len for each in set(self._generations.values()))
+
+    def generate(self, request: GenerateRequest, since: float | None = None) -> Generation:
+        """The request has been validated. Its first token is timed from `since`, if at all."""
+        if not self.ready:
+            raise Unavailable(ENGINE_LOST)
+        first, *_ = islice(_ids, request.num_samples)
+        ids = range(first, first + request.num_samples)
+        self._send(Submit(first, request))
+        if since is not None:
+            self.latencies.submitted(ids, since)
+        generation = _Generation(ids, len(request.prompt), self._cancel)
+        if request.context_only:
+            generation.end_lease = partial(self._end_lease, first, request.lease_s)
         self._generations.update(dict.fromkeys(ids, generation))
         return generation
 
-    def close(self) -> None:
-        self.ready = False
-        self._transport.abort()
+    def close(self, cause: str = "") -> None:
+        self.ready, self.cause = False, self.cause or cause
+        if self._transport:
+            self._transport.abort()
 
     async def wait_closed(self) -> None:
         """Return once the connection has ended, by `close` or by the engine's death."""
         await self._closed.wait()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport: asyncio.Transport = transport  # type: ignore[assignment]
+        self._transport = transport  # type: ignore[assignment]
 
     def data_received(self, data: bytes) -> None:
         for message in self._reader.feed(data):
             if isinstance(message, StepOutput):
                 self._deliver(message)
-            elif self._started.done():
-                continue  # Whoever waited for the start has given up.
             elif isinstance(message, Progress):
                 self._on_progress(message)
             elif isinstance(message, Ready):
                 self.info, self.ready = message.info, True
-                self._started.set_result(None)
-            elif isinstance(message, Failed):
-                self._started.set_exception(StartupError(message.message))
+                self._started.set()
+            else:
+                self.close(message.message)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.ready = False
-        self.stats = EngineStats()
-        if not self._started.done():
-            self._started.set_exception(
-                StartupError(
-                    "The engine's process ended while it was starting. If it printed nothing, the "
-                    "system probably ran out of memory: try a smaller model or --kv-cache-tokens."
-                )
-            )
+        self.latencies.ended(self._generations)
         for generation in set(self._generations.values()):
             generation.lose()
         self._generations.clear()
+        self._started.set()
         self._closed.set()
 
     def _send(self, message: ToEngine) -> None:
-        self._transport.write(encode(message))
+        if self.ready and self._transport and not self._transport.is_closing():
+            self._transport.write(encode(message))
+
+    def _end_lease(self, first_id: int, lease_s: float, ticket_was_read: bool) -> None:
+        delay_s = lease_s if ticket_was_read else 0
+        asyncio.get_running_loop().call_later(delay_s, self._send, Revoke(first_id))
 
     def _cancel(self, ids: range) -> None:
         live = [each for each in ids if self._generations.pop(each, None)]
         self.latencies.ended(live)
-        if live and self.ready:
+        if live:
             self._send(Cancel(live))
 
     def _deliver(self, step: StepOutput) -> None:
@@ -141,13 +156,19 @@ class EngineClient(asyncio.Protocol):
                 if delta.logprobs is None:
                     delta.logprobs = []
                 delta.logprobs.append(logprob)
+        for sequence_id, ticket in step.tickets.items():
+            if generation := generations.get(sequence_id):
+                addressed = Ticket(*self.address, ticket.lease, ticket.seed)
+                generation.unread_delta(sequence_id).ticket = addressed
         for sequence_id, reason in step.finished.items():
             if generation := generations.pop(sequence_id, None):
                 generation.unread_delta(sequence_id).finish_reason = reason
 
 
 class _Generation:
-    def __init__(self, ids: range, cancel: Callable[[range], None]) -> None:
+    def __init__(self, ids: range, prompt_len: int, cancel: Callable[[range], None]) -> None:
+        self.prompt_len = prompt_len
+        self.end_lease: Callable[[bool], None] | None = None
         self.prompt_logprobs: list[Logprob] | None = None
         self._ids = ids
         self._cancel = cancel
@@ -155,7 +176,7 @@ class _Generation:
         self._begun: set[int] = set()  # Those that have been given the prompt's logprobs.
         self._unread: dict[int, TokenDelta] = {}  # Oldest first.
         self._reader: asyncio.Future[None] | None = None
-        self._lost = False
+        self._lost = self._ticket_was_read = False
 
     def unread_delta(self, sequence_id: int) -> TokenDelta:
         """The delta that the sequence's new tokens join."""
@@ -178,6 +199,9 @@ class _Generation:
         for sequence_id in ids:
             self._open.discard(sequence_id)
             self._unread.pop(sequence_id, None)
+        if self.end_lease and sample is None:
+            self.end_lease(self._ticket_was_read)
+            self.end_lease = None
         self._wake()
 
     def __aiter__(self) -> Self:
@@ -188,13 +212,14 @@ class _Generation:
             if not self._open:
                 raise StopAsyncIteration
             if self._lost:
-                raise Unavailable(_ENGINE_LOST)
+                raise Unavailable(ENGINE_LOST)
             self._reader = asyncio.get_running_loop().create_future()
             await self._reader
         sequence_id = next(iter(self._unread))
         delta = self._unread.pop(sequence_id)
         if delta.finish_reason:
             self._open.remove(sequence_id)
+            self._ticket_was_read |= delta.ticket is not None
         return delta
 
     def _wake(self) -> None:

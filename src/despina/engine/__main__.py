@@ -1,14 +1,13 @@
-"""python -m despina.engine CHECKPOINT SETTINGS_JSON DESCRIPTOR..., as `spawn_engine` runs it."""
+"""python -m despina.engine SPEC_JSON SUPERVISOR LISTENER, as `cluster.processes` runs it."""
 
 import os
 import socket
 import sys
 import threading
-from pathlib import Path
 
 import msgspec
 
-from despina.settings import EngineSettings
+from despina.messages import RankSpec
 
 
 def _exit_with_parent() -> None:
@@ -18,11 +17,12 @@ def _exit_with_parent() -> None:
 
 def main() -> None:
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    from despina.engine.service import Service  # Takes seconds, and the parent may die meanwhile.
+    from despina.engine.process import RankProcess  # Takes seconds; the parent may die meanwhile.
 
-    checkpoint, settings, *descriptors = sys.argv[1:]
-    service = Service([socket.socket(fileno=int(each)) for each in descriptors])
-    service.run(Path(checkpoint), msgspec.json.decode(settings, type=EngineSettings))
+    spec, *descriptors = sys.argv[1:]
+    supervisor, listener = (socket.socket(fileno=int(each)) for each in descriptors)
+    RankProcess(msgspec.json.decode(spec, type=RankSpec), supervisor, listener).run()
+    os._exit(0)  # A group that has lost a rank may never shut down.
 
 
 main()

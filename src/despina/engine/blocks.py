@@ -3,6 +3,7 @@
 import hashlib
 from collections import OrderedDict
 from collections.abc import Sequence
+from itertools import takewhile
 
 from despina.kernels.interface import Int32Array
 
@@ -29,6 +30,10 @@ class BlockPool:
 
     def find(self, key: bytes) -> int | None:
         return self._by_key.get(key)
+
+    def find_leading(self, keys: Sequence[bytes]) -> list[int]:
+        """The blocks of the keys, up to the first that is not found."""
+        return [self._by_key[key] for key in takewhile(self._by_key.__contains__, keys)]
 
     def name(self, block: int, key: bytes) -> bool:
         """Let the block be found by the key, unless another already is."""

@@ -4,9 +4,8 @@ import math
 import time
 from collections.abc import Sequence
 
-from despina.engine.engine import Engine
+from despina.engine.engine import Engine, Launcher
 from despina.engine.pacing import StepCost
-from despina.engine.runner import Runner
 from despina.engine.scheduler import Scheduler
 from despina.generation import EngineInfo, GenerateRequest, Sampling
 from despina.models.config import ModelConfig, count_parameters
@@ -17,7 +16,7 @@ _ATTENTION_EFFICIENCY = 0.6  # Its FLOP/s, as a share of those of the projection
 
 
 def calibrate(
-    info: EngineInfo, runner: Runner, config: ModelConfig, sizes: Sequence[int]
+    info: EngineInfo, runner: Launcher, config: ModelConfig, sizes: Sequence[int]
 ) -> StepCost:
     """`sizes` are the row counts of the graphs, if there are any."""
 
@@ -27,8 +26,8 @@ def calibrate(
         prompt = [token % info.vocab_size for token in range(min(prompt_len, info.max_seq_len - 1))]
         scheduler.submit(0, 0, GenerateRequest(prompt, sampling, num_samples))
         began = time.perf_counter()
-        while not engine.idle:
-            engine.advance()
+        while engine.advance() is not None:
+            pass
         return time.perf_counter() - began
 
     # Touch every feature once, so that no request waits for code to be loaded.

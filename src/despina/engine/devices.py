@@ -1,5 +1,7 @@
 """Choosing the device, the precision and the kernels."""
 
+import os
+
 import torch
 
 from despina.errors import StartupError
@@ -12,15 +14,24 @@ _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torc
 _LEAST_CAPABILITY = (8, 0)
 
 
-def choose_device(settings: EngineSettings, warnings: list[str]) -> torch.device:
+def take_device(settings: EngineSettings, warnings: list[str]) -> torch.device:
+    device = _choose_device(settings, warnings)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    elif settings.cpu_sharers > 1 and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(torch.get_num_threads() // settings.cpu_sharers, 1))
+    return device
+
+
+def _choose_device(settings: EngineSettings, warnings: list[str]) -> torch.device:
     automatic = settings.device == "auto"
     if settings.device == "cpu" or (automatic and not torch.cuda.is_available()):
         return torch.device("cpu")
-    index = int(settings.device.partition(":")[2] or 0)
+    index = int(settings.device.partition(":")[2] or settings.gpu)
     if index >= (count := torch.cuda.device_count()):
         found = f"finds {count} GPUs" if torch.version.cuda else "is built for CPUs only"
         raise StartupError(
-            f"--device is {settings.device}, but this PyTorch {found}. Check the installation, "
+            f"The device is cuda:{index}, but this PyTorch {found}. Check the installation, "
             "the driver and CUDA_VISIBLE_DEVICES, or use --device cpu."
         )
     device = torch.device("cuda", index)
@@ -59,8 +70,9 @@ def cpu_backend(warnings: list[str]) -> Backend:
     return ReferenceBackend()
 
 
-def describe(device: torch.device) -> str:
-    if device.type == "cuda":
-        return torch.cuda.get_device_name(device)
+def describe(device: torch.device, ranks: int) -> str:
     threads = torch.get_num_threads()
-    return f"CPU ({threads} thread{'s' * (threads > 1)})"
+    name = f"CPU ({threads} thread{'s' * (threads > 1)})"
+    if device.type == "cuda":
+        name = torch.cuda.get_device_name(device)
+    return name if ranks == 1 else f"{ranks} x {name}"

@@ -2,28 +2,47 @@
 
 from collections import deque
 from collections.abc import Callable
+from typing import NamedTuple, Protocol
 
-from despina.engine.runner import Runner
+from despina.engine.leases import Fetch
 from despina.engine.scheduler import Scheduler
 from despina.engine.steps import Step, StepResult
 from despina.generation import EngineInfo
 from despina.messages import StepOutput
 
 
+class Launcher(Protocol):
+    depth: int  # Steps that may be under way at once.
+
+    def launch(self, step: Step) -> Callable[[], StepResult]: ...
+
+
+class _UnderWay(NamedTuple):
+    step: Step
+    result: Callable[[], StepResult]
+    fetches: list[Fetch]  # They may write to blocks that this step, or an earlier one, still uses.
+
+
 class Engine:
-    def __init__(self, info: EngineInfo, scheduler: Scheduler, runner: Runner) -> None:
+    def __init__(self, info: EngineInfo, scheduler: Scheduler, runner: Launcher) -> None:
         self.info, self.scheduler, self._runner = info, scheduler, runner
-        self._under_way: deque[tuple[Step, Callable[[], StepResult]]] = deque()
+        self.due_fetches: list[Fetch] = []  # For whoever drives the engine to take and start.
+        self._under_way: deque[_UnderWay] = deque()
 
-    @property
-    def idle(self) -> bool:
-        return self.scheduler.idle and not self._under_way
+    def advance(self) -> dict[int, StepOutput] | None:
+        """Queue a step, then wait for the oldest if the device has enough to do.
 
-    def advance(self) -> dict[int, StepOutput]:
-        """Queue a step, then wait for the oldest if the device has enough to do. News by client."""
+        Gives the news by client, or None if nothing can be done until something comes from outside.
+        """
         if step := self.scheduler.schedule():
-            self._under_way.append((step, self._runner.launch(step)))
-            if len(self._under_way) < self._runner.depth:
-                return {}
-        oldest, result = self._under_way.popleft()
-        return self.scheduler.retire(oldest, result())
+            self._under_way.append(_UnderWay(step, self._runner.launch(step), []))
+        if fetches := self.scheduler.take_fetches():
+            (self._under_way[-1].fetches if self._under_way else self.due_fetches).extend(fetches)
+        if not self._under_way:
+            return None
+        if step and len(self._under_way) < self._runner.depth:
+            return {}
+        oldest = self._under_way.popleft()
+        news = self.scheduler.retire(oldest.step, oldest.result())
+        self.due_fetches += oldest.fetches
+        return news

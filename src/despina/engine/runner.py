@@ -25,16 +25,15 @@ class Runner:
     - the work of attention
     """
 
-    def __init__(self, model: Llama, info: EngineInfo, mode: Eager) -> None:
-        self._model, self._mode = model, mode
+    def __init__(self, model: Llama, info: EngineInfo, mode: Eager, cache: Tensor) -> None:
+        self._model, self._mode, self._cache = model, mode, cache
         self._device = device = model.backend.device
-        self._cache = model.new_cache(info.num_blocks)
         self._slots = Slots(
             info.max_batch_size, info.max_seq_len, info.block_size, info.vocab_size, device
         )
         self._max_batch_size = info.max_batch_size
         self._stride = _aligned(info.max_batch_size)
-        self.depth = 1 if device.type == "cpu" else 2  # Steps that may be under way at once.
+        self.depth = 1 if device.type == "cpu" else 2
 
     def launch(self, step: Step) -> Callable[[], StepResult]:
         """Queue the step. The function that is returned waits for its result."""
@@ -54,6 +53,8 @@ class Runner:
                 indices = upload(wanted, self._device)
                 table = logits[indices].log_softmax(-1)  # Before sampling edits the logits.
             token_ids = self._sample(plan, logits)
+            if not self._model.group.alone:
+                self._agree(plan, token_ids[:num_sampled])
             if len(wanted):
                 logprobs = pick_logprobs(table, token_ids[indices], int(step.top_logprobs.max()))
         token_ids = token_ids.to("cpu", non_blocking=True)
@@ -114,6 +115,12 @@ class Runner:
             return backend.sample(logits, slots, positions, state.tokens, state.sampling)
 
         return self._mode.run(("sample", size), sample)
+
+    def _agree(self, plan: Tensor, token_ids: Tensor) -> None:
+        """Every rank has sampled from the same logits. Rank 0 settles a difference in rounding."""
+        _, slots, positions = plan[: 3 * self._stride].view(3, -1)[:, : len(token_ids)]
+        self._model.group.broadcast(token_ids)
+        self._slots.tokens[slots, positions] = token_ids
 
     def _score(self, stream: Residual, scoring: Scoring) -> list[Logprobs]:
         top_count = scoring.request.sampling.prompt_logprobs or 0

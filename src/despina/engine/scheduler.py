@@ -5,18 +5,21 @@ Both counts run ahead of the device, so a step can be planned before the last on
 
 Steps run in the order in which they were planned. So a slot or a block can be given away at
 once: whatever an earlier step still writes there comes before anything that the new holder does.
+A fetch is not a step, so it must wait for the steps that were planned before it.
 """
 
 import secrets
 from collections import OrderedDict, defaultdict
+from itertools import takewhile
 
 import numpy as np
 
 from despina.engine.blocks import BlockPool
+from despina.engine.leases import Fetch, Leases
 from despina.engine.pacing import StepCost
-from despina.engine.sequences import Sequence, new_sequences
+from despina.engine.sequences import Request, Sequence, new_sequences
 from despina.engine.steps import Arrival, Changes, Scoring, Step, StepResult
-from despina.generation import EngineInfo, EngineStats, GenerateRequest
+from despina.generation import EngineInfo, EngineStats, GenerateRequest, Ticket
 from despina.kernels.interface import Int32Array, Spans
 from despina.messages import StepOutput
 
@@ -33,6 +36,9 @@ class Scheduler:
         self._info, self._cost = info, cost
         self._reuse_prefixes, self._may_preempt = reuse_prefixes, may_preempt
         self._pool = BlockPool(info.num_blocks)
+        self.leases = Leases(self._pool)
+        self._fetches: set[Fetch] = set()  # Each has a claim on a slot.
+        self._new_fetches: list[Fetch] = []
         self._stats = EngineStats()
         self._sequences: dict[tuple[int, int], Sequence] = {}  # By client and id.
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
@@ -63,7 +69,7 @@ class Scheduler:
     @property
     def stats(self) -> EngineStats:
         stats = self._stats
-        stats.running, stats.waiting = len(self._running), len(self._waiting)
+        stats.running, stats.waiting = len(self._running), len(self._sequences) - len(self._running)
         stats.paused = len(self._paused)
         stats.used_blocks = self._pool.num_blocks - self._pool.num_free
         if self.idle:
@@ -84,10 +90,34 @@ class Scheduler:
             if sequence := self._sequences.get((client, each)):
                 self._end(sequence)
 
+    def take_fetches(self) -> list[Fetch]:
+        fetches, self._new_fetches = self._new_fetches, []
+        return fetches
+
+    def finish_fetch(self, fetch: Fetch, seconds: float | None) -> None:
+        """None says that it failed. Either way its sequences are next in line."""
+        if fetch not in self._fetches:  # It only gave the lease back.
+            return
+        self._fetches.remove(fetch)
+        if seconds is None:
+            self._stats.failed_fetches += bool(fetch.waiting)
+        else:
+            for block, key in zip(fetch.blocks[fetch.num_found :], fetch.keys, strict=True):
+                self._pool.name(block, key)
+            self._stats.fetches += 1
+            self._stats.fetched_blocks += len(fetch.keys)
+            self._stats.fetch_s += seconds
+        self._pool.release(fetch.blocks)
+        for sequence in reversed(fetch.waiting):
+            self._enqueue(sequence)
+            self._waiting.move_to_end(sequence, last=False)
+
     def schedule(self) -> Step | None:
-        """The next step, or None if nothing can be done until an earlier one is retired."""
-        changes = Changes()
-        has_room = self._grow_streams(changes)
+        """The next step, or None if all wait for an earlier one, or for a hand-off to end."""
+        changes, preemptions = Changes(), self._stats.preemptions
+        if not self._grow_streams(changes):
+            return None
+        has_room = preemptions == self._stats.preemptions
         slots = self._decoding.nonzero()[0].astype(np.int32)
         spans = Spans(slots, self._computed[slots], np.ones(len(slots), np.int32))
         scorings: list[Scoring] = []
@@ -138,15 +168,17 @@ class Scheduler:
                 request.prompt_logprobs = None
             if reason := request.finish_reason(self._tokens[slot, : lengths[index]]):
                 output.finished[sequence.id] = reason
+                if request.context_only:
+                    output.tickets[sequence.id] = self.leases.grant(sequence)
                 self._end(sequence)
         return outputs
 
     def _grow_streams(self, changes: Changes) -> bool:
-        """Give a block to each stream that needs one. False if that took preempting a sequence."""
-        preemptions = self._stats.preemptions
+        """Give a block to each stream that needs one. False if a lone one must wait for it."""
         full = (self._decoding & (self._computed == self._room)).nonzero()[0].tolist()
         while len(full) > self._pool.num_free:
-            # The oldest is never chosen, since the cache holds any one sequence.
+            if len(self._running) == 1:  # The cache holds any one sequence, once hand-offs end.
+                return False
             slot, newest = next(reversed(self._running.items()))
             full = [each for each in full if each != slot]
             self._vacate(newest)
@@ -159,7 +191,7 @@ class Scheduler:
             blocks.append(self._pool.take())
             changes.new_blocks.append((slot, len(blocks) - 1, blocks[-1]))
             self._room[slot] += self._info.block_size
-        return preemptions == self._stats.preemptions
+        return True
 
     def _with_prompts(self, streams: Spans, changes: Changes, scorings: list[Scoring]) -> Spans:
         """Add prompts to the step in their order of arrival, until its budget is spent."""
@@ -198,36 +230,50 @@ class Scheduler:
 
     def _admit(self, changes: Changes, fresh_tails: set[bytes]) -> Sequence | None:
         """Give the first in line a slot and the blocks for all of its tokens, if it can start."""
-        if not (self._waiting and self._free_slots):
-            return None
-        sequence, pool, block_size = next(iter(self._waiting)), self._pool, self._info.block_size
-        request, tokens = sequence.request, sequence.tokens
-        reusable = tokens[: request.unscored.start if request.unscored else -1]
-        found = []
-        for key in sequence.block_keys(reusable, block_size):
-            if (block := pool.find(key)) is None:
-                break
-            found.append(block)
-        computed, tail = len(found) * block_size, None
-        if len(tokens) - computed <= block_size and not request.unscored:
-            # The same prompt came before, as it does for every sample but the first.
-            if (tail_key := sequence.tail_key(block_size)) in fresh_tails:
-                return None  # It can be copied after this step.
-            tail = pool.find(tail_key) if tail_key else None
-        missing = -(-len(tokens) // block_size) - len(found)
-        if missing + pool.count_unheld(found) + self._headroom(sequence) > pool.num_free:
-            return None
+        pool, block_size = self._pool, self._info.block_size
+        while self._waiting and len(self._free_slots) > len(self._fetches):
+            sequence = next(iter(self._waiting))
+            request, tokens = sequence.request, sequence.tokens
+            reusable = tokens[: request.unscored.start if request.unscored else -1]
+            found = pool.find_leading(sequence.block_keys(reusable, block_size))
+            computed, tail = len(found) * block_size, None
+            if len(tokens) - computed <= block_size and not request.unscored:
+                # The same prompt came before, as it does for every sample but the first.
+                if (tail_key := sequence.tail_key(block_size)) in fresh_tails:
+                    return None  # It can be copied after this step.
+                tail = pool.find(tail_key) if tail_key else None
+            missing = -(-len(tokens) // block_size) - len(found)
+            if missing + pool.count_unheld(found) + self._headroom(sequence) > pool.num_free:
+                return None
+            pool.share(found)
+            if request.ticket and tail is None and computed < len(reusable):
+                self._begin_fetch(sequence, request.ticket, found)
+                continue
 
-        self._dequeue(sequence)
-        pool.share(found)
-        sequence.blocks = found + [pool.take() for _ in range(missing)]
-        if tail is not None:
-            changes.copies.append((tail, sequence.blocks[-1]))
-            computed = len(tokens) - 1
-        self._stats.reused_blocks += len(found)
-        slot = self._occupy(sequence, computed)
-        changes.arrivals.append(Arrival(slot, request, sequence.seed, tokens, [*sequence.blocks]))
-        return sequence
+            self._return_ticket(request)
+            self._dequeue(sequence)
+            sequence.blocks = found + [pool.take() for _ in range(missing)]
+            if tail is not None:
+                changes.copies.append((tail, sequence.blocks[-1]))
+                computed = len(tokens) - 1
+            self._stats.reused_blocks += len(found)
+            slot, seed = self._occupy(sequence, computed), sequence.seed
+            changes.arrivals.append(Arrival(slot, request, seed, tokens, [*sequence.blocks]))
+            return sequence
+        return None
+
+    def _begin_fetch(self, first: Sequence, ticket: Ticket, found: list[int]) -> None:
+        """All samples of the prompt step out of the line, until all but its last token is here."""
+        request, block_size = first.request, self._info.block_size
+        keys = first.block_keys(first.tokens[:-1], block_size)[len(found) :]
+        keys += filter(None, [first.tail_key(block_size)])
+        samples = list(takewhile(lambda each: each.request is request, self._waiting))
+        for sample in samples:
+            self._dequeue(sample)
+        fetch = Fetch(ticket, found + [self._pool.take() for _ in keys], keys, samples)
+        request.ticket = None
+        self._fetches.add(fetch)
+        self._new_fetches.append(fetch)
 
     def _headroom(self, arriving: Sequence) -> int:
         """The blocks to leave free for growth."""
@@ -273,10 +319,21 @@ class Scheduler:
     def _end(self, sequence: Sequence) -> None:
         """The one way out, whether it finished or was cancelled."""
         del self._sequences[sequence.request.client, sequence.id]
-        if sequence.slot is None:
+        self._return_ticket(sequence.request)
+        if sequence.slot is not None:
+            self._vacate(sequence)
+        elif sequence in self._waiting:
             self._dequeue(sequence)
         else:
-            self._vacate(sequence)
+            next(each for each in self._fetches if sequence in each.waiting).waiting.remove(
+                sequence
+            )
+
+    def _return_ticket(self, request: Request) -> None:
+        """Let the other side free its blocks."""
+        if request.ticket:
+            self._new_fetches.append(Fetch(request.ticket, [], [], []))
+        request.ticket = None
 
     def _name_blocks(self, sequence: Sequence, computed: Int32Array, since: int) -> None:
         """Offer for reuse the blocks that `computed` fills after its first `since` tokens."""

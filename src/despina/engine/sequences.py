@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from despina.engine.blocks import chained_key
-from despina.generation import FinishReason, GenerateRequest, Logprob, Sampling
+from despina.generation import FinishReason, GenerateRequest, Logprob, Sampling, Ticket
 from despina.kernels.interface import Int32Array
 
 
@@ -15,6 +15,8 @@ class Request:
     """What the samples of one prompt have in common."""
 
     client: int
+    first_id: int
+    seed: int
     sampling: Sampling
     prompt_len: int
     limit: int  # The most tokens that a sample may reach, prompt included.
@@ -22,6 +24,9 @@ class Request:
     unscored: range  # Prompt positions whose logits are wanted, and are in no step yet.
     prompt_logprobs: list[Logprob] | None  # Until they are sent.
     salt: bytes  # Its blocks are found only by requests with the same.
+    context_only: bool
+    ticket: Ticket | None  # Until its fetch begins.
+    granted: Ticket | None = None
 
     def finish_reason(self, tokens: Int32Array) -> FinishReason | None:
         """Why a sample with these tokens is over, if it is."""
@@ -73,17 +78,24 @@ def new_sequences(
 ) -> list[Sequence]:
     sampling, prompt = given.sampling, np.array(given.prompt, np.int32)
     scored = sampling.prompt_logprobs is not None
+    seed = sampling.seed
+    if seed is None:
+        seed = given.ticket.seed if given.ticket else secrets.randbits(64)
+    max_tokens = 1 if given.context_only else sampling.max_tokens or max_seq_len
     request = Request(
         client,
+        first_id,
+        seed % 2**64,
         sampling,
         prompt_len=len(prompt),
-        limit=min(max_seq_len, len(prompt) + (sampling.max_tokens or max_seq_len)),
+        limit=min(max_seq_len, len(prompt) + max_tokens),
         last_tokens=[*{*sampling.end_token_ids, *(word[-1] for word in sampling.stop_sequences)}],
         unscored=range(len(prompt) - 1 if scored else 0),
         prompt_logprobs=[] if scored else None,
         salt=salt,
+        context_only=given.context_only,
+        ticket=given.ticket,
     )
-    seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
     return [
         Sequence(request, first_id + sample, (seed + sample) % 2**64, prompt)
         for sample in range(given.num_samples)

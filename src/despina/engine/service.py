@@ -1,16 +1,19 @@
-"""The engine's process: it serves its clients' sockets, and sleeps when they ask for nothing."""
+"""Rank 0's loop: it serves its clients' sockets, and sleeps when there is nothing to do."""
 
-import gc
 import select
 import socket
+from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
+from functools import partial
 
 from despina.engine.engine import Engine
-from despina.engine.startup import start_engine
-from despina.errors import StartupError
+from despina.engine.handoff.fetcher import Fetcher
+from despina.engine.handoff.site import Site
+from despina.engine.inbox import Inbox
+from despina.engine.leases import Fetch
 from despina.messages import (
-    Failed,
+    Address,
+    Cancel,
     FromEngine,
     MessageReader,
     Ready,
@@ -19,60 +22,79 @@ from despina.messages import (
     ToEngine,
     encode,
 )
-from despina.settings import EngineSettings
 
 _READ_BYTES = 2**20
+_SEND_TIMEOUT_S = 10.0  # A client from afar that reads nothing for this long is dropped.
 
 
 class Service:
-    """A client is known by its socket's descriptor."""
+    """A client is known by its socket's descriptor. Other threads reach it through its inbox."""
 
-    def __init__(self, clients: list[socket.socket]) -> None:
-        self._sockets = {client.fileno(): client for client in clients}
-        self._readers = {client: MessageReader[ToEngine](ToEngine) for client in self._sockets}
+    def __init__(self, engine: Engine, site: Site, followers: list[Address]) -> None:
+        self._engine, self._scheduler = engine, engine.scheduler
+        self._sockets: dict[int, socket.socket] = {}
+        self._readers: dict[int, MessageReader[ToEngine]] = {}
         self._buffer = memoryview(bytearray(_READ_BYTES))
+        self._inbox = Inbox[Callable[[], object]]()
         self._poll = select.poll()
-        for client in self._sockets:
-            self._poll.register(client, select.POLLIN)
+        self._poll.register(self._inbox, select.POLLIN)
+        self._fetcher = Fetcher(site, followers, self._fetched)
+        leases = self._scheduler.leases
+        site.claim = leases.claim
+        site.end_claim = lambda blocks: self._inbox.put(partial(leases.end, blocks))
 
-    def run(self, checkpoint: Path, settings: EngineSettings) -> None:
-        """Until every client has left."""
-        try:
-            engine = start_engine(checkpoint, settings, self._tell_all)
-        except StartupError as error:
-            self._tell_all(Failed(str(error)))
-            return
-        gc.freeze()  # Or each full collection would stall a step to walk PyTorch's modules.
-        self._tell_all(Ready(engine.info))
-        while self._sockets:
-            if not engine.idle:
-                news = engine.advance()
-                stats = engine.scheduler.stats
-                for client in self._sockets if engine.idle or not news else news:
-                    self._tell(client, news.get(client) or StepOutput(stats))
-            for client, _ in self._poll.poll(None if engine.idle else 0):
-                self._receive(engine, client)
-                if engine.idle:  # It was a cancellation, and no step will follow to tell of it.
-                    self._tell_all(StepOutput(engine.scheduler.stats))
+    def attach(self, client: socket.socket) -> None:
+        """From any thread."""
+        client.settimeout(_SEND_TIMEOUT_S)
+        self._inbox.put(partial(self._add, client))
 
-    def _receive(self, engine: Engine, client: int) -> None:
-        size = 0
-        with suppress(ConnectionError):
+    def run(self, supervisor: socket.socket) -> None:
+        """Until the supervisor, who is the first client, has left."""
+        engine, first = self._engine, supervisor.fileno()
+        self._add(supervisor)
+        while first in self._sockets:
+            news = engine.advance()
+            while engine.due_fetches:
+                self._fetcher.start(engine.due_fetches.pop(0))
+            stats = self._scheduler.stats
+            for client in news or self._sockets:
+                self._tell(client, news[client] if news else StepOutput(stats))
+            for descriptor, _ in self._poll.poll(None if news is None else 0):
+                if descriptor in self._sockets:
+                    self._receive(descriptor)
+                else:
+                    for action in self._inbox.take():
+                        action()
+
+    def _fetched(self, fetch: Fetch, seconds: float | None) -> None:
+        self._inbox.put(partial(self._scheduler.finish_fetch, fetch, seconds))
+
+    def _add(self, connection: socket.socket) -> None:
+        client = connection.fileno()
+        self._sockets[client], self._readers[client] = connection, MessageReader(ToEngine)
+        self._poll.register(client, select.POLLIN)
+        self._tell(client, Ready(self._engine.info))
+
+    def _receive(self, client: int) -> None:
+        size, scheduler = 0, self._scheduler
+        with suppress(OSError):
             size = self._sockets[client].recv_into(self._buffer)
         if not size:
-            engine.scheduler.cancel(client)
+            scheduler.cancel(client)
+            scheduler.leases.revoke(client)
             self._poll.unregister(client)
             self._sockets.pop(client).close()
         for message in self._readers[client].feed(bytes(self._buffer[:size])):
             if isinstance(message, Submit):
-                engine.scheduler.submit(client, message.first_id, message.request)
+                scheduler.submit(client, message.first_id, message.request)
+            elif isinstance(message, Cancel):
+                scheduler.cancel(client, message.ids)
             else:
-                engine.scheduler.cancel(client, message.ids)
+                scheduler.leases.revoke(client, message.first_id)
 
     def _tell(self, client: int, message: FromEngine) -> None:
-        with suppress(ConnectionError):  # The next read finds that it has left.
+        try:
             self._sockets[client].sendall(encode(message))
-
-    def _tell_all(self, message: FromEngine) -> None:
-        for client in self._sockets:
-            self._tell(client, message)
+        except OSError:
+            with suppress(OSError):  # The next read finds that it has left.
+                self._sockets[client].shutdown(socket.SHUT_RDWR)

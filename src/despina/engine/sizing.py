@@ -7,12 +7,12 @@ from pathlib import Path
 import torch
 
 from despina.errors import StartupError
-from despina.models.config import ModelConfig, count_parameters
+from despina.models.config import ModelConfig
+from despina.models.sizes import GIB, in_gib, weight_bytes
 from despina.settings import EngineSettings
 
-_GIB = 2**30
-_ENGINE_OVERHEAD_BYTES = 3 * _GIB  # Of another engine, beside its weights and its cache.
-_CPU_CACHE_BYTES = _GIB
+_CONTEXT_BYTES = GIB  # What a process takes of a GPU beside its tensors.
+_CPU_CACHE_BYTES = GIB
 _CPU_CACHE_TOKENS = 4096  # At least, if half of the free memory holds them.
 
 
@@ -38,7 +38,7 @@ def choose_limits(config: ModelConfig, settings: EngineSettings, device: torch.d
         )
     batch, tokens = 64, 512
     if device.type == "cuda":
-        large = torch.cuda.get_device_properties(device).total_memory > 30 * _GIB
+        large = torch.cuda.get_device_properties(device).total_memory > 30 * GIB
         batch, tokens = (512, 8192) if large else (128, 2048)
     batch = settings.max_batch_size or batch
     tokens = settings.max_num_tokens or max(tokens, batch)
@@ -51,13 +51,15 @@ def choose_limits(config: ModelConfig, settings: EngineSettings, device: torch.d
     return limits
 
 
-def check_weights_fit(config: ModelConfig, dtype: torch.dtype, device: torch.device) -> None:
-    needed, free = count_parameters(config) * dtype.itemsize, free_memory(device)
+def check_weights_fit(
+    config: ModelConfig, settings: EngineSettings, dtype: torch.dtype, device: torch.device
+) -> None:
+    needed, free = weight_bytes(config, settings, dtype.itemsize), free_memory(device, settings)
     if needed > free:
         narrower = ", try --dtype bfloat16" if dtype.itemsize > 2 else ""
         raise StartupError(
-            f"The model does not fit: its weights take {_size(needed)}, and {device} has "
-            f"{_size(free)} free. Stop other programs there{narrower}, or serve a smaller model."
+            f"The model does not fit: its weights take {in_gib(needed)}, and {device} has "
+            f"{in_gib(free)} free. Stop other programs there{narrower}, or serve a smaller model."
         )
 
 
@@ -76,20 +78,21 @@ def size_cache(
     blocks = -(-wanted // block_size)
     if blocks * block_size * token_bytes > free:
         raise StartupError(
-            f"The KV cache does not fit: {wanted} tokens take {_size(wanted * token_bytes)}, and "
-            f"{device} has {_size(max(free, 0))} free beside the model. Lower {option}, "
+            f"The KV cache does not fit: {wanted} tokens take {in_gib(wanted * token_bytes)}, and "
+            f"{device} has {in_gib(max(free, 0))} free beside the model. Lower {option}, "
             "--max-batch-size or --max-num-tokens, or serve a smaller model."
         )
     if settings.kv_cache_tokens is None:
-        others = settings.engines_to_come
-        shared = free - settings.bytes_to_come - others * _ENGINE_OVERHEAD_BYTES
-        room = int(shared * settings.gpu_memory_fraction) // (1 + others)
+        room, most_on_cpu = (
+            int(free * settings.gpu_memory_fraction),
+            free // 2 // settings.cpu_sharers,
+        )
         if device.type == "cpu":
-            room = min(max(_CPU_CACHE_BYTES, _CPU_CACHE_TOKENS * token_bytes), free // 2)
+            room = min(max(_CPU_CACHE_BYTES, _CPU_CACHE_TOKENS * token_bytes), most_on_cpu)
         useful = limits.max_batch_size * -(-limits.max_seq_len // block_size)
         if ceiling := settings.max_kv_cache_tokens:
             useful = -(-ceiling // block_size)
-            room = room if device.type == "cuda" else free // 2
+            room = room if device.type == "cuda" else most_on_cpu
         blocks = max(blocks, min(room // (block_size * token_bytes), useful))
     if (held := blocks * block_size) < limits.max_seq_len:
         capped = settings.max_kv_cache_tokens and not settings.kv_cache_tokens
@@ -107,9 +110,12 @@ def size_cache(
     return blocks
 
 
-def free_memory(device: torch.device) -> int:
+def free_memory(device: torch.device, settings: EngineSettings) -> int:
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
+        free = torch.cuda.mem_get_info(device)[0]
+        if settings.gpu_bytes is None:
+            return free
+        return min(free, settings.gpu_bytes - _CONTEXT_BYTES - torch.cuda.memory_reserved(device))
     free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if (meminfo := Path("/proc/meminfo")).exists():
         words = meminfo.read_text().split()
@@ -118,7 +124,3 @@ def free_memory(device: torch.device) -> int:
         limit = container.read_text().strip()
         free = min(free, int(limit)) if limit.isdigit() else free
     return free
-
-
-def _size(num_bytes: int) -> str:
-    return f"{num_bytes / _GIB:,.1f} GiB"

@@ -1,133 +1,164 @@
 """From a checkpoint's folder to an engine that is ready to step."""
 
+import hashlib
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from despina.engine import devices, sizing
 from despina.engine.calibration import calibrate
-from despina.engine.engine import Engine
+from despina.engine.engine import Engine, Launcher
 from despina.engine.graphs import Eager, Graphs
+from despina.engine.handoff.memory import CacheMemory, GpuMemory, HostMemory
+from despina.engine.handoff.site import Site
 from despina.engine.runner import Runner
 from despina.engine.scheduler import Scheduler
 from despina.errors import StartupError
 from despina.generation import EngineInfo
 from despina.kernels.interface import Backend
 from despina.messages import Progress
+from despina.models.checkpoint import weights_digest
 from despina.models.config import read_config
+from despina.models.group import Group
 from despina.models.llama import Llama
+from despina.models.sharding import check_divisible
+from despina.models.sizes import token_bytes
 from despina.models.weights import DummyWeights, StoredWeights, Weights
 from despina.settings import EngineSettings
 
 
-def start_engine(
-    checkpoint: Path,
-    settings: EngineSettings,
-    on_progress: Callable[[Progress], None] = lambda _: None,
-) -> Engine:
-    """Raises `StartupError`. Step it on this thread, whose OpenMP team and stream it has."""
-    try:
-        return _Startup(checkpoint, settings, on_progress).engine()
-    except torch.OutOfMemoryError:
-        raise StartupError(
-            "The model does not fit: the GPU ran out of memory. Stop other programs there, lower "
-            "--max-num-tokens, --max-batch-size or --kv-cache-tokens, or serve a smaller model."
-        ) from None
+class Startup:
+    """Every rank makes a runner, and then rank 0 makes the engine. Each raises `StartupError`.
 
+    Step it on this thread, whose OpenMP team and stream it has.
+    """
 
-class _Startup:
-    def __init__(
-        self, checkpoint: Path, settings: EngineSettings, on_progress: Callable[[Progress], None]
-    ) -> None:
-        self._checkpoint, self._settings, self._report = checkpoint, settings, on_progress
-        self._config = read_config(checkpoint)
+    def __init__(self, checkpoint: Path, settings: EngineSettings) -> None:
+        self._checkpoint, self._settings = checkpoint, settings
+        self.on_progress: Callable[[Progress], None] = lambda _: None
+        self.config = read_config(checkpoint)
+        check_divisible(self.config, settings.tp_size)
         self._warnings: list[str] = []
-        self._device = devices.choose_device(settings, self._warnings)
-        self._dtype = devices.choose_dtype(self._config, settings, self._device)
-        self._limits = sizing.choose_limits(self._config, settings, self._device)
+        self.device = devices.take_device(settings, self._warnings)
+        self._dtype = devices.choose_dtype(self.config, settings, self.device)
+        self._limits = sizing.choose_limits(self.config, settings, self.device)
+        self._graph_sizes: list[int] = []
+        sizing.check_weights_fit(self.config, settings, self._dtype, self.device)
 
-    def engine(self) -> Engine:
-        sizing.check_weights_fit(self._config, self._dtype, self._device)
-        info, runner, sizes = self._on_gpu() if self._device.type == "cuda" else self._on_cpu()
-        cost = calibrate(info, runner, self._config, sizes)
-        settings = self._settings
+    def runner(self, group: Group) -> Runner:
+        self._group, limits = group, self._limits
+        limits.max_batch_size = group.least(limits.max_batch_size)  # The cards may differ.
+        limits.max_num_tokens = group.least(limits.max_num_tokens)
+        try:
+            return self._on_gpu() if self.device.type == "cuda" else self._on_cpu()
+        except torch.OutOfMemoryError:
+            raise StartupError(
+                "The model does not fit: the GPU ran out of memory. Stop other programs there, "
+                "lower --max-num-tokens, --max-batch-size or --kv-cache-tokens, raise --tp-size, "
+                "or serve a smaller model."
+            ) from None
+
+    def engine(self, runner: Launcher) -> Engine:
+        info, settings = self._info(self._memory.layout.blocks), self._settings
+        cost = calibrate(info, runner, self.config, self._graph_sizes)
         scheduler = Scheduler(
             info, cost, reuse_prefixes=settings.reuse_prefixes, may_preempt=settings.may_preempt
         )
         return Engine(info, scheduler, runner)
 
-    def _on_cpu(self) -> tuple[EngineInfo, Runner, list[int]]:
-        model = self._load(devices.cpu_backend(self._warnings))
-        info = self._info(model, self._num_blocks(model, sizing.free_memory(self._device)))
-        self._report(Progress("Preparing kernels"))
-        return info, Runner(model, info, Eager()), []
+    def site(self) -> Site:
+        model, dummy = self._model, self._settings.load_format == "dummy"
+        layout = model.backend.name, model.backend.block_size, self._memory.cache.dtype
+        weights = b"" if dummy else weights_digest(self._checkpoint)
+        identity = hashlib.sha256(repr((self.config, layout, weights)).encode()).digest()
+        return Site(self._memory, model.shard.kv_heads, identity, self._settings.kv_transport)
 
-    def _on_gpu(self) -> tuple[EngineInfo, Runner, list[int]]:
+    def _on_cpu(self) -> Runner:
+        model = self._load(devices.cpu_backend(self._warnings))
+        num_blocks = self._num_blocks()
+        self._memory: CacheMemory = HostMemory(model.cache_shape(num_blocks), model.backend.dtype)
+        self.on_progress(Progress("Preparing kernels"))
+        return Runner(model, self._info(num_blocks), Eager(), self._memory.cache)
+
+    def _on_gpu(self) -> Runner:
         from despina.kernels.cuda import CudaBackend, compiling_ahead
 
-        device, limits = self._device, self._limits
-        torch.cuda.set_device(device)
+        device, limits = self.device, self._limits
         torch.cuda.set_stream(torch.cuda.Stream())  # The default stream cannot be captured.
-        model = self._load(
-            CudaBackend(device, self._dtype, limits.max_num_tokens, limits.max_batch_size)
-        )
+        backend = CudaBackend(device, self._dtype, limits.max_num_tokens, limits.max_batch_size)
+        model = self._load(backend)
         graphs = Graphs(limits.max_batch_size, limits.max_num_tokens, device)
         # Largest first, so that the smaller fit in the memory that those have used.
         steps = [(rows, False) for rows in reversed(graphs.token_sizes)]
         steps += [(rows, True) for rows in reversed(graphs.sequence_sizes)]
 
-        self._report(Progress("Preparing kernels"))
-        trial = Runner(model.first_layers(1), self._info(model, num_blocks=1), graphs)
+        self.on_progress(Progress("Preparing kernels"))
+        shallow = model.first_layers(1)
+        memory = GpuMemory(shallow.cache_shape(1), backend.dtype, device)
+        trial = Runner(shallow, self._info(num_blocks=1), graphs, memory.cache)
         with compiling_ahead():
             for rows, decode_only in steps:
                 trial.rehearse(rows, decode_only=decode_only)
+        memory.copy(np.array([memory.address]), np.array([memory.address]), 16)  # To compile it.
         torch.cuda.empty_cache()
         trial.rehearse(limits.max_num_tokens, decode_only=False)
         trial.rehearse(limits.max_batch_size, decode_only=True)
-        # What the trial holds now, the real runner and its graphs will need.
-        num_blocks = self._num_blocks(model, sizing.free_memory(device))
+        num_blocks = self._num_blocks()  # What the trial holds, the real runner will need.
         del trial
         torch.cuda.empty_cache()
 
-        info = self._info(model, num_blocks)
-        runner = Runner(model, info, graphs)
+        self._memory = GpuMemory(model.cache_shape(num_blocks), backend.dtype, device)
+        runner = Runner(model, self._info(num_blocks), graphs, self._memory.cache)
+        self._graph_sizes = graphs.token_sizes
+        if not self._group.capturable:
+            self._warnings.append(
+                "The ranks share a GPU, so they talk through Gloo and replay no CUDA graphs. That "
+                "is slow: give each rank a GPU, or lower the tensor-parallel size."
+            )
+            return runner
         graphs.capturing = True
         for done, (rows, decode_only) in enumerate(steps):
-            self._report(Progress("Capturing CUDA graphs", done, len(steps)))
+            self.on_progress(Progress("Capturing CUDA graphs", done, len(steps)))
             runner.rehearse(rows, decode_only=decode_only)
-        return info, runner, graphs.token_sizes
+        return runner
 
     def _load(self, backend: Backend) -> Llama:
         def report(layers: int) -> None:
-            self._report(Progress("Loading weights", layers, self._config.num_hidden_layers))
+            self.on_progress(Progress("Loading weights", layers, self.config.num_hidden_layers))
 
         report(0)
         weights: Weights
         if self._settings.load_format == "dummy":
-            weights = DummyWeights(self._device, self._dtype)
+            weights = DummyWeights(self.device, self._dtype)
         else:
-            weights = StoredWeights(self._checkpoint, self._device, self._dtype)
-        return Llama(self._config, weights, backend, self._limits.max_seq_len, report)
+            weights = StoredWeights(self._checkpoint, self.device, self._dtype)
+        self._model = Llama(
+            self.config, weights, backend, self._group, self._limits.max_seq_len, report
+        )
+        return self._model
 
-    def _num_blocks(self, model: Llama, free: int) -> int:
-        backend, heads = model.backend, model.heads
-        token_bytes = len(model.layers) * 2 * heads.num_kv * heads.dim * backend.dtype.itemsize
+    def _num_blocks(self) -> int:
+        backend, settings = self._model.backend, self._settings
+        free = self._group.least(sizing.free_memory(self.device, settings))
+        each = token_bytes(self.config, settings, backend.dtype.itemsize)
         return sizing.size_cache(
-            self._settings, self._limits, self._device, backend.block_size, token_bytes, free
+            settings, self._limits, self.device, backend.block_size, each, free
         )
 
-    def _info(self, model: Llama, num_blocks: int) -> EngineInfo:
+    def _info(self, num_blocks: int) -> EngineInfo:
+        backend = self._model.backend
         return EngineInfo(
-            architecture=self._config.model_type,
-            device=devices.describe(self._device),
-            kernels=model.backend.name,
+            architecture=self.config.model_type,
+            device=devices.describe(self.device, self._group.size),
+            kernels=backend.name,
             dtype=str(self._dtype).removeprefix("torch."),
-            vocab_size=self._config.vocab_size,
+            vocab_size=self.config.vocab_size,
             max_seq_len=self._limits.max_seq_len,
             max_batch_size=self._limits.max_batch_size,
             max_num_tokens=self._limits.max_num_tokens,
-            block_size=model.backend.block_size,
+            block_size=backend.block_size,
             num_blocks=num_blocks,
             warnings=self._warnings + self._limits.warnings,
         )

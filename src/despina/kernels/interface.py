@@ -6,6 +6,7 @@ Two layouts are fixed when weights are loaded, so that values which are combined
 RoPE turns the pairs (0, 1), (2, 3), ... of a head, and gate/up rows alternate gate, up, gate, up.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
@@ -27,6 +28,8 @@ class Projection:
     bias: Tensor | None
     out_features: int
     in_features: int
+    # If x is only this rank's columns: adds up the results of all ranks. It may overwrite them.
+    reduce: Callable[[Tensor], Tensor] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,7 +124,10 @@ class Backend(Protocol):
     def project_add(
         self, x: Tensor, projection: Projection, stream: Residual, norm: Norm
     ) -> Residual:
-        """Add the projection of x to the stream, which is used up, and norm the sum."""
+        """Add the projection of x to the stream, which is used up, and norm the sum.
+
+        This alone heeds `projection.reduce`.
+        """
 
     def logits(self, stream: Residual, rows: Tensor, head: Projection) -> Tensor:
         """fp32 [len(rows), vocabulary] for the given rows (int32) of the stream."""

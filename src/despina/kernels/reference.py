@@ -93,7 +93,8 @@ class ReferenceBackend:
     def project_add(
         self, x: Tensor, projection: Projection, stream: Residual, norm: Norm
     ) -> Residual:
-        values = stream.values + _project(x, projection)
+        projected = _project(x, projection)
+        values = stream.values + (projection.reduce(projected) if projection.reduce else projected)
         return Residual(values, _rms_norm(values, norm))
 
     def logits(self, stream: Residual, rows: Tensor, head: Projection) -> Tensor:

@@ -1,5 +1,7 @@
 """From a model's name to a checked folder on this machine."""
 
+import hashlib
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +14,7 @@ from despina.models.config import read_config, read_json, tensorrt_folder
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
 _SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
+_SAMPLES, _SAMPLE_BYTES = 256, 256
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
@@ -48,6 +51,11 @@ def locate_tokenizer(name: str) -> Path:
     return _download(name, _SMALL_FILES, lambda _: None)
 
 
+def tokenizer_files(folder: Path) -> dict[str, bytes]:
+    paths = {path for pattern in _SMALL_FILES for path in folder.glob(pattern) if path.is_file()}
+    return {path.name: path.read_bytes() for path in paths if path.name != _INDEX}
+
+
 def is_hub_name(name: str) -> bool:
     return bool(_HUB_NAME.fullmatch(name))
 
@@ -60,6 +68,16 @@ def weight_files(folder: Path) -> list[Path]:
             "can be rewritten as safetensors by `save_pretrained` in transformers."
         )
     return files
+
+
+def weights_digest(folder: Path) -> bytes:
+    """Of samples from all over the files, which is enough to tell a model from its fine-tunes."""
+    digest = hashlib.sha256()
+    for path in weight_files(folder):
+        with path.open("rb", buffering=0) as file:
+            for offset in range(0, size := path.stat().st_size, size // _SAMPLES + 1):
+                digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
+    return digest.digest()
 
 
 def _weight_names(folder: Path) -> list[str]:

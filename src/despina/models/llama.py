@@ -2,45 +2,39 @@
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Self
 
-import torch
 from torch import Tensor
 
-from despina.kernels.interface import Backend, Batch, Heads, Norm, Projection, Residual
+from despina.kernels.interface import Backend, Batch, Heads, Residual
 from despina.models.config import ModelConfig
+from despina.models.group import Group
+from despina.models.loading import Loader
 from despina.models.rope import rope_table
+from despina.models.sharding import shard_of
 from despina.models.weights import Weights
 
 
-@dataclass(frozen=True, slots=True)
-class Layer:
-    qkv: Projection
-    qk_norms: tuple[Norm, Norm] | None
-    window: int | None
-    out: Projection
-    mlp_norm: Norm
-    gate_up: Projection
-    down: Projection
-    next_norm: Norm  # Of the next layer's input, or of the last layer's output.
-
-
 class Llama:
+    """One rank's share of it. Each rank has all of the stream, and gets all of the logits."""
+
     def __init__(
         self,
         config: ModelConfig,
         weights: Weights,
         backend: Backend,
+        group: Group,
         max_seq_len: int,
         on_layer: Callable[[int], None] = lambda _: None,
     ) -> None:
-        self.config, self.backend = config, backend
-        self.heads = Heads(config.num_attention_heads, config.num_key_value_heads, config.head_dim)
+        self.config, self.backend, self.group = config, backend, group
+        self.shard = shard = shard_of(config, group.rank, group.size)
+        self.heads = Heads(len(shard.query_heads), len(shard.kv_heads), config.head_dim)
         self.rope = rope_table(config.rope, config.head_dim, max_seq_len, backend.device)
-        load = _Loader(config, weights, backend)
-        self.embedding = load.table("model.embed_tokens")
-        self.head = self.embedding if config.tie_word_embeddings else load.table("lm_head")
+        load = Loader(config, weights, backend, group)
+        self.embedding = load.embedding()
+        self.head = self.embedding if config.tie_word_embeddings and group.alone else load.head()
+        self._logits = self.rope.new_empty(0, config.vocab_size)  # Kept, for the graphs' sake.
         self.first_norm = load.norm("model.layers.0.input_layernorm")
         self.layers = []
         for index in range(config.num_hidden_layers):
@@ -53,11 +47,10 @@ class Llama:
         shallow.layers = self.layers[:count]
         return shallow
 
-    def new_cache(self, num_blocks: int) -> Tensor:
+    def cache_shape(self, num_blocks: int) -> tuple[int, ...]:
         """[layer, block, (key, value), kv head, block_size * dim]"""
-        heads, backend = self.heads, self.backend
-        shape = (len(self.layers), num_blocks, 2, heads.num_kv, backend.block_size * heads.dim)
-        return torch.zeros(shape, dtype=backend.dtype, device=backend.device)
+        page = self.backend.block_size * self.heads.dim
+        return len(self.layers), num_blocks, 2, self.heads.num_kv, page
 
     def forward(self, batch: Batch, cache: Tensor) -> Residual:
         ops, heads = self.backend, self.heads
@@ -71,74 +64,14 @@ class Llama:
         return stream
 
     def logits(self, stream: Residual, rows: Tensor) -> Tensor:
-        return self.backend.logits(stream, rows, self.head)
-
-
-class _Loader:
-    """Turns a checkpoint's tensors into the fused layouts of the kernel interface."""
-
-    def __init__(self, config: ModelConfig, weights: Weights, backend: Backend) -> None:
-        self._config, self._weights, self._backend = config, weights, backend
-
-    def table(self, name: str) -> Projection:
-        shape = (self._config.vocab_size, self._config.hidden_size)
-        return self._backend.projection(self._weights.get(f"{name}.weight", *shape), None)
-
-    def norm(self, name: str) -> Norm:
-        weight = self._weights.get(f"{name}.weight", self._config.hidden_size)
-        return self._backend.norm(weight, self._config.rms_norm_eps)
-
-    def layer(self, index: int) -> Layer:
-        config, at = self._config, f"model.layers.{index}"
-        hidden, inner = config.hidden_size, config.intermediate_size
-        q, kv = (
-            n * config.head_dim for n in (config.num_attention_heads, config.num_key_value_heads)
-        )
-        last = index + 1 == config.num_hidden_layers
-        return Layer(
-            qkv=self._projection(
-                {f"{at}.self_attn.{x}_proj": size for x, size in (("q", q), ("k", kv), ("v", kv))},
-                hidden,
-                config.qkv_bias,
-                lambda q, k, v: torch.cat([self._paired(q), self._paired(k), v]),
-            ),
-            qk_norms=(self._head_norm(at, "q"), self._head_norm(at, "k"))
-            if config.qk_norm
-            else None,
-            window=config.window(index),
-            out=self._projection({f"{at}.self_attn.o_proj": hidden}, q, config.attention_bias),
-            mlp_norm=self.norm(f"{at}.post_attention_layernorm"),
-            gate_up=self._projection(
-                {f"{at}.mlp.gate_proj": inner, f"{at}.mlp.up_proj": inner},
-                hidden,
-                config.mlp_bias,
-                lambda gate, up: torch.stack([gate, up], dim=1).flatten(0, 1),
-            ),
-            down=self._projection({f"{at}.mlp.down_proj": hidden}, inner, config.mlp_bias),
-            next_norm=self.norm(
-                "model.norm" if last else f"model.layers.{index + 1}.input_layernorm"
-            ),
-        )
-
-    def _projection(
-        self,
-        parts: dict[str, int],  # Each part's name and number of outputs.
-        in_features: int,
-        biased: bool,
-        fuse: Callable[..., Tensor] = lambda only: only,
-    ) -> Projection:
-        def fused(kind: str, *columns: int) -> Tensor:
-            get = self._weights.get
-            return fuse(*(get(f"{name}.{kind}", size, *columns) for name, size in parts.items()))
-
-        bias = fused("bias") if biased else None
-        return self._backend.projection(fused("weight", in_features), bias)
-
-    def _head_norm(self, layer: str, kind: str) -> Norm:
-        weight = self._weights.get(f"{layer}.self_attn.{kind}_norm.weight", self._config.head_dim)
-        return self._backend.norm(self._paired(weight), self._config.rms_norm_eps)
-
-    def _paired(self, rows: Tensor) -> Tensor:
-        """A checkpoint's RoPE turns row i of a head with row i + dim / 2. Make them neighbours."""
-        halves: Tensor = rows.unflatten(0, (-1, 2, self._config.head_dim // 2))
-        return halves.transpose(1, 2).flatten(0, 2)
+        logits = self.backend.logits(stream, rows, self.head)
+        if self.group.alone:
+            return logits
+        if len(self._logits) < len(rows):
+            self._logits = logits.new_empty(len(rows), self.config.vocab_size)
+        whole = self._logits[: len(rows)]
+        for columns, part in zip(
+            whole.split(logits.shape[1], 1), self.group.gather(logits), strict=False
+        ):
+            columns.copy_(part[:, : columns.shape[1]])
+        return whole

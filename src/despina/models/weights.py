@@ -10,10 +10,16 @@ from torch import Tensor
 from despina.errors import StartupError
 from despina.models.checkpoint import weight_files
 
+Shape = tuple[int, ...]
+Part = tuple[range, ...]
+
 
 class Weights(Protocol):
-    def get(self, name: str, *shape: int) -> Tensor:
-        """The named tensor, on the device and in the precision that the model runs with."""
+    def get(self, name: str, shape: Shape, part: Part = ()) -> Tensor:
+        """The named tensor, on the device and in the precision that the model runs with.
+
+        Only `part` is read: a range for each of the first dimensions.
+        """
 
 
 class StoredWeights:
@@ -30,18 +36,19 @@ class StoredWeights:
                 ) from None
             self._files |= dict.fromkeys(file.keys(), file)
 
-    def get(self, name: str, *shape: int) -> Tensor:
+    def get(self, name: str, shape: Shape, part: Part = ()) -> Tensor:
         if name not in self._files:
             raise StartupError(
                 f"The weights in {self._folder} lack {name}. Check that they match config.json."
             )
-        tensor: Tensor = self._files[name].get_tensor(name)
+        tensor: Tensor = self._files[name].get_tensor(name)  # Mapped, and not yet read.
         if tensor.shape != shape or not tensor.is_floating_point():
             raise StartupError(
                 f"{name} in {self._folder} is {tensor.dtype} {list(tensor.shape)}, but config.json "
                 f"implies floats of shape {list(shape)}. Check that they belong together."
             )
-        return tensor.to(self._device).to(self._dtype)
+        wanted = tensor[tuple(slice(each.start, each.stop) for each in part)]
+        return wanted.to(self._device).to(self._dtype)
 
 
 class DummyWeights:
@@ -51,7 +58,8 @@ class DummyWeights:
         self._device, self._dtype = device, dtype
         self._generator = torch.Generator(device).manual_seed(0)
 
-    def get(self, name: str, *shape: int) -> Tensor:
+    def get(self, name: str, shape: Shape, part: Part = ()) -> Tensor:
+        shape = (*map(len, part), *shape[len(part) :])
         tensor = torch.empty(shape, dtype=self._dtype, device=self._device)
         if name.endswith("norm.weight"):
             return tensor.fill_(1)

@@ -3,9 +3,7 @@
 Between processes, GPU memory goes by CUDA IPC, and the receiver copies it on the device.
 """
 
-import ctypes
 import os
-from functools import cache
 from itertools import count
 from typing import Any
 
@@ -13,6 +11,7 @@ import numpy as np
 import torch
 import torch.utils.dlpack
 
+from despina import cuda_driver
 from despina.python_backend.wire import DeviceHandle, WireTensor
 from despina.tensors import DTYPES, Array
 
@@ -22,14 +21,9 @@ _TORCH_TYPES = {"BF16": torch.bfloat16} | {
     if datatype not in ("BF16", "BYTES")
 }
 _DATATYPES = {dtype: datatype for datatype, dtype in _TORCH_TYPES.items()}
-_LAZY_PEER_ACCESS = 1
 
 lent: dict[int, torch.Tensor] = {}  # By token, until the server releases them.
 _tokens = count()
-
-
-class _IpcHandle(ctypes.Structure):
-    _fields_ = (("reserved", ctypes.c_ubyte * 64),)
 
 
 def from_dlpack(capsule: Any) -> torch.Tensor:
@@ -59,16 +53,12 @@ def lend(name: str, tensor: torch.Tensor) -> WireTensor | None:
         torch.cuda.synchronize()  # It may have been written on any stream.
         copy = tensor.clone()  # The model is free to change its own at once.
         torch.cuda.current_stream().synchronize()
-        base, handle, address = ctypes.c_uint64(), _IpcHandle(), ctypes.c_uint64(copy.data_ptr())
         try:
-            _call("cuMemGetAddressRange_v2", ctypes.byref(base), None, address)
-            _call("cuIpcGetMemHandle", ctypes.byref(handle), base)
+            handle, offset = cuda_driver.export_memory(copy.data_ptr())
         except OSError:
             return None
     lent[token := next(_tokens)] = copy
-    place = DeviceHandle(
-        os.getpid(), token, copy.device.index, bytes(handle), address.value - base.value
-    )
+    place = DeviceHandle(os.getpid(), token, copy.device.index, handle, offset)
     return WireTensor(name, datatype_of(copy), tuple(copy.shape), place)
 
 
@@ -81,22 +71,10 @@ def borrow(tensor: WireTensor, place: DeviceHandle) -> torch.Tensor:
             copy.view(-1).copy_(lent[place.token].view(-1))
             torch.cuda.synchronize()
             return copy
-        base, handle = ctypes.c_uint64(), _IpcHandle.from_buffer_copy(place.allocation)
-        _call("cuIpcOpenMemHandle_v2", ctypes.byref(base), handle, _LAZY_PEER_ACCESS)
+        base = cuda_driver.open_memory(place.allocation)
         try:
-            addresses = map(ctypes.c_uint64, (copy.data_ptr(), base.value + place.offset))
-            _call("cuMemcpyDtoD_v2", *addresses, ctypes.c_size_t(copy.nbytes))
+            cuda_driver.copy_memory(copy.data_ptr(), base + place.offset, copy.nbytes)
             torch.cuda.synchronize()
         finally:
-            _call("cuIpcCloseMemHandle", base)
+            cuda_driver.close_memory(base)
     return copy
-
-
-@cache
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
-
-
-def _call(function: str, *arguments: object) -> None:
-    if status := getattr(_driver(), function)(*arguments):
-        raise OSError(f"{function} failed with CUDA error {status}")

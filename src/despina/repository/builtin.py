@@ -6,10 +6,10 @@ from despina.repository.served import ServedModel
 from despina.text.generator import TextGenerator
 
 
-def checkpoint_repository(name: str, llm: TextGenerator) -> Repository:
+def checkpoint_repository(name: str, llm: TextGenerator, gate_port: int = 0) -> Repository:
     """Its models have the names and tensors of TensorRT-LLM's stock repository."""
     repository = Repository()
-    repository.llms[name] = llm
+    repository.llms[name], repository.gate_port = llm, gate_port
     for model in (
         BuiltInTokenModel("tensorrt_llm", llm.tokens),
         TextModel("ensemble", llm),

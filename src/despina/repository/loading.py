@@ -7,15 +7,16 @@ from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from despina.cluster.client import EngineClient
+from despina.cluster.deployment import Deployment, Part
+from despina.cluster.placement import Tenant, tenants_of
 from despina.cluster.progress import Stages
 from despina.errors import StartupError
 from despina.models.checkpoint import locate
-from despina.models.config import count_parameters, read_config
+from despina.models.config import read_config
 from despina.repository.ensemble.model import Ensemble
 from despina.repository.ensemble.plan import plan, stages_for
 from despina.repository.llm.models import TokenModel
-from despina.repository.llm.parameters import LlmOptions, read_llm_options
+from despina.repository.llm.parameters import read_llm_options
 from despina.repository.model import Model
 from despina.repository.python.forks import ForkServer
 from despina.repository.python.model import PythonModel
@@ -23,9 +24,8 @@ from despina.repository.registry import Repository
 from despina.repository.served import ServedModel, wait_until_idle
 from despina.repository.sources import Source
 from despina.repository.validation import check_tensors
-from despina.settings import EngineSettings
+from despina.text.deployed import start_with_tokenizer
 from despina.text.generator import TextGenerator
-from despina.text.local import local_llm
 
 logger = logging.getLogger(__name__)
 
@@ -47,12 +47,16 @@ class Loaded:
 
 class Loader:
     def __init__(
-        self, repository: Repository, engine_overrides: Mapping[str, Any], auto_complete: bool
+        self,
+        repository: Repository,
+        engine_overrides: Mapping[str, Any],
+        auto_complete: bool,
+        host: str,
     ) -> None:
         self.forks, self.stages = ForkServer(), Stages(quiet=True)
         self._repository, self._overrides = repository, engine_overrides
-        self._auto_complete = auto_complete
-        self._one_engine_at_a_time = asyncio.Lock()  # Each sizes its cache by the free memory.
+        self._auto_complete, self._host = auto_complete, host
+        self._one_llm_at_a_time = asyncio.Lock()  # Each sizes its cache by the free memory.
         self._started_llms: set[str] = set()
 
     async def load(self, source: Source, other_llms: Iterable[Source]) -> Loaded:
@@ -94,48 +98,31 @@ class Loader:
 
     async def _llm(self, source: Source, others: Iterable[Source], loaded: Loaded) -> Model:
         options = read_llm_options(source)
-        async with self._one_engine_at_a_time:
-            waiting = [
-                each for each in others if each.name not in {source.name, *self._started_llms}
-            ]
-            settings = await asyncio.to_thread(self._settings, options, waiting)
-            tokenizer, engine = await loaded.resources.enter_async_context(
-                local_llm(
-                    options.checkpoint,
-                    settings,
-                    self.stages,
-                    tokenizer=options.tokenizer,
-                    needs_tokenizer=bool(options.tokenizer),
-                )
-            )
+        async with self._one_llm_at_a_time:
+            others = [each for each in others if each.name != source.name]
+            part = Part(host=self._host, neighbours=await asyncio.to_thread(self._tenants, others))
+            plan = options.plan(source.name, self._overrides)
+            deployment = Deployment(plan, part, loaded.resources, self.stages)
+            tokenizer = await start_with_tokenizer(deployment, optional=not options.tokenizer)
             self._started_llms.add(source.name)
             loaded.resources.callback(self._started_llms.discard, source.name)
-        watcher = asyncio.create_task(_report_loss(source.name, engine))
-        loaded.resources.callback(watcher.cancel)
+        engine = deployment.fleet()
         for warning in engine.info.warnings:
             logger.warning("Model '%s': %s", source.name, warning)
         loaded.llm = TextGenerator(tokenizer, engine) if tokenizer else None
         return TokenModel(source.config, engine, options)
 
-    def _settings(self, options: LlmOptions, waiting: list[Source]) -> EngineSettings:
-        """Leaves room for the weights of the LLMs that wait for the same GPU, and equal caches."""
-        fields = options.engine | dict(self._overrides)
-        sizes = []
-        for other in map(read_llm_options, waiting):
-            if _gpu_of(other.engine | dict(self._overrides)) == _gpu_of(fields):
-                with suppress(StartupError):  # It will say so itself, when its turn comes.
-                    folder = locate(
-                        other.checkpoint, with_weights=False, on_progress=lambda _: None
-                    )
-                    sizes.append(2 * count_parameters(read_config(folder)))
-        return EngineSettings(**fields, engines_to_come=len(sizes), bytes_to_come=sum(sizes))
-
-
-async def _report_loss(name: str, engine: EngineClient) -> None:
-    await engine.wait_closed()
-    logger.error("The engine of model '%s' has ended, perhaps for lack of memory. Reload it.", name)
-
-
-def _gpu_of(fields: Mapping[str, Any]) -> str:
-    device = str(fields.get("device", "auto"))
-    return "cuda:0" if device in ("auto", "cuda") else device
+    def _tenants(self, llms: list[Source]) -> list[Tenant]:
+        """Those on GPUs count only until they have taken their memory."""
+        found = []
+        for source in llms:
+            with suppress(StartupError):  # It will say so itself, when its turn comes.
+                options = read_llm_options(source)
+                plan = options.plan(source.name, self._overrides)
+                folder = locate(options.checkpoint, with_weights=False, on_progress=lambda _: None)
+                found += [
+                    each
+                    for each in tenants_of(plan, [read_config(folder)] * len(plan.workers))
+                    if each.gpu is None or source.name not in self._started_llms
+                ]
+        return found

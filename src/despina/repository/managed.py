@@ -10,14 +10,15 @@ from typing import Any
 
 from despina.cluster.progress import Stages
 from despina.errors import DespinaError, InvalidRequest, NotFound, StartupError
+from despina.findings import raise_faults
 from despina.messages import Progress
 from despina.repository.checking import check_sources, step_names
 from despina.repository.ensemble.model import Ensemble
 from despina.repository.folders import model_folders
 from despina.repository.loading import Loaded, Loader
 from despina.repository.registry import Listing, Repository
-from despina.repository.signature import did_you_mean, quoted
 from despina.repository.sources import Source, read_source
+from despina.spelling import did_you_mean, quoted
 
 logger = logging.getLogger(__name__)
 
@@ -32,13 +33,14 @@ class RepositorySettings:
     strict_readiness: bool = True
     drain_s: float = 30.0  # How long unloading waits for running requests.
     engine: Mapping[str, Any] = field(default_factory=dict)  # Overrides each LLM's parameters.
+    host: str = "127.0.0.1"  # Where the engines of other servers can fetch KV.
 
 
 class ManagedRepository(Repository):
     def __init__(self, settings: RepositorySettings) -> None:
         super().__init__()
         self._settings = settings
-        self._loader = Loader(self, settings.engine, settings.auto_complete)
+        self._loader = Loader(self, settings.engine, settings.auto_complete, settings.host)
         self._loaded: dict[str, Loaded] = {}
         self._absent: dict[str, list[Listing]] = {}  # Loading, unloading, unloaded or failed.
         self._failed_at_start: set[str] = set()
@@ -64,9 +66,8 @@ class ManagedRepository(Repository):
         if unknown := set(settings.load_first) - {"*", *folders}:
             raise StartupError(f"--load-model: {_no_folder(min(unknown), folders)}")
         sources = self._read(folders, folders if everything else settings.load_first, {})
-        faults = [str(each) for one in sources.values() for each in one.findings if each.fatal]
-        if faults and settings.exit_on_error:
-            raise StartupError("\n  ".join(["The repository has faults:", *faults]))
+        if settings.exit_on_error:
+            raise_faults("The repository", (f for each in sources.values() for f in each.findings))
         self._loader.stages = stages
         stages.show(Progress("Loading models"))
         failures = await self._load_all(sources, sources.keys())

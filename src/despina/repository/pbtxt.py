@@ -1,39 +1,17 @@
 """Reading config.pbtxt, and pointing at its lines."""
 
-import json
 import re
-from dataclasses import dataclass
 from pathlib import Path
 
 from google.protobuf import text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-MAX_BYTES = 2**22
+from despina.findings import Finding
+
 _MAX_SYNTAX_FAULTS = 20
 _STRING_OR_COMMENT = re.compile(r""""(?:[^"\\\n]|\\.)*"|'(?:[^'\\\n]|\\.)*'|#.*""")
 _PLACEHOLDER = re.compile(r"(?:(\w+)\s*:\s*\[?\s*)?(\$\{\w*\})")
 _CONSTANT = re.compile(r"\b(type_(?:bool|string|[a-z]+\d+)|kind_[a-z]+)\b|\b(true|false)\b", re.I)
-
-
-@dataclass(frozen=True)
-class Finding:
-    path: Path
-    line: int | None
-    message: str
-    fatal: bool = True  # Or else it is a setting that is ignored.
-    quiet: bool = False  # An ignored one that changes no result, and needs no warning.
-
-    def __str__(self) -> str:
-        return f"{self.path}{f':{self.line}' if self.line else ''}: {self.message}"
-
-
-def read_text(path: Path) -> str:
-    with path.open("rb") as file:
-        data = file.read(MAX_BYTES + 1)
-    if len(data) > MAX_BYTES:
-        raise OSError(0, f"it is over {MAX_BYTES} bytes")
-    text = data.decode(json.detect_encoding(data), "replace")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def parse(path: Path, text: str) -> tuple[ModelConfig | None, list[Finding]]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from despina.errors import NotFound, Unavailable
 from despina.repository.custom_metrics import CustomMetrics
 from despina.repository.served import ServedModel, wait_until_idle
-from despina.repository.signature import did_you_mean, quoted
+from despina.spelling import did_you_mean, quoted
 from despina.text.generator import TextGenerator
 
 
@@ -28,6 +28,7 @@ class Repository:
         self.models: dict[str, list[ServedModel]] = {}  # Lowest version first.
         self.custom_metrics = CustomMetrics()
         self.draining = False
+        self.gate_port = 0  # If it is one worker, where a proxy can connect to that.
 
     def __iter__(self) -> Iterator[ServedModel]:
         for name in sorted(self.models):

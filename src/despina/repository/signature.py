@@ -1,7 +1,5 @@
 """The tensors that a config declares, and the checks that hold a request to them."""
 
-import difflib
-import reprlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -10,6 +8,7 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig, ModelInput, ModelOut
 from despina.errors import InvalidRequest
 from despina.repository.config import WIRE_TYPES
 from despina.repository.model import InferRequest
+from despina.spelling import did_you_mean, quoted
 from despina.tensors import DATATYPES, Array
 
 
@@ -135,19 +134,3 @@ def _reshaped(
             sizes = tuple(next(free) if size < 0 else size for size in new[name].shape)
             result[name] = tensors[name].reshape(sizes)
     return result
-
-
-def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """A sentence to add to a message about a misspelt name, or nothing."""
-    spellings = {each.lower(): each for each in known}
-    matches = difflib.get_close_matches(name[:100].lower(), spellings, n=1)
-    return f" Did you mean '{spellings[matches[0]]}'?" if matches else ""
-
-
-_QUOTER = reprlib.Repr()
-_QUOTER.maxstring = 100
-
-
-def quoted(name: str) -> str:
-    """A client's word, fit for a message: escaped, and cut short if it is huge."""
-    return _QUOTER.repr(name)

@@ -8,9 +8,9 @@ from google.protobuf import json_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from despina.errors import InvalidRequest
+from despina.findings import Finding, read_text
 from despina.repository import pbtxt
 from despina.repository.folders import config_path, versions_in
-from despina.repository.pbtxt import Finding
 from despina.repository.python.placement import settle_groups
 
 
@@ -70,7 +70,7 @@ def read_source(folder: Path, config_json: str = "") -> Source:
         if config_json:
             config = _from_json(config_json)
         elif source.path.exists():
-            source.text = pbtxt.read_text(source.path)
+            source.text = read_text(source.path)
             config, source.findings = pbtxt.parse(source.path, source.text)
     except (OSError, InvalidRequest) as error:
         config = None

@@ -10,10 +10,10 @@ from tritonclient.grpc.model_config_pb2 import (
     ModelOutput,
 )
 
+from despina.cuda_driver import count_gpus
+from despina.findings import Finding
 from despina.repository.config import WIRE_TYPES, parameters_of
 from despina.repository.llm.parameters import read_llm_options
-from despina.repository.pbtxt import Finding
-from despina.repository.python.placement import count_gpus
 from despina.repository.sources import Source, python_file
 
 MAX_INSTANCES = 1024

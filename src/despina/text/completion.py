@@ -1,6 +1,6 @@
 """Completing a batch of prompts as `Options` ask."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 from despina.errors import naming_fields
@@ -34,6 +34,7 @@ async def start(
     *,
     logprobs: int | None = None,
     prompt_logprobs: int | None = None,
+    phase: Callable[[GenerateRequest], GenerateRequest] = lambda whole: whole,
 ) -> Batch[TextDelta]:
     """Start all of the prompts, or none. `options` have been `checked`."""
     eos_token_ids = [] if options.get("ignore_eos") else llm.eos_token_ids
@@ -52,7 +53,7 @@ async def start(
         include_end=include_stop,
         skip_special_tokens=options.get("skip_special_tokens") is not False,
     )
-    requests = [GenerateRequest(prompt, sampling, num_samples(options)) for prompt in prompts]
+    requests = [phase(GenerateRequest(each, sampling, num_samples(options))) for each in prompts]
     with naming_fields(_OPTION_NAMES):
         return Batch(len(requests), lambda row: llm.generate(requests[row], text_options))
 
@@ -75,4 +76,5 @@ def _joined(deltas: list[TextDelta]) -> TextDelta:
         first.prompt_logprobs,
         last.finish_reason,
         last.stop_reason,
+        last.ticket,
     )

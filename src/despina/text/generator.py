@@ -12,6 +12,7 @@ from despina.generation import (
     GenerateRequest,
     Generation,
     Logprob,
+    Ticket,
     TokenDelta,
     TokenGenerator,
 )
@@ -44,6 +45,7 @@ class TextDelta(msgspec.Struct, gc=False):
     prompt_logprobs: list[Logprob] | None = None
     finish_reason: FinishReason | None = None  # "stop" for a stop string, too.
     stop_reason: str | int | None = None  # The stop string, or an end token that is not an EOS.
+    ticket: Ticket | None = None
 
 
 class TextGenerator:
@@ -136,6 +138,7 @@ class _Sample:
         delta = TextDelta(
             tokens.sample, "", spoken, tokens.logprobs, tokens.prompt_logprobs, tokens.finish_reason
         )
+        delta.ticket = tokens.ticket
         if tokens.finish_reason == "end":
             if spoken[-1] not in self._eos_token_ids:
                 delta.stop_reason = spoken[-1]

@@ -1,6 +1,5 @@
 """Generation options under their usual names, which the OpenAI routes and `LLM` share."""
 
-import difflib
 import re
 from collections.abc import Mapping
 from typing import Any, TypedDict, TypeVar, cast
@@ -9,6 +8,7 @@ import msgspec
 
 from despina.errors import InvalidRequest
 from despina.generation import Sampling
+from despina.spelling import did_you_mean
 
 
 class Options(TypedDict, total=False):
@@ -55,9 +55,8 @@ def checked(fields: Mapping[str, Any], schema: type[Schema]) -> Schema:
     known = option_names(schema)
     if unknown := given.keys() - known:
         name = min(unknown)[:100]
-        close = difflib.get_close_matches(name, known, n=1, cutoff=0.7)
-        remedy = f"Did you mean {close[0]}?" if close else "Remove it."
-        raise InvalidRequest(f"is not a known option. {remedy}", param=name or '""')
+        remedy = did_you_mean(name, known) or " Remove it."
+        raise InvalidRequest(f"is not a known option.{remedy}", param=name or '""')
     required = cast(Any, schema).__required_keys__
     if missing := required - given.keys():
         raise InvalidRequest("is required.", param=min(missing))

@@ -10,8 +10,8 @@ from despina.api.kserve.shared_memory import Regions
 from despina.errors import DespinaError, InvalidRequest, Unsupported
 from despina.repository.registry import Repository
 from despina.repository.served import ServedModel
-from despina.repository.signature import quoted
 from despina.repository.statistics import Duration
+from despina.spelling import quoted
 from despina.version import __version__
 
 _HTTP_STATUSES = {"NOT_FOUND": 404, "INTERNAL": 500, "UNSUPPORTED": 501, "UNAVAILABLE": 503}

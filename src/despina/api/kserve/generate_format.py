@@ -9,7 +9,8 @@ from despina.api.kserve.infer_format import heading
 from despina.errors import InvalidRequest
 from despina.repository.model import InferRequest, InferResponse
 from despina.repository.served import ServedModel
-from despina.repository.signature import TensorSpec, did_you_mean, quoted
+from despina.repository.signature import TensorSpec
+from despina.spelling import did_you_mean, quoted
 
 
 def read_request(body: bytes, served: ServedModel) -> InferRequest:

@@ -8,7 +8,7 @@ from typing import Any
 
 from despina import tensors
 from despina.errors import AlreadyExists, InvalidRequest, NotFound, Unsupported
-from despina.repository.signature import quoted
+from despina.spelling import quoted
 
 # The parameters of a tensor that is in one.
 IN_REGION = {"shared_memory_region", "shared_memory_byte_size", "shared_memory_offset"}

@@ -9,6 +9,7 @@ from despina.api.http import EventStream, Response
 from despina.api.openai.choices import Choice, Choices
 from despina.api.openai.errors import error_body
 from despina.api.openai.requests import StreamOptions
+from despina.cluster.tickets import seal
 from despina.errors import DespinaError
 from despina.text.batch import Batch
 from despina.text.completion import collect
@@ -24,6 +25,18 @@ async def whole_reply(model: str, choices: Choices, batch: Batch[TextDelta]) -> 
     completion_tokens = sum(choices.count(delta) for _, delta in samples)
     body = _heading(model, choices.id_prefix, choices.whole_object)
     body["choices"] = [choices.whole(index, delta) for index, (_, delta) in enumerate(samples)]
+    for choice, (row, delta) in zip(body["choices"], samples, strict=True):
+        if delta.ticket:
+            body["prompt_token_ids"] = (
+                choices.prompts[0] if len(choices.prompts) == 1 else choices.prompts
+            )
+            choice["disaggregated_params"] = {
+                "request_type": "context_only",
+                "first_gen_tokens": delta.token_ids,
+                "ctx_request_id": secrets.randbits(48),
+                "encoded_opaque_state": seal(delta.ticket, choices.prompts[row]),
+                "draft_tokens": None,
+            }
     body["usage"] = {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": completion_tokens,

@@ -6,7 +6,9 @@ from typing import Any, Required, TypeVar
 import msgspec
 
 from despina.api.bodies import json_object
+from despina.cluster import tickets
 from despina.errors import InvalidRequest
+from despina.generation import GenerateRequest
 from despina.text.options import ChatOptions, Options, checked, option_names
 
 
@@ -17,11 +19,23 @@ class StreamOptions(msgspec.Struct, forbid_unknown_fields=True):
     continuous_usage_stats: bool | None = None
 
 
+class HandOff(msgspec.Struct):
+    """The ticket says all. A proxy passes the other fields back unread, and they are not needed."""
+
+    request_type: str = tickets.WHOLE
+    encoded_opaque_state: bytes | None = None
+
+    def apply(self, request: GenerateRequest) -> GenerateRequest:
+        sealed, param = self.encoded_opaque_state or b"", "disaggregated_params"
+        return tickets.in_phase(request, self.request_type, sealed, param)
+
+
 class Request(Options, total=False):
     model: str
     user: str
     stream: bool
     stream_options: StreamOptions
+    disaggregated_params: HandOff
 
 
 class CompletionRequest(Request, total=False):
@@ -44,7 +58,6 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
     "chat_template": (),
     "detokenize": (True,),
-    "disaggregated_params": ({},),
     "documents": ([],),
     "early_stopping": (False,),
     "echo": (False,),  # In chat.

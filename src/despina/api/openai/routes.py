@@ -1,7 +1,7 @@
 """From a request body to a running batch and its reply."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from despina.api import http
@@ -9,8 +9,9 @@ from despina.api.bodies import json_reply
 from despina.api.openai.choices import ChatChoices, Choices, CompletionChoices
 from despina.api.openai.errors import error_reply
 from despina.api.openai.replies import streamed_reply, whole_reply
-from despina.api.openai.requests import ChatRequest, CompletionRequest, Request, parse
+from despina.api.openai.requests import ChatRequest, CompletionRequest, HandOff, Request, parse
 from despina.errors import InvalidRequest, NotFound, Unavailable, naming_fields
+from despina.generation import GenerateRequest
 from despina.text import completion
 from despina.text.batch import Batch
 from despina.text.generator import TextDelta, TextGenerator
@@ -61,7 +62,12 @@ class _Routes:
             echo_only=echo_only,
         )
         with await completion.start(
-            llm, prompts, body, logprobs=logprobs, prompt_logprobs=logprobs if echo else None
+            llm,
+            prompts,
+            body,
+            logprobs=logprobs,
+            prompt_logprobs=logprobs if echo else None,
+            phase=_phase(body),
         ) as batch:
             return await _reply(request, body, name, choices, batch)
 
@@ -80,7 +86,9 @@ class _Routes:
         logprobs = body.get("top_logprobs", 0) if body.get("logprobs") else None
         with naming_fields(names):
             prompt = await _chat_prompt(llm, body)
-            batch = await completion.start(llm, [prompt], body, logprobs=logprobs)
+            batch = await completion.start(
+                llm, [prompt], body, logprobs=logprobs, phase=_phase(body)
+            )
         with batch:
             vocabulary, n = llm.tokenizer.vocabulary, completion.num_samples(body)
             choices = ChatChoices(vocabulary, prompt, n, logprobs=logprobs is not None)
@@ -119,6 +127,13 @@ class _Routes:
     def _card(self, name: str) -> dict[str, Any]:
         # The owner is the one that `trtllm-serve` reports, which its clients may look for.
         return {"id": name, "object": "model", "created": self._created, "owned_by": "tensorrt_llm"}
+
+
+def _phase(body: Request) -> Callable[[GenerateRequest], GenerateRequest]:
+    hand_off = body.get("disaggregated_params") or HandOff()
+    if hand_off.request_type == "context_only" and body.get("stream"):
+        raise InvalidRequest("must be false in a context_only request.", param="stream")
+    return hand_off.apply
 
 
 async def _chat_prompt(llm: TextGenerator, body: ChatRequest) -> list[int]:

@@ -80,7 +80,13 @@ class CpuBackend:
     def project_add(
         self, x: Tensor, projection: Projection, stream: Residual, norm: Norm
     ) -> Residual:
-        rms_norm(project(x, projection, stream.values, Finish.ADD), norm, stream.normed)
+        if projection.reduce:
+            stream.values.add_(
+                projection.reduce(project(x, projection, stream.normed, Finish.STORE))
+            )
+        else:
+            project(x, projection, stream.values, Finish.ADD)
+        rms_norm(stream.values, norm, stream.normed)
         return stream
 
     def logits(self, stream: Residual, rows: Tensor, head: Projection) -> Tensor:

@@ -101,7 +101,12 @@ class CudaBackend:
         assert isinstance(stream, Stream)
         used, squares = stream.scale.squares, stream.spare
         addition = Addition(stream.values, stream.normed, norm.weight, squares, used)
-        self._project(x, None, projection, epilogues.added(addition))
+        if projection.reduce:
+            part = self._product(x, projection, torch.empty_like(stream.values))
+            total = projection.reduce(part if projection.bias is None else part + projection.bias)
+            products.finish(self._launch, total, None, None, epilogues.added(addition))
+        else:
+            self._project(x, None, projection, epilogues.added(addition))
         scale = Scale(squares, stream.scale.width, norm.eps, norm.gain)
         return Stream(stream.values, stream.normed, scale, used)
 

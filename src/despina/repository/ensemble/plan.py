@@ -12,8 +12,9 @@ from graphlib import CycleError, TopologicalSorter
 
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from despina.repository.signature import Signature, TensorSpec, did_you_mean
+from despina.repository.signature import Signature, TensorSpec
 from despina.repository.sources import Source
+from despina.spelling import did_you_mean
 
 
 @dataclass(eq=False)

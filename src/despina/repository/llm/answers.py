@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from despina.cluster.tickets import seal
 from despina.generation import GenerateRequest, TokenDelta
 from despina.repository.model import InferResponse, Responses
 from despina.tensors import Array
@@ -20,6 +21,7 @@ class Answer:
     unsent: list[Any]  # Token ids, or pieces of text.
     logprobs: list[float] | None  # Of all new tokens so far.
     labels: dict[str, int] = field(default_factory=dict)  # What tells it from the others.
+    ticket: bytes = b""
 
     def add(self, delta: TokenDelta | TextDelta) -> None:
         kept = len(delta.token_ids) - (delta.finish_reason == "end")  # The end token never shows.
@@ -77,6 +79,8 @@ async def respond(
     async for row, delta in batch:
         answer = answers[row, delta.sample]
         answer.add(delta)
+        if delta.ticket:
+            answer.ticket = seal(delta.ticket, requests[row].prompt)
         if unary:
             continue
         if delta.finish_reason:
@@ -97,6 +101,9 @@ def _details(answers: Sequence[Answer]) -> dict[str, Array]:
         logprobs = [each.logprobs or [] for each in answers]
         outputs["cum_log_probs"] = np.array([[sum(each)] for each in logprobs], np.float32)
         outputs["output_log_probs"] = _padded(logprobs, np.float32)
+    if longest := max(len(each.ticket) for each in answers):
+        sealed = [list(each.ticket.ljust(longest, b"\0")) for each in answers]
+        outputs["context_phase_params"] = np.array(sealed, np.uint8)
     for name in answers[0].labels:
         outputs[name] = np.array([[each.labels[name]] for each in answers], np.int32)
     return outputs

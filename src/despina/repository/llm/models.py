@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
+from despina.cluster import tickets
 from despina.errors import InvalidRequest, Unavailable, naming_fields
 from despina.generation import GenerateRequest, TokenDelta, TokenGenerator
 from despina.repository.llm import signatures
@@ -38,7 +39,13 @@ class TokenModel(Model):
             yield InferResponse({}, final=True)
             return
         rows = rows_of(request, signatures.TOKEN_INPUTS)
-        requests = [self._read(row, padded=len(rows) > 1) for row in rows]
+        phase, param = request.parameters.get("request_type", tickets.WHOLE), "context_phase_params"
+        requests = [
+            tickets.in_phase(
+                self._read(row, padded=len(rows) > 1), phase, row.array(param).tobytes(), param
+            )
+            for row in rows
+        ]
         self._check_mode_and_room(rows[0])
         unary, exclude = request.unary or not self._decoupled, self._options.exclude_input
         streaming = rows[0].value("streaming") and not unary

@@ -1,17 +1,21 @@
 """The parameters of a `tensorrtllm` model's config."""
 
-import difflib
 import re
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from despina.cluster.plan import Plan, replicated
+from despina.cuda_driver import count_gpus
 from despina.errors import StartupError
 from despina.models.checkpoint import is_hub_name, locate
+from despina.models.config import read_config
+from despina.models.sharding import check_divisible
 from despina.repository.config import parameters_of
 from despina.repository.sources import Source
 from despina.settings import EngineSettings
+from despina.spelling import did_you_mean
 
 
 @dataclass(frozen=True)
@@ -19,14 +23,36 @@ class LlmOptions:
     checkpoint: str = ""
     tokenizer: str | None = None
     engine: dict[str, Any] = field(default_factory=dict)  # Fields of `EngineSettings`.
+    replicas: int = 1
+    gpus: list[list[int]] = field(default_factory=list)  # For each replica in turn.
+    participants: list[list[int]] = field(default_factory=list)  # Likewise: its MPI ranks.
     exclude_input: bool = False
     fold_token_ids: bool = False
+
+    def plan(self, name: str, overrides: Mapping[str, Any]) -> Plan:
+        """`overrides` are fields of `EngineSettings`, and "replicas"."""
+        fields: dict[str, Any] = {"replicas": self.replicas} | self.engine | dict(overrides)
+        replicas, count = fields.pop("replicas"), max(count_gpus(), 1)
+        plan = replicated(self.checkpoint, EngineSettings(**fields), replicas, self.tokenizer)
+        gpus = self.gpus or [[rank % count for rank in each] for each in self.participants]
+        for index, worker in enumerate(plan.workers):
+            own = gpus[index % len(gpus)] if gpus else []
+            fits = len(own) == worker.settings.tp_size
+            plan.workers[index] = replace(worker, name=f"{name}-{index}", gpus=tuple(own) * fits)
+        return plan
 
 
 def _boolean(text: str) -> bool:
     if text.lower() not in ("true", "1", "false", "0"):
         raise ValueError
     return text.lower() in ("true", "1")
+
+
+def _id_lists(text: str) -> list[list[int]]:
+    lists = [[int(each) for each in part.split(",")] for part in text.split(";") if part.strip()]
+    if any(each < 0 for ids in lists for each in ids):
+        raise ValueError
+    return lists
 
 
 def _may_preempt(policy: str) -> bool:
@@ -41,16 +67,18 @@ _ENGINE: dict[str, tuple[str, Callable[[str], Any]]] = {
     "batch_scheduler_policy": ("may_preempt", _may_preempt),
     # What a TensorRT engine would have had built in.
     "max_concurrent_sequences": ("max_batch_size", int),
-    **{name: (name, int) for name in ("max_seq_len", "max_num_tokens")},
+    "tensor_parallel_size": ("tp_size", int),
+    **{name: (name, int) for name in ("max_seq_len", "max_num_tokens", "tp_size")},
     **{name: (name, str.lower) for name in ("device", "dtype", "load_format")},
 }
+_RANK_LISTS = "gpu_device_ids", "participant_ids"
 _READ_HERE = """gpt_model_path tokenizer_dir exclude_input_in_output fold_token_ids gpu_device_ids
-    max_beam_width"""
+    max_beam_width participant_ids pipeline_parallel_size pp_size"""
 _LACKING = """max_attention_window_size sink_token_length normalize_log_probs cuda_graph_mode
     kv_cache_host_memory_bytes guided_decoding_backend encoder_model_path decoding_mode
     lora_prefetch_dir lora_cache_optimal_adapter_size lora_cache_max_adapter_size
     lora_cache_gpu_memory_fraction lora_cache_host_memory_bytes"""
-_OF_NO_EFFECT = """enable_chunked_context gpt_model_type participant_ids num_nodes eagle_choices
+_OF_NO_EFFECT = """enable_chunked_context gpt_model_type num_nodes eagle_choices
     executor_worker_path FORCE_CPU_ONLY_INPUT_TENSORS cross_kv_cache_fraction medusa_choices
     kv_cache_onboard_blocks cancellation_check_period_ms stats_check_period_ms recv_poll_period_ms
     iter_stats_max_iterations request_stats_max_iterations lookahead_window_size multi_block_mode
@@ -78,19 +106,25 @@ def read_llm_options(source: Source) -> LlmOptions:
                 engine[setting] = value
             except StartupError as error:
                 source.fault(str(error).replace(setting, name, 1), name)
-    if gpus := read("gpu_device_ids", lambda ids: [*map(int, ids.split(";")[0].split(","))]):
-        engine.setdefault("device", f"cuda:{gpus[0]}")
-    if len(gpus or ()) > 1:
-        source.fault("A model cannot span several GPUs. List one.", "gpu_device_ids")
-    if sum(group.count for group in source.config.instance_group) > 1:
-        source.ignore("count is ignored: one engine runs.", "instance_group", "count")
+    gpus, participants = (read(name, _id_lists) or [] for name in _RANK_LISTS)
+    for name, lists in zip(_RANK_LISTS, (gpus, participants), strict=True):
+        for ids in lists:
+            if len(ids) != (size := engine.setdefault("tp_size", len(ids))):
+                problem = f"{name} lists {len(ids)} for an instance of {size} ranks. Match them."
+                source.fault(problem, name)
+    for name in ("pipeline_parallel_size", "pp_size"):
+        if (read(name, int) or 1) != 1:
+            source.fault(f"{name} must be 1: no other value is supported.", name)
     if (read("max_beam_width", int) or 1) > 1:
         source.ignore("max_beam_width is ignored: there is no beam search.", "max_beam_width")
     _report_unread(source, given)
     return LlmOptions(
-        _checkpoint(source, given.get("gpt_model_path")),
+        _checkpoint(source, given.get("gpt_model_path"), engine.get("tp_size", 1)),
         given.get("tokenizer_dir"),
         engine,
+        max(sum(group.count for group in source.config.instance_group), 1),
+        gpus,
+        participants,
         bool(read("exclude_input_in_output", _boolean)),
         bool(read("fold_token_ids", _boolean)),
     )
@@ -104,13 +138,10 @@ def _report_unread(source: Source, given: dict[str, str]) -> None:
         elif name in _LACKING.split():
             source.ignore(f"{name} is ignored: despina lacks that feature.", name)
         elif name not in read:
-            close = difflib.get_close_matches(name, read, n=1)
-            source.ignore(
-                f"{name} is not known{f'. Did you mean {close[0]}?' if close else '.'}", name
-            )
+            source.ignore(f"{name} is not known.{did_you_mean(name, read)}", name)
 
 
-def _checkpoint(source: Source, path: str | None) -> str:
+def _checkpoint(source: Source, path: str | None, tp_size: int) -> str:
     if path is None:
         source.fault(
             "gpt_model_path is not set. Give a Hugging Face checkpoint, by folder or hub name.",
@@ -120,7 +151,8 @@ def _checkpoint(source: Source, path: str | None) -> str:
     path = re.sub(r"^\$\$TRITON_MODEL_DIRECTORY", lambda _: str(source.folder), path)
     if Path(path).expanduser().exists() or not is_hub_name(path):
         try:
-            locate(path, with_weights=False, on_progress=lambda _: None)
+            folder = locate(path, with_weights=False, on_progress=lambda _: None)
+            check_divisible(read_config(folder), tp_size)
         except StartupError as error:
             source.fault(f"gpt_model_path: {error}", "gpt_model_path")
     return path

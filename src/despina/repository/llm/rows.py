@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from despina.cluster.tickets import WHOLE
 from despina.errors import InvalidRequest, Unsupported
 from despina.generation import GenerateRequest, Sampling
 from despina.repository.llm.signatures import IGNORED, UNSUPPORTED
 from despina.repository.model import InferRequest
-from despina.repository.signature import did_you_mean, quoted
+from despina.spelling import did_you_mean, quoted
 from despina.tensors import Array
 
 logger = logging.getLogger(__name__)
@@ -114,8 +115,11 @@ def rows_of(request: InferRequest, known: Mapping[str, str]) -> list[Row]:
         if not all(value == neutral for value in inputs[name].flat):
             other = "" if neutral in (None, b"") else f", or send {str(neutral).lower()}"
             raise Unsupported(f"{name} is not supported. Leave it out{other}.")
-    if request.parameters.get("request_type", "context_and_generation") != "context_and_generation":
-        raise Unsupported("request_type must be context_and_generation, or be left out.")
+    if (
+        request.parameters.get("request_type", WHOLE) != WHOLE
+        and "context_phase_params" not in known
+    ):
+        raise Unsupported(f"request_type must be {WHOLE} here. Use the model tensorrt_llm.")
     unread = [name for name in request.parameters if not name.startswith(_EXPECTED_PARAMETERS)]
     for name in unread[:_WARNINGS_PER_REQUEST]:
         _warn_once(f"Request parameter {quoted(name)} is ignored.{did_you_mean(name, known)}")

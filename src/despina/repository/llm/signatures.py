@@ -25,6 +25,7 @@ TOKEN_INPUTS = {
     "stop_words_list": "INT32 2 -1",
     "bad_words_list": "INT32 2 -1",
     "embedding_bias": "FP32 -1",
+    "context_phase_params": "UINT8 -1",
     **_SAMPLING,
 }
 TEXT_INPUTS = {
@@ -76,10 +77,13 @@ UNSUPPORTED: dict[str, tuple[str, object]] = {
     "draft_input_ids": ("INT32 -1", None),
     "num_draft_tokens": ("INT32", 0),
     "use_draft_logits": ("BOOL", False),
-    "context_phase_params": ("UINT8 -1", None),
 }
 
-TOKEN_OUTPUTS = {"output_ids": "INT32 -1 -1", "sequence_length": "INT32 -1"}
+TOKEN_OUTPUTS = {
+    "output_ids": "INT32 -1 -1",
+    "sequence_length": "INT32 -1",
+    "context_phase_params": "UINT8 -1",
+}
 TEXT_OUTPUTS = {"text_output": "BYTES -1"}
 _OTHER_OUTPUTS = {
     "cum_log_probs": "FP32 -1",

@@ -1,26 +1,16 @@
 """From a config's instance groups to its instances."""
 
-import ctypes
 from dataclasses import dataclass
-from functools import cache
 
 from tritonclient.grpc.model_config_pb2 import ModelConfig, ModelInstanceGroup
+
+from despina.cuda_driver import count_gpus
 
 
 @dataclass(frozen=True)
 class Placement:
     name: str
     args: dict[str, str]  # For `initialize`.
-
-
-@cache
-def count_gpus() -> int:
-    """Asks the driver, which takes no GPU memory."""
-    try:
-        driver, found = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
-    except OSError:
-        return 0
-    return 0 if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(found)) else found.value
 
 
 def settle_groups(config: ModelConfig) -> None:

@@ -1,4 +1,4 @@
-"""`despina check` and `despina init`."""
+"""The commands that come before serving: `despina check`, `init` and `slurm`."""
 
 import json
 import shlex
@@ -10,14 +10,35 @@ import typer
 
 from despina.cli.banner import fail
 from despina.errors import StartupError
+from despina.findings import Finding
 
 _TEMPLATE = Path(__file__).with_name("template")
 
 
 def check(
-    path: Annotated[Path, typer.Argument(metavar="PATH", help="A model repository.")],
+    path: Annotated[
+        Path, typer.Argument(metavar="PATH", help="A model repository, or a cluster file.")
+    ],
 ) -> None:
-    """Find the faults in a repository, and the settings that are ignored, without running it."""
+    """Find the faults in a repository or cluster file, and what is ignored, without running it."""
+    from despina.cli import clusters
+    from despina.cluster.file import is_cluster_file
+
+    if is_cluster_file(path):
+        (plan, findings), subject = clusters.check(path), "1 cluster file"
+        print(*plan, sep="\n", end="\n\n" * bool(plan))
+    else:
+        subject, findings = _check_repository(path)
+    findings = sorted(dict.fromkeys(findings), key=lambda each: (each.path, each.line or 0))
+    faults = [each for each in findings if each.fatal]
+    for title, listed in ("Ignored:", [f for f in findings if not f.fatal]), ("Faults:", faults):
+        if listed:
+            print(title, *listed, sep="\n  ", end="\n\n")
+    print(f"{subject}, {_counted(len(faults), 'fault')}.")
+    raise typer.Exit(bool(faults))
+
+
+def _check_repository(path: Path) -> tuple[str, list[Finding]]:
     from despina.repository.checking import check_sources
     from despina.repository.folders import model_folders
     from despina.repository.sources import read_source
@@ -30,14 +51,26 @@ def check(
         fail(f"{path} is no repository. Give the folder that holds each model's own folder.")
     sources = {name: read_source(folder) for name, folder in folders.items()}
     check_sources(sources, folders)
-    findings = [*dict.fromkeys(each for source in sources.values() for each in source.findings)]
-    findings.sort(key=lambda each: (each.path, each.line or 0))
-    faults = [each for each in findings if each.fatal]
-    for title, listed in ("Ignored:", [f for f in findings if not f.fatal]), ("Faults:", faults):
-        if listed:
-            print(title, *listed, sep="\n  ", end="\n\n")
-    print(f"{_counted(len(sources), 'model')}, {_counted(len(faults), 'fault')}.")
-    raise typer.Exit(bool(faults))
+    findings = [each for source in sources.values() for each in source.findings]
+    return _counted(len(sources), "model"), findings
+
+
+def slurm(
+    path: Annotated[Path, typer.Argument(metavar="FILE", help="A cluster file.")],
+    gpus_per_node: Annotated[
+        int | None, typer.Option(min=1, help="Ranks on each node.", show_default="the file's, or 8")
+    ] = None,
+    device: Annotated[str, typer.Option(help="cpu asks for no GPUs.")] = "auto",
+) -> None:
+    """Print an sbatch script that serves a cluster file, with its nodes and tasks counted."""
+    from despina.cli import clusters
+    from despina.cli.targets import engine_settings
+
+    try:
+        engine_settings({"device": device}, {})
+        print(clusters.slurm_script(path, device, gpus_per_node))
+    except StartupError as error:
+        fail(str(error))
 
 
 def init(

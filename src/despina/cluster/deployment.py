@@ -1,0 +1,195 @@
+"""Bringing up the part of a plan that falls to this process."""
+
+import asyncio
+import tempfile
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from despina.cluster import placement
+from despina.cluster.client import EngineClient
+from despina.cluster.fleet import Fleet
+from despina.cluster.gate import Gate
+from despina.cluster.launch import Task
+from despina.cluster.plan import Plan, WorkerPlan, served_name
+from despina.cluster.processes import Follower, local_engine, run_follower
+from despina.cluster.progress import Stages
+from despina.cluster.remote import Remote
+from despina.cluster.worker import Worker
+from despina.errors import StartupError
+from despina.latency import Latencies
+from despina.logs import current_logging
+from despina.messages import Address, Progress, RankSpec
+from despina.models.checkpoint import locate, locate_tokenizer
+from despina.models.config import read_config
+from despina.models.sharding import check_divisible
+from despina.settings import EngineSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Part:
+    """What a process does for a plan. By default, everything."""
+
+    task: Task | None = None  # It leads at most the worker whose first rank is this task's.
+    leads: bool = True
+    routes: bool = True  # It connects to the workers that it does not lead.
+    has_gates: bool = False  # Proxies may connect to those that it leads.
+    host: str = "127.0.0.1"  # Where those listen, unless they have a url or a task.
+    start_timeout_s: float | None = None
+    neighbours: Sequence[placement.Tenant] = ()  # Ranks of other models, running or to come.
+
+    def led(self, plan: Plan) -> list[int]:
+        """The indices of the workers that it leads."""
+        if not self.leads:
+            return []
+        return [plan.seat_of(self.task.rank)[0]] if self.task else [*range(len(plan.workers))]
+
+
+class Deployment:
+    """`prepare`, and then `start`. Both raise `StartupError`. All ends when the stack is left."""
+
+    model_name: str
+    tokenizer: Path  # It may be asked for between the two, unless this process leads no worker.
+
+    def __init__(self, plan: Plan, part: Part, stack: AsyncExitStack, stages: Stages) -> None:
+        self._plan, self._part, self._stack, self._stages = plan, part, stack, stages
+        self.leads = part.leads
+        self._latencies = Latencies()
+        self._remotes: list[Remote] = []
+        self.workers: dict[int, Worker] = {}  # By their index in the plan.
+        self.gates: dict[int, Gate] = {}
+
+    async def prepare(self) -> None:
+        plan, part, task = self._plan, self._part, self._part.task
+        led = part.led(plan)
+        for index in led if task or part.has_gates else ():  # Tasks wait at them from the first.
+            gate = self.gates[index] = Gate(self._host(index), task.gate_port(index) if task else 0)
+            self._stack.enter_context(gate.open())
+        folders = {index: await self._locate(plan.workers[index]) for index in led}
+        if led:
+            first = plan.workers[led[0]]
+            self.model_name, self.tokenizer = served_name(first.model or ""), folders[led[0]]
+            if first.tokenizer:
+                self.tokenizer = await asyncio.to_thread(locate_tokenizer, first.tokenizer)
+        seats = self._seats(folders)
+        for index, planned in enumerate(plan.workers):
+            if index in folders:
+                connect = partial(self._launch, index, folders[index], seats[index])
+                self.workers[index] = Worker(planned.name, connect, self._latencies)
+            elif part.routes:
+                remote = self._remote(index, wants_tokenizer=not (led or self._remotes))
+                self.workers[index] = Worker(planned.name, remote.connect, self._latencies)
+        for index, gate in self.gates.items():
+            gate.introduce(self.workers[index], self.model_name, self.tokenizer)
+
+    async def start(self) -> None:
+        self._stages.show(
+            Progress("Starting the engine" if self.leads else "Waiting for the workers")
+        )
+        try:
+            async with asyncio.timeout(self._part.start_timeout_s), asyncio.TaskGroup() as group:
+                for worker in self.workers.values():
+                    group.create_task(self._stack.enter_async_context(worker.running()))
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+        except TimeoutError:
+            late = [self._plan.workers[i] for i, each in self.workers.items() if not each.ready]
+            raise StartupError(
+                f"The workers at {', '.join(str(each.url) for each in late)} were not ready after "
+                f"{self._part.start_timeout_s:g} s. Start them, or raise --server_start_timeout."
+            ) from None
+        if not self.leads:
+            self._adopt_tokenizer()
+
+    def fleet(self) -> Fleet:
+        """Of all workers; or if this process does not route, of the first that it leads."""
+        if not self._part.routes:
+            return self.alone(next(iter(self.workers)))
+        return Fleet(self._plan, list(self.workers.values()), self._latencies)
+
+    def close(self) -> None:
+        """Open requests are told at once."""
+        for worker in self.workers.values():
+            worker.close()
+
+    def alone(self, index: int) -> Fleet:
+        plan = Plan(workers=[WorkerPlan(name="", model=None)])
+        return Fleet(plan, [self.workers[index]], self._latencies)
+
+    async def _locate(self, worker: WorkerPlan) -> Path:
+        assert worker.model
+        find = partial(locate, worker.model, on_progress=self._stages.show_bytes)
+        if (tp_size := worker.settings.tp_size) > 1:  # Before the weights are downloaded.
+            check_divisible(read_config(await asyncio.to_thread(find, with_weights=False)), tp_size)
+        return await asyncio.to_thread(find, with_weights=worker.settings.load_format != "dummy")
+
+    def _seats(self, folders: dict[int, Path]) -> dict[int, list[EngineSettings]]:
+        """By worker, the settings of each of its ranks that this process starts."""
+        plan, configs = self._plan, {index: read_config(each) for index, each in folders.items()}
+        if task := self._part.task:
+            return {
+                index: [placement.seated_as_task(plan.workers[index].settings, config, task)]
+                for index, config in configs.items()
+            }
+        tenants, firsts = placement.tenants_of(plan, list(configs.values())), plan.first_ranks
+        return {
+            index: [
+                placement.seated(
+                    plan.workers[index].settings, own, [*tenants, *self._part.neighbours]
+                )
+                for own in tenants[firsts[index] : firsts[index + 1]]
+            ]
+            for index in configs
+        }
+
+    def _launch(
+        self, index: int, folder: Path, seats: list[EngineSettings]
+    ) -> AbstractAsyncContextManager[EngineClient]:
+        planned, host = self._plan.workers[index], self._host(index)
+        leader = RankSpec(
+            name=planned.name, checkpoint=str(folder), settings=seats[0], logging=current_logging()
+        )
+
+        def follower(rank: int) -> Follower:
+            spec = replace(leader, name=f"{planned.name} rank {rank}", rank=rank)
+            if self._part.task:
+                spec = replace(spec, checkpoint=planned.model, settings=planned.settings)
+                return partial(self.gates[index].run_follower, spec)
+            reachable = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+            return lambda port: run_follower(
+                replace(spec, settings=seats[rank], leader=Address(reachable, port)), host
+            )
+
+        followers = [follower(rank) for rank in range(1, planned.settings.tp_size)]
+        is_shown = index == self._part.led(self._plan)[-1]  # The workers keep about the same pace.
+        return local_engine(leader, followers, host, self._stages.show if is_shown else _unseen)
+
+    def _host(self, index: int) -> str:
+        task, url = self._part.task, self._plan.workers[index].url
+        wanted = url.host if url else self._part.host
+        if not task:
+            return wanted
+        return task.bind_host if wanted in ("127.0.0.1", "localhost") else "0.0.0.0"
+
+    def _remote(self, index: int, *, wants_tokenizer: bool) -> Remote:
+        task, url = self._part.task, self._plan.workers[index].url
+        address = task.gate(index, self._plan.first_ranks[index], url) if task else url
+        assert address
+        self._remotes.append(Remote(address, is_url=not task, wants_tokenizer=wants_tokenizer))
+        return self._remotes[-1]
+
+    def _adopt_tokenizer(self) -> None:
+        """A proxy's machine need not have the checkpoint."""
+        introduction = self._remotes[0].introduction
+        self.model_name = introduction.model_name
+        self.tokenizer = Path(self._stack.enter_context(tempfile.TemporaryDirectory()))
+        for name, content in introduction.tokenizer_files.items():
+            (self.tokenizer / Path(name).name).write_bytes(content)
+
+
+def _unseen(_: Progress) -> None:
+    pass

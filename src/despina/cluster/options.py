@@ -1,0 +1,90 @@
+"""An engine's options in `trtllm-serve`'s YAML, old spellings and new."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec.structs import replace
+
+from despina.cluster.tables import Table
+from despina.errors import StartupError
+from despina.settings import EngineSettings
+from despina.spelling import did_you_mean, quoted
+
+# By key, the setting that it gives. Of two for one setting, the later here wins.
+_SETTINGS = {
+    **{name: name for name in ("max_batch_size", "max_num_tokens", "max_seq_len", "dtype")},
+    "tensor_parallel_size": "tp_size",
+    "free_gpu_memory_fraction": "gpu_memory_fraction",
+    "kv_cache_config.free_gpu_memory_fraction": "gpu_memory_fraction",
+    "kv_cache_config.enable_block_reuse": "reuse_prefixes",
+    "kv_cache_config.max_tokens": "max_kv_cache_tokens",
+    # despina's own:
+    **{name: name for name in ("device", "load_format", "kv_cache_tokens")},
+}
+_ONLY_ONE = "pipeline_parallel_size", "context_parallel_size", "max_beam_width"
+_OF_NO_EFFECT = """backend gpus_per_node print_iter_log enable_attention_dp moe_config
+    moe_expert_parallel_size enable_overlap_scheduler disable_overlap_scheduler use_cuda_graph
+    cuda_graph_config pytorch_backend_config cache_transceiver_config trust_remote_code"""
+_LACKING = """speculative_config guided_decoding_backend lora_config scheduler_config
+    return_perf_metrics kv_cache_config.tokens_per_block kv_cache_config.dtype"""
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    model: str | None = None
+    tokenizer: str | None = None
+    engine: dict[str, Any] = field(default_factory=dict)  # Fields of `EngineSettings`.
+
+
+def read_engine_options(table: Table) -> EngineOptions:
+    """Takes all that is left in the table, and adds to its findings."""
+    engine: dict[str, Any] = {}
+    for key, setting in _SETTINGS.items():
+        if (value := table.take(key)) is not None:
+            value = value.lower() if isinstance(value, str) else value
+            try:
+                replace(EngineSettings(), **{setting: value})
+                engine[setting] = value
+            except StartupError as error:
+                table.fault(key, str(error).replace(setting, key, 1))
+    for key in _ONLY_ONE:
+        if table.take(key, 1) != 1:
+            table.fault(key, f"{key} must be 1: no other value is supported.")
+    if table.take("enable_chunked_prefill") is False:
+        table.ignore(
+            "enable_chunked_prefill", "enable_chunked_prefill is ignored: it is always on."
+        )
+    options = EngineOptions(take_text(table, "model"), take_text(table, "tokenizer"), engine)
+    for key in table.unread():
+        _report_unread(table, key)
+    return options
+
+
+def take_text(table: Table, key: str) -> str | None:
+    value = table.take(key)
+    if value is None or (isinstance(value, str) and value.strip() and "\0" not in value):
+        return value
+    table.fault(key, f"{key} must be text, not {quoted(value)}. Put it in quotes.")
+    return None
+
+
+def take_number(table: Table, key: str, default: int, allowed: range) -> int:
+    value = table.take(key, default)
+    if isinstance(value, str) and value.isascii() and value.isdigit() and len(value) < 20:
+        value = int(value)
+    if type(value) is int and value in allowed:
+        return value
+    expected = f"a whole number from {allowed.start} to {allowed[-1]}"
+    table.fault(key, f"{key} must be {expected}, not {quoted(value)}.")
+    return default
+
+
+def _report_unread(table: Table, key: str) -> None:
+    names = {key, key.partition(".")[0]}
+    if names & set(_OF_NO_EFFECT.split()):
+        table.ignore(key, f"{key} has no effect here.", quiet=True)
+    elif names & set(_LACKING.split()):
+        table.ignore(key, f"{key} is ignored: despina lacks that feature.")
+    else:
+        known = [*_SETTINGS, *_ONLY_ONE, "model", "tokenizer", "num_instances", "urls", "router"]
+        table.ignore(key, f"{quoted(key)} is not known.{did_you_mean(key, known)}")

@@ -1,0 +1,25 @@
+"""What a sharded model asks of the ranks that hold it."""
+
+from torch import Tensor
+
+
+class Group:
+    """A lone rank. All ranks of a larger group make the same calls in the same order."""
+
+    rank, size = 0, 1
+    alone = True
+    capturable = True
+
+    def sum(self, part: Tensor) -> Tensor:
+        """The same bits on every rank. `part` may be overwritten."""
+        return part
+
+    def gather(self, part: Tensor) -> Tensor:
+        """[rank, ...]"""
+        return part[None]
+
+    def broadcast(self, tensor: Tensor) -> None:
+        """From rank 0."""
+
+    def least(self, number: int) -> int:
+        return number

@@ -1,0 +1,148 @@
+"""Prefill on one worker and decode on another gives what one engine gives."""
+
+import base64
+import importlib.util
+
+import httpx
+import pytest
+from checkpoints import SMOLLM
+from clients import ROUTES, text
+from clusters import SMALL_PROMPT, assert_same_as_single, cluster_file, complete, tp
+from expected import COUNT, DAYS, greedy_text
+from servers import free_ports, running_server, wait_until
+
+USED = "despina_worker_used_blocks"
+needs_nixl = pytest.mark.skipif(not importlib.util.find_spec("nixl"), reason="needs despina[nixl]")
+
+
+@pytest.fixture(scope="module")
+def smollm():
+    with running_server(SMOLLM) as server:
+        yield server
+
+
+@pytest.mark.parametrize(
+    ("context", "generation", "transport"),
+    [
+        ({}, {}, "tcp"),
+        ({"num_instances": 2}, {"num_instances": 2}, "auto"),
+        (tp(3), tp(1), "auto"),
+        (tp(1), tp(3), "auto"),
+    ],
+    ids=["1+1", "2+2", "tp3 into tp1", "tp1 into tp3"],
+)
+def test_a_real_model(smollm, tmp_path, context, generation, transport):
+    path = cluster_file(tmp_path, SMOLLM, context, generation, max_seq_len=512)
+    with running_server(path, env={"DESPINA_KV_TRANSPORT": transport}) as server:
+        assert_same_as_single(server, smollm, DAYS, COUNT * 7, generation.get("num_instances", 1))
+        assert text(server, "grpc stream", DAYS, 4) == greedy_text(DAYS, 4)
+        assert f"comes by {'mapping' if transport == 'auto' else transport}" in server.output()
+
+
+@pytest.mark.parametrize(
+    ("context", "generation", "transport"),
+    [(4, 1, "tcp"), pytest.param(1, 4, "nixl", marks=needs_nixl)],
+)
+def test_more_ranks_than_kv_heads(qwen, single, tmp_path, context, generation, transport):
+    path = cluster_file(tmp_path, qwen, tp(context), tp(generation))
+    with running_server(path, env={"DESPINA_KV_TRANSPORT": transport}) as server:
+        assert_same_as_single(server, single, SMALL_PROMPT[:5], SMALL_PROMPT)
+
+
+@pytest.fixture(scope="module")
+def running_pair(qwen, tmp_path_factory):
+    sections = [{"urls": [f"localhost:{port}"]} for port in free_ports(2)]
+    local = {"max_local_prefill_length": 2}
+    path = cluster_file(
+        tmp_path_factory.mktemp("pair"), qwen, *sections, conditional_disagg_config=local
+    )
+    with running_server(path, env={"DESPINA_LEASE_SECONDS": "1.5"}) as server:
+        server.context, server.generation = (f"http://{each['urls'][0]}" for each in sections)
+        yield server
+
+
+@pytest.fixture
+def pair(running_pair):
+    yield running_pair
+    running_pair.wait_until_idle()
+
+
+def post(url, prompt, params, **options):
+    body = {"prompt": prompt, "max_tokens": 6, "temperature": 0, "disaggregated_params": params}
+    return httpx.post(f"{url}/v1/completions", json=body | options, timeout=60).json()
+
+
+def ticket_for(pair, prompt, **options):
+    reply = post(pair.context, prompt, {"request_type": "context_only"}, **options)
+    (choice,) = reply["choices"]
+    assert reply["prompt_token_ids"] == prompt and choice["finish_reason"] == "length"
+    return choice["text"], choice["disaggregated_params"] | {"request_type": "generation_only"}
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_every_route(pair, single, route):
+    prompt = "aa ab ac " * 20 + "ba " * ROUTES.index(route)
+    assert text(pair, route, prompt, 5) == text(single, route, prompt, 5)
+
+
+def test_the_prompts_scores_come_from_the_context_side(pair, single):
+    before = pair.metric("despina_worker_prompt_tokens_total", worker="generation-0")
+    got, want = (
+        post(each.url, [9] * 70, None, echo=True, logprobs=1, n=2) for each in (pair, single)
+    )
+    assert got["choices"] == want["choices"]
+    assert pair.metric("despina_worker_prompt_tokens_total", worker="generation-0") == before + 2
+
+
+def test_blocks_that_the_decode_side_holds_are_not_sent(pair):
+    sent = []
+    for prompt in ([7] * 100, [7] * 96 + [8] * 10, [7] * 100):
+        before = pair.metric("despina_handoff_blocks_total")
+        complete(pair, prompt)
+        sent.append(pair.metric("despina_handoff_blocks_total") - before)
+    assert sent == [4, 1, 0]
+
+
+def test_a_short_prompt_skips_the_context_side(pair):
+    before = pair.metric("despina_worker_prompt_tokens_total", worker="context-0")
+    complete(pair, [5, 6])
+    assert pair.metric("despina_worker_prompt_tokens_total", worker="context-0") == before
+
+
+def test_a_client_may_carry_the_ticket_itself(pair):
+    prompt, before = [11] * 80, pair.metric("despina_worker_handoffs_total")
+    first, params = ticket_for(pair, prompt, temperature=5)
+    assert pair.metric(USED, worker="context-0") == 3
+    assert post(pair.generation, prompt, params, temperature=5)["choices"][0]["text"].startswith(
+        first
+    )
+    assert pair.metric("despina_worker_handoffs_total") == before + 1
+
+
+def test_an_unclaimed_lease_expires_and_the_prompt_is_computed_again(pair, single):
+    prompt, before = [12] * 80, pair.metric("despina_handoff_failures_total")
+    _, params = ticket_for(pair, prompt)
+    wait_until(lambda: not pair.metric(USED))
+    assert (
+        post(pair.generation, prompt, params)["choices"] == post(single.url, prompt, {})["choices"]
+    )
+    assert pair.metric("despina_handoff_failures_total") == before + 1
+
+
+def test_a_ticket_is_good_only_as_it_was_given(pair):
+    prompt = [13] * 40
+    _, params = ticket_for(pair, prompt)
+    sealed = base64.b64decode(params["encoded_opaque_state"])
+    elsewhere = sealed.replace(b"localhost", b"127.0.0.9")
+    assert elsewhere != sealed
+    for its_prompt, state in ([14] * 40, sealed), (prompt, elsewhere), (prompt, sealed[:20]):
+        altered = params | {"encoded_opaque_state": base64.b64encode(state).decode()}
+        assert (
+            "was not issued for this prompt"
+            in post(pair.generation, its_prompt, altered)["message"]
+        )
+    assert (
+        "is required"
+        in post(pair.generation, prompt, {"request_type": "generation_only"})["message"]
+    )
+    assert "request_type must be" in post(pair.context, prompt, {"request_type": "both"})["message"]
