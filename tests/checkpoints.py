@@ -52,3 +52,16 @@ def write_sentencepiece_tokenizer(folder):
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
     return tokenizer
+
+
+def write_bpe_tokenizer(folder, size):
+    """As Qwen's is. Each token has a text of its own, and it can read lower-case words."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+    letters = "abcdefghijklmnopqrstuvwxyz"
+    words = [f"Ġ{a}{b}" for a in letters for b in letters]
+    pieces = ["Ġ", "A", "<|endoftext|>", *letters, *words][:size]
+    tokenizer = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
+    tokenizer.add_special_tokens(pieces[2:3])
+    tokenizer.save(str(folder / "tokenizer.json"))

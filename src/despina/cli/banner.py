@@ -87,4 +87,4 @@ def _print(heading: str, ports: "Ports", route: str, body: dict[str, object]) ->
         url, data = shlex.quote(f"http://{address}/{route}"), shlex.quote(json.dumps(body))
         lines += ["", "Try it:", "", f"  curl {url} -H 'Content-Type: application/json' \\"]
         lines.append(f"    -d {data}")
-    print(*lines, "", "Ctrl-C stops the server.", sep="\n", flush=True)
+    print(*lines[: None if any(ports) else -1], "", "Ctrl-C stops the server.", sep="\n", flush=True)
