@@ -27,7 +27,9 @@ def first_token_ms(url: str, tokens: int) -> float:
 
 
 def main(context: str, proxy: str, tokens: str = "3800") -> None:
-    rounds = [[first_token_ms(url, int(tokens)) for url in (context, proxy)] for _ in range(ROUNDS + 2)]
+    rounds = [
+        [first_token_ms(url, int(tokens)) for url in (context, proxy)] for _ in range(ROUNDS + 2)
+    ]
     alone, handed = map(statistics.median, zip(*rounds[2:], strict=True))
     print(f"first token of {tokens}: {alone:.1f} ms alone, {handed:.1f} ms through a hand-off")
     with urllib.request.urlopen(f"{proxy}/metrics") as reply:

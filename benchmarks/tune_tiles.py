@@ -2,6 +2,7 @@
 """Time the GPU's product kernel with many tiles, beside cuBLAS and the tile that despina chooses.
 
 Usage: tune_tiles.py [--models A,B] [--rows 1,64] [--json FILE]
+A model may end in :int4, :int8, :fp8 (widened weights) or :fp8x (activations in fp8 too).
 Each figure is microseconds for one launch in a graph of chained launches, from a cold L2 cache.
 """
 
@@ -12,8 +13,8 @@ import multiprocessing
 import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import astuple
-from functools import cache, partial
+from dataclasses import astuple, replace
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from unittest import mock
 
@@ -24,9 +25,10 @@ from shapes import SHAPES
 from despina.kernels.cuda import Card, CudaBackend, compiling_ahead, tiles
 from despina.kernels.cuda.tiles import Tile
 from despina.kernels.interface import Batch
+from despina.kernels.quantised import quantise
 
 MAX_ROWS = 8192
-CHOSEN = tiles.choose_tile
+STEPS = {"int4": 256, "int8": 128, "fp8": 128}
 
 
 def products(model: str) -> dict[str, tuple[int, int]]:
@@ -63,7 +65,45 @@ def candidates(card: Card, rows: int, columns: int, depth: int) -> Iterator[Tile
         for room in (card.shared_bytes // 3, card.shared_bytes // 2, card.shared_bytes - 20000):
             if (stages := min(room // stage_bytes, 8)) >= 3:
                 warps = 8 if height * width >= 16384 else 4
-                yield Tile(height, width, step, stages, warps, splits, tma, late, prefetch)
+                yield Tile(
+                    height, width, step, stages, warps, splits, tma, late, prefetch, height < 128
+                )
+
+
+def quantised_candidates(form: str, rows: int, columns: int, depth: int) -> Iterator[Tile]:
+    """For Hopper."""
+    tallest = max(8 if form in STEPS else 16, triton.next_power_of_2(rows))
+    heights = {16, tallest} if rows <= 16 else {min(tallest, 256), min(tallest // 2, 128)} - {16}
+    widths = [(64, 4), (128, 4), (128, 8) if rows > 16 else (32, 2)]
+    for height, (width, warps), stages, splits, transposed, step in itertools.product(
+        heights,
+        widths,
+        (3, 5) if rows <= 32 else (2, 3, 4) if form == "int4" else (4, 6),
+        (1, 2, 3, 4, 5, 8) if rows <= 16 else (1, 2, 3, 4),
+        (True, False),
+        [STEPS[form]] if form in STEPS else [256 if rows <= 64 else 128],
+    ):
+        programs = triton.cdiv(rows, height) * triton.cdiv(columns, width) * splits
+        stage_bytes = step * (2 * height + width * 128 // step if form in STEPS else height + width)
+        if (
+            (transposed or height == 16 if form in STEPS else transposed == (height < 128))
+            and programs >= (100 if rows <= 128 else 60)
+            and (splits == 1 or programs <= (900 if rows <= 16 else 450))
+            and height * width <= 4096 * warps
+            and stages * stage_bytes <= 215000
+            and (splits == 1 or programs * height * width <= tiles.MAX_PARTIAL_FLOATS)
+        ):
+            prefetch = max((2**24 if form == "int4" else 2**23) // (columns * splits) // 256, 1)
+            large = height > 16
+            yield Tile(
+                height, width, step, stages, warps, splits, large, large, 256 * prefetch, transposed
+            )
+
+
+def chosen_tile(card: Card, form: str, *shape: int) -> Tile | None:
+    if form in STEPS:
+        return tiles.choose_packed_tile(card, *shape, STEPS[form], STEPS[form] // 64)
+    return (tiles.choose_fp8_tile if form else tiles.choose_tile)(card, *shape)
 
 
 @cache
@@ -76,17 +116,27 @@ def random(*shape: int) -> torch.Tensor:
     return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
 
 
-def operation(kind: str, rows: int, columns: int, depth: int, copies: int) -> Callable[..., None]:
+@lru_cache(maxsize=1)
+def weights_of(form: str, columns: int, depth: int, copies: int) -> list:
+    weight = random(columns, depth) / depth**0.5
+    first = backend().projection(quantise(weight, form.rstrip("x")) if form else weight, None)
+    return [replace(first, weight=first.weight.clone()) for _ in range(copies)]
+
+
+def operation(
+    form: str, kind: str, rows: int, columns: int, depth: int, copies: int
+) -> Callable[..., None]:
     """Runs the product on each of `copies` weights, with the given tile."""
     ops, width = backend(), depth if kind == "gate_up" else columns
-    weights = [ops.projection(random(columns, depth) / depth, None) for _ in range(copies)]
+    weights = weights_of(form, columns, depth, copies)
     x, norm = random(rows, depth), ops.norm(random(width), 1e-6)
     numbers = torch.arange(rows, dtype=torch.int32, device="cuda")
     batch = Batch(numbers * 0, numbers, numbers, False, numbers[None], numbers)
     stream = ops.embed(batch, ops.projection(random(rows, width), None), norm)
 
     def run(tile: Tile | None) -> None:
-        with mock.patch.object(tiles, "choose_tile", lambda *_: tile):
+        choices = {f"choose{which}_tile": lambda *_: tile for which in ("", "_fp8", "_packed")}
+        with mock.patch.multiple(tiles, narrows_activations=lambda *_: form == "fp8x", **choices):
             for weight in weights:
                 if kind == "gate_up":
                     ops.swiglu(stream, weight)
@@ -96,10 +146,10 @@ def operation(kind: str, rows: int, columns: int, depth: int, copies: int) -> Ca
     return run
 
 
-def compile_tile(job: tuple[str, Tile]) -> None:
-    kind, tile = job
+def compile_tile(job: tuple[str, str, Tile]) -> None:
+    form, kind, tile = job
     with suppress(Exception), compiling_ahead():  # `microseconds` reports it.
-        operation(kind, tile.rows, 1024, 1024, 1)(tile)
+        operation(form, kind, tile.rows, 1024, 1024, 1)(tile)
 
 
 @cache
@@ -147,33 +197,45 @@ def main() -> None:
     with multiprocessing.get_context("fork").Pool(os.cpu_count()) as workers:
         card = workers.apply(this_card)
         cases = {
-            (model, kind, rows): (shape, set(candidates(card, rows, *shape)))
-            for model in args.models.split(",")
+            (model, form, kind, rows): (
+                shape,
+                set(
+                    quantised_candidates(form, rows, *shape)
+                    if form
+                    else candidates(card, rows, *shape)
+                ),
+            )
+            for model, _, form in (each.partition(":") for each in args.models.split(","))
             for kind, shape in products(model).items()
             for rows in map(int, args.rows.split(","))
         }
         jobs = {
-            ("gate_up" if kind == "gate_up" else "out", Tile(*astuple(tile)[:-1], 64 * card.hopper))
-            for (_, kind, _), (_, found) in cases.items()
+            (
+                form,
+                "gate_up" if kind == "gate_up" else "out",
+                replace(tile, prefetch=64 * card.hopper),
+            )
+            for (_, form, kind, _), (_, found) in cases.items()
             for tile in found
         }
         print(f"Compiling {len(jobs)} kernels", flush=True)
         workers.map(compile_tile, jobs, chunksize=4)
     results = []
-    for (model, kind, rows), (shape, found) in cases.items():
+    for (model, form, kind, rows), (shape, found) in cases.items():
         copies = 3 if rows > 1024 else 16 if shape[0] * shape[1] < 2**24 else 6
-        run, chosen, timings = operation(kind, rows, *shape, copies), CHOSEN(card, rows, *shape), {}
+        run, timings = operation(form, kind, rows, *shape, copies), {}
+        chosen = chosen_tile(card, form, rows, *shape)
         for tile in {None, chosen, *found}:
             with suppress(triton.OutOfResources):
                 timings[tile] = microseconds(partial(run, tile)) / copies
         best = min(timings, key=timings.get)
         print(
-            f"{model} {kind} rows={rows}: cuBLAS {timings[None]:.1f}, "
+            f"{model} {form} {kind} rows={rows}: cuBLAS {timings[None]:.1f}, "
             f"chosen {timings[chosen]:.1f}, best {timings[best]:.1f} {best and astuple(best)}",
             flush=True,
         )
         results += [
-            (model, kind, rows, t and astuple(t), round(us, 2)) for t, us in timings.items()
+            (model, form, kind, rows, t and astuple(t), round(us, 2)) for t, us in timings.items()
         ]
         if args.json:
             args.json.write_text(json.dumps(results))

@@ -1,9 +1,13 @@
 """Inputs that every backend's kernels are tried on."""
 
+from dataclasses import replace
+from functools import partial
+
 import numpy as np
 import torch
 
 from despina.kernels.interface import Batch, Heads, Spans
+from despina.kernels.quantised import Quantised, quantise
 
 ON_GPU = torch.cuda.is_available()
 
@@ -55,7 +59,7 @@ class Layer:
         angles = torch.rand(max(lengths), heads.dim // 2) * 6.28
         self.rope = torch.stack([angles.cos(), angles.sin()], dim=-1)
 
-    def run(self, backend, next_count, stale=100):
+    def run(self, backend, next_count, stale=100, kv_dtype=None):
         """Every position's result, when each step takes `next_count(slot, start)` tokens a slot.
 
         The cache starts full of junk, as large as `stale`.
@@ -64,7 +68,10 @@ class Layer:
         per_slot = -(-max(self.lengths) // backend.block_size)
         tables = torch.randperm(num_slots * per_slot).int().view(num_slots, per_slot).to(device)
         junk = torch.randn(tables.numel(), 2, heads.num_kv, backend.block_size * heads.dim)
-        cache, rope = given_to(backend, junk * stale), self.rope.to(device)
+        cache, rope = (
+            given_to(backend, junk * stale).to(kv_dtype or backend.dtype),
+            self.rope.to(device),
+        )
         projection = backend.projection(*(given_to(backend, x) for x in (self.weight, self.bias)))
         norms = None
         if self.gains is not None:
@@ -90,3 +97,40 @@ class Layer:
             for slot, _, count in spans:
                 done[slot] += count
         return results
+
+
+def quantised_forms():
+    """By name, a function from a weight to its quantised form."""
+
+    def regrouped(kind, group, zeros=False, shuffled=False):
+        def make(weight):
+            pieces = [quantise(each, kind) for each in weight.split(group, 1)]
+            codes, scales = (
+                torch.cat([getattr(x, name) for x in pieces], 1) for name in ("codes", "scales")
+            )
+            random = torch.Generator().manual_seed(0)
+            offsets = (
+                torch.randint(-9, 9, scales.shape, generator=random).float() if zeros else None
+            )
+            if kind == "int4":
+                scales, offsets = (
+                    scales[:, : len(pieces)],
+                    torch.full((len(codes), len(pieces)), 8.0),
+                )
+            order = torch.randperm(weight.shape[1], generator=random) if shuffled else None
+            return Quantised(kind, codes, scales.bfloat16().float(), offsets, group, order)
+
+        return make
+
+    return {
+        **{kind: partial(quantise, kind=kind) for kind in ("int4", "int8", "fp8")},
+        "int4 by 128, reordered": regrouped("int4", 128, shuffled=True),
+        "int4 by row": regrouped("int4", 2**20),
+        "int8 by 32, with zeros": regrouped("int8", 32, zeros=True),
+        "fp8 by 128": regrouped("fp8", 128),
+    }
+
+
+def moved(weight, device):
+    tensors = {name: x.to(device) for name, x in vars(weight).items() if torch.is_tensor(x)}
+    return replace(weight, **tensors)

@@ -87,7 +87,8 @@ class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
     architecture: str
     device: str  # For people: "NVIDIA H100 80GB HBM3", "CPU (2 threads)".
     kernels: Literal["cuda", "cpu", "reference"]
-    dtype: str  # Of the weights.
+    dtype: str  # Of the weights, but for those that are quantised.
+    quantization: str | None = None
     vocab_size: int
     max_seq_len: int
     max_batch_size: int

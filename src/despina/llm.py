@@ -15,7 +15,7 @@ from despina.cluster.portal import Portal
 from despina.cluster.progress import Stages
 from despina.errors import naming_fields
 from despina.generation import Logprob
-from despina.settings import DType, EngineSettings, LoadFormat
+from despina.settings import DType, EngineSettings, KvCacheDType, LoadFormat, Quantization
 from despina.text import completion
 from despina.text.batch import Batch
 from despina.text.deployed import start_with_tokenizer
@@ -88,6 +88,8 @@ class LLM:
         *,
         device: str = "auto",
         dtype: DType = "auto",
+        quantization: Quantization | None = None,
+        kv_cache_dtype: KvCacheDType = "auto",
         max_seq_len: int | None = None,
         max_batch_size: int | None = None,
         max_num_tokens: int | None = None,
@@ -99,6 +101,8 @@ class LLM:
         settings = EngineSettings(
             device=device,
             dtype=dtype,
+            quantization=quantization,
+            kv_cache_dtype=kv_cache_dtype,
             max_seq_len=max_seq_len,
             max_batch_size=max_batch_size,
             max_num_tokens=max_num_tokens,

@@ -10,6 +10,8 @@ from despina.spelling import quoted
 
 DType = Literal["auto", "bfloat16", "float16", "float32"]
 LoadFormat = Literal["auto", "safetensors", "dummy"]
+Quantization = Literal["int4", "int8", "fp8"]
+KvCacheDType = Literal["auto", "fp8"]
 KvTransport = Literal["auto", "direct", "nixl", "tcp"]
 
 MAX_RANKS = 4096
@@ -23,6 +25,8 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     max_num_tokens: int | None = None  # Tokens in one step. Longer prompts take several.
     kv_cache_tokens: int | None = None
     load_format: LoadFormat = "auto"
+    quantization: Quantization | None = None  # To round an ordinary checkpoint to, as it loads.
+    kv_cache_dtype: KvCacheDType = "auto"
     # Unless `kv_cache_tokens` is given: a ceiling, and the share of a GPU's free memory to take.
     max_kv_cache_tokens: int | None = None
     gpu_memory_fraction: float = 0.9
@@ -42,7 +46,14 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
             raise StartupError(
                 f"device must be auto, cpu, cuda or cuda:N, not {quoted(self.device)}."
             )
-        kinds = {"dtype": DType, "load_format": LoadFormat, "kv_transport": KvTransport}
+        kinds: dict[str, object] = {
+            "dtype": DType,
+            "load_format": LoadFormat,
+            "kv_transport": KvTransport,
+        }
+        kinds["kv_cache_dtype"] = KvCacheDType
+        if self.quantization is not None:
+            kinds["quantization"] = Quantization
         for name, kind in kinds.items():
             if (value := getattr(self, name)) not in (choices := get_args(kind)):
                 raise StartupError(

@@ -6,14 +6,26 @@ from pathlib import Path
 
 import pytest
 import torch
-from kernel_cases import ATTENTION_SHAPES, ON_GPU, Layer, cuda_backend, given_to, ints, stream_of
+from kernel_cases import (
+    ATTENTION_SHAPES,
+    ON_GPU,
+    Layer,
+    cuda_backend,
+    given_to,
+    ints,
+    moved,
+    quantised_forms,
+    stream_of,
+)
 
 from despina.kernels.cuda import tiles
 from despina.kernels.cuda.tiles import Tile
 from despina.kernels.interface import Heads
+from despina.kernels.quantised import FP8
 from despina.kernels.reference import ReferenceBackend
 
 REFERENCE = ReferenceBackend()
+FORMS = quantised_forms()
 gpu = pytest.mark.gpu
 
 
@@ -30,7 +42,7 @@ def assert_close(got, want, dtype):
     assert (error / size).max() <= 4 * torch.finfo(dtype).eps
 
 
-def feed_forward(backend, rows, hidden, inner, vocab_size):
+def feed_forward(backend, rows, hidden, inner, vocab_size, form=None):
     """Two rounds, since the stream's buffers of squares take turns."""
     random = torch.Generator().manual_seed(1)
 
@@ -38,8 +50,9 @@ def feed_forward(backend, rows, hidden, inner, vocab_size):
         return torch.randn(shape, generator=random)
 
     def projection(columns, depth, biased=True):
-        weight, bias = (given_to(backend, x) for x in (normal(columns, depth), normal(columns)))
-        return backend.projection(weight / depth**0.5, bias if biased else None)
+        weight, bias = normal(columns, depth) / depth**0.5, given_to(backend, normal(columns))
+        weight = moved(FORMS[form](weight), backend.device) if form else given_to(backend, weight)
+        return backend.projection(weight, bias if biased else None)
 
     stream, results = stream_of(backend, normal(rows, hidden) * 30, normal(hidden) * 3), []
     for biased in (True, False):
@@ -86,6 +99,64 @@ def test_any_tile_gives_the_same_products(backend, tile, monkeypatch):
 
     monkeypatch.setattr(tiles, "choose_tile", choose)
     assert_same_feed_forward(backend, 270 if tile is None or ON_GPU else 20, 48, 88, 70)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (3, 160, 100, 40),
+        *(pytest.param((rows, 1024, 2304, 500), marks=gpu) for rows in (1, 16, 48, 256, 1024)),
+    ],
+    ids=str,
+)
+def test_widened_weights_match_the_reference(backend, shape, form, monkeypatch):
+    monkeypatch.setattr(tiles, "narrows_activations", lambda *_: False)
+    assert_same_feed_forward(backend, *shape, form)
+
+
+@pytest.mark.parametrize("form", ["int4", "int8", "fp8 by 128"])
+def test_unpacked_weights_match_the_reference(backend, form, monkeypatch):
+    monkeypatch.setattr(tiles, "choose_packed_tile", lambda *_: None)
+    assert_same_feed_forward(backend, 3, 160, 100, 40, form)
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "depth"),
+    [
+        (33, 64, 300),
+        *(
+            pytest.param(rows, *shape, marks=gpu)
+            for rows in (32, 64, 128, 256, 1024)
+            for shape in [(6144, 4096), (896, 4864), (9728, 900)]
+        ),
+    ],
+)
+def test_fp8_activations_have_a_scale_for_each_row(backend, rows, columns, depth, monkeypatch):
+    """Their values here are such that rounding them loses nothing."""
+    monkeypatch.setattr(tiles, "narrows_activations", lambda *_: True)
+    x = FORMS["fp8"](torch.randn(rows, depth)).codes.view(FP8).float()
+    x *= 2.0 ** (torch.arange(rows)[:, None] % 13 - 12)
+    weight = FORMS["fp8"](torch.randn(columns, depth) / depth**0.5)
+    projection = backend.projection(moved(weight, backend.device), None)
+    stream = stream_of(backend, torch.zeros(rows, columns))
+    norm = backend.norm(given_to(backend, torch.ones(columns)), 1e-6)
+    got = backend.project_add(given_to(backend, x), projection, stream, norm).values.float().cpu()
+    want = x @ weight.dequantised().T
+    # The tensor cores add up fp8 products with few bits. Rounding x would cost 2.6%.
+    assert ((got - want).norm(dim=1) / want.norm(dim=1)).max() < 0.01
+
+
+@gpu
+def test_attention_reads_an_fp8_cache(backend):
+    layer = Layer(Heads(8, 2, 128), None, [402, 1, 68])
+
+    def next_count(slot, start):
+        return 1 if start + 3 >= layer.lengths[slot] else 65 if slot else 399
+
+    got, want = (layer.run(each, next_count, kv_dtype=FP8) for each in (backend, REFERENCE))
+    # Some keys and values round the other way. With no rounding at all, the error is over 2%.
+    assert ((got - want).norm(dim=-1).sum() / want.norm(dim=-1).sum()) < 0.012
 
 
 @pytest.mark.parametrize("qk_norm", [False, True])

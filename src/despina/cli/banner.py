@@ -28,8 +28,9 @@ def of_checkpoint(
     info = llm.tokens.info
     for warning in info.warnings:
         say(f"Warning: {warning}", "yellow")
+    precision = info.quantization or info.dtype
     heading = (
-        f"Serving {name} ({info.architecture}, {info.dtype}) on {info.device}, ready in "
+        f"Serving {name} ({info.architecture}, {precision}) on {info.device}, ready in "
         f"{elapsed_s:.1f} s.\nUp to {info.max_seq_len:,} tokens a sequence and "
         f"{info.max_batch_size:,} sequences at once, in a KV cache of "
         f"{info.num_blocks * info.block_size:,} tokens."
@@ -87,4 +88,6 @@ def _print(heading: str, ports: "Ports", route: str, body: dict[str, object]) ->
         url, data = shlex.quote(f"http://{address}/{route}"), shlex.quote(json.dumps(body))
         lines += ["", "Try it:", "", f"  curl {url} -H 'Content-Type: application/json' \\"]
         lines.append(f"    -d {data}")
-    print(*lines[: None if any(ports) else -1], "", "Ctrl-C stops the server.", sep="\n", flush=True)
+    print(
+        *lines[: None if any(ports) else -1], "", "Ctrl-C stops the server.", sep="\n", flush=True
+    )

@@ -53,6 +53,10 @@ def serve(
     ] = None,
     device: Annotated[str, _engine("auto (a GPU if there is one), cpu, cuda or cuda:N.")] = "auto",
     dtype: Annotated[str, _engine("auto, bfloat16, float16 or float32.")] = "auto",
+    quantization: Annotated[
+        str | None, _engine("int4, int8 or fp8: round the weights as they load.")
+    ] = None,
+    kv_cache_dtype: Annotated[str, _engine("auto, or fp8 for twice the tokens.")] = "auto",
     max_seq_len: Annotated[
         int | None,
         _engine("Most tokens in a prompt and its output together.", show_default="the model's"),
@@ -91,6 +95,8 @@ def serve(
     engine = {
         "device": device,
         "dtype": dtype,
+        "quantization": quantization,
+        "kv_cache_dtype": kv_cache_dtype,
         "max_seq_len": max_seq_len,
         "max_batch_size": max_batch_size,
         "max_num_tokens": max_num_tokens,

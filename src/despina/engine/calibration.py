@@ -12,13 +12,21 @@ from despina.models.config import ModelConfig, count_parameters
 
 _DECODE_STEPS = 4
 _GPU_ROW_MULTIPLE = 256  # The products cost least for each row at multiples of this.
+_FP8_SPEED_UP = 1.6  # Of the projections alone.
 _ATTENTION_EFFICIENCY = 0.6  # Its FLOP/s, as a share of those of the projections.
 
 
 def calibrate(
-    info: EngineInfo, runner: Launcher, config: ModelConfig, sizes: Sequence[int]
+    info: EngineInfo,
+    runner: Launcher,
+    config: ModelConfig,
+    context_share: float,
+    sizes: Sequence[int],
 ) -> StepCost:
-    """`sizes` are the row counts of the graphs, if there are any."""
+    """`sizes` are the row counts of the graphs, if there are any.
+
+    `context_share` is the size of one token's KV, as a share of the weights'.
+    """
 
     def seconds(prompt_len: int, sampling: Sampling, num_samples: int = 1) -> float:
         scheduler = Scheduler(info, StepCost(least_s=1, row_s=1, pair_s=0, context_s=0))
@@ -38,11 +46,13 @@ def calibrate(
         least_s = min(least_s, seconds(1, Sampling(max_tokens=_DECODE_STEPS)) / _DECODE_STEPS)
         row_s = min(row_s, seconds(rows, Sampling(max_tokens=1)) / rows)
     head_values = config.num_hidden_layers * config.head_dim / count_parameters(config)
+    if info.quantization == "fp8" and info.kernels == "cuda":
+        head_values *= _FP8_SPEED_UP
     return StepCost(
         least_s=least_s,
         row_s=row_s,
         pair_s=row_s * 2 * config.num_attention_heads * head_values / _ATTENTION_EFFICIENCY,
-        context_s=least_s * 2 * config.num_key_value_heads * head_values,
+        context_s=least_s * context_share,
         efficient_rows=2 * _GPU_ROW_MULTIPLE if sizes else 0,
         sizes=[size for size in sizes if size < _GPU_ROW_MULTIPLE or size % _GPU_ROW_MULTIPLE == 0],
     )

@@ -18,6 +18,8 @@ def take_device(settings: EngineSettings, warnings: list[str]) -> torch.device:
     device = _choose_device(settings, warnings)
     if device.type == "cuda":
         torch.cuda.set_device(device)
+        if settings.kv_cache_dtype == "fp8" and torch.cuda.get_device_capability() < (8, 9):
+            raise StartupError("--kv-cache-dtype fp8 needs Ada, Hopper or later. Leave it out.")
     elif settings.cpu_sharers > 1 and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(torch.get_num_threads() // settings.cpu_sharers, 1))
     return device
@@ -48,6 +50,10 @@ def choose_dtype(
     config: ModelConfig, settings: EngineSettings, device: torch.device
 ) -> torch.dtype:
     """Of the weights. By default it is the checkpoint's, but never fp32 on a GPU."""
+    if config.scheme and settings.quantization not in (None, config.scheme.kind):
+        raise StartupError(
+            f"The checkpoint is {config.scheme.kind} already. Leave --quantization out."
+        )
     dtype = _DTYPES.get(config.dtype if settings.dtype == "auto" else settings.dtype, torch.float32)
     if device.type == "cpu" or dtype != torch.float32:
         return dtype
@@ -58,13 +64,16 @@ def choose_dtype(
     return torch.bfloat16
 
 
-def cpu_backend(warnings: list[str]) -> Backend:
+def cpu_backend(settings: EngineSettings, warnings: list[str]) -> Backend:
     try:
         from despina.kernels import cpu
     except ImportError as error:
         reason: str | None = f"Numba cannot be imported ({error})"
     else:
-        if not (reason := cpu.unavailable_reason()):
+        reason = cpu.unavailable_reason()
+        if settings.kv_cache_dtype == "fp8":
+            reason = "the CPU's kernels have no --kv-cache-dtype fp8"
+        if not reason:
             return cpu.CpuBackend()
     warnings.append(f"Running on plain PyTorch, which is several times slower, because {reason}.")
     return ReferenceBackend()

@@ -56,10 +56,10 @@ def check_weights_fit(
 ) -> None:
     needed, free = weight_bytes(config, settings, dtype.itemsize), free_memory(device, settings)
     if needed > free:
-        narrower = ", try --dtype bfloat16" if dtype.itemsize > 2 else ""
         raise StartupError(
             f"The model does not fit: its weights take {in_gib(needed)}, and {device} has "
-            f"{in_gib(free)} free. Stop other programs there{narrower}, or serve a smaller model."
+            f"{in_gib(free)} free. Stop other programs there, use --quantization or --tp-size, "
+            "or serve a smaller model."
         )
 
 

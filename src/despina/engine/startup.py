@@ -18,13 +18,15 @@ from despina.engine.scheduler import Scheduler
 from despina.errors import StartupError
 from despina.generation import EngineInfo
 from despina.kernels.interface import Backend
+from despina.kernels.quantised import FP8
 from despina.messages import Progress
 from despina.models.checkpoint import weights_digest
 from despina.models.config import read_config
 from despina.models.group import Group
 from despina.models.llama import Llama
+from despina.models.loading import Loader
 from despina.models.sharding import check_divisible
-from despina.models.sizes import token_bytes
+from despina.models.sizes import quantization_of, token_bytes, weight_bytes
 from despina.models.weights import DummyWeights, StoredWeights, Weights
 from despina.settings import EngineSettings
 
@@ -62,7 +64,10 @@ class Startup:
 
     def engine(self, runner: Launcher) -> Engine:
         info, settings = self._info(self._memory.layout.blocks), self._settings
-        cost = calibrate(info, runner, self.config, self._graph_sizes)
+        itemsize = self._model.backend.dtype.itemsize
+        read = weight_bytes(self.config, settings, self._dtype.itemsize)
+        context_share = token_bytes(self.config, settings, itemsize) / read
+        cost = calibrate(info, runner, self.config, context_share, self._graph_sizes)
         scheduler = Scheduler(
             info, cost, reuse_prefixes=settings.reuse_prefixes, may_preempt=settings.may_preempt
         )
@@ -76,9 +81,9 @@ class Startup:
         return Site(self._memory, model.shard.kv_heads, identity, self._settings.kv_transport)
 
     def _on_cpu(self) -> Runner:
-        model = self._load(devices.cpu_backend(self._warnings))
+        model = self._load(devices.cpu_backend(self._settings, self._warnings))
         num_blocks = self._num_blocks()
-        self._memory: CacheMemory = HostMemory(model.cache_shape(num_blocks), model.backend.dtype)
+        self._memory: CacheMemory = HostMemory(model.cache_shape(num_blocks), self._kv_dtype)
         self.on_progress(Progress("Preparing kernels"))
         return Runner(model, self._info(num_blocks), Eager(), self._memory.cache)
 
@@ -96,7 +101,7 @@ class Startup:
 
         self.on_progress(Progress("Preparing kernels"))
         shallow = model.first_layers(1)
-        memory = GpuMemory(shallow.cache_shape(1), backend.dtype, device)
+        memory = GpuMemory(shallow.cache_shape(1), self._kv_dtype, device)
         trial = Runner(shallow, self._info(num_blocks=1), graphs, memory.cache)
         with compiling_ahead():
             for rows, decode_only in steps:
@@ -109,7 +114,7 @@ class Startup:
         del trial
         torch.cuda.empty_cache()
 
-        self._memory = GpuMemory(model.cache_shape(num_blocks), backend.dtype, device)
+        self._memory = GpuMemory(model.cache_shape(num_blocks), self._kv_dtype, device)
         runner = Runner(model, self._info(num_blocks), graphs, self._memory.cache)
         self._graph_sizes = graphs.token_sizes
         if not self._group.capturable:
@@ -130,13 +135,21 @@ class Startup:
 
         report(0)
         weights: Weights
+        config, rounding = self.config, quantization_of(self.config, self._settings)
         if self._settings.load_format == "dummy":
             weights = DummyWeights(self.device, self._dtype)
         else:
-            weights = StoredWeights(self._checkpoint, self.device, self._dtype)
-        self._model = Llama(
-            self.config, weights, backend, self._group, self._limits.max_seq_len, report
-        )
+            weights = StoredWeights(self._checkpoint, config.scheme, self.device, self._dtype)
+            rounding = None if config.scheme else rounding
+        loader = Loader(config, weights, backend, self._group, rounding)
+        self._model = Llama(loader, self._limits.max_seq_len, report)
+        self._kv_dtype = FP8 if self._settings.kv_cache_dtype == "fp8" else backend.dtype
+        if loader.widened:
+            self._warnings.append(
+                f"{len(loader.widened)} quantised weights, such as {loader.widened[0]}, are kept "
+                "unpacked, since their groups cannot be split or joined as this needs. That takes "
+                "more memory and time. Try another tensor-parallel size."
+            )
         return self._model
 
     def _num_blocks(self) -> int:
@@ -154,6 +167,7 @@ class Startup:
             device=devices.describe(self.device, self._group.size),
             kernels=backend.name,
             dtype=str(self._dtype).removeprefix("torch."),
+            quantization=quantization_of(self.config, self._settings),
             vocab_size=self.config.vocab_size,
             max_seq_len=self._limits.max_seq_len,
             max_batch_size=self._limits.max_batch_size,

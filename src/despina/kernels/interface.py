@@ -15,6 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from despina.kernels.quantised import Matrix
 from despina.kernels.sampling import SamplingState
 
 Int32Array = NDArray[np.int32]
@@ -30,6 +31,7 @@ class Projection:
     in_features: int
     # If x is only this rank's columns: adds up the results of all ranks. It may overwrite them.
     reduce: Callable[[Tensor], Tensor] | None = None
+    order: Tensor | None = None  # The weight is for x[:, order].
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,10 +83,10 @@ class Batch:
 class Backend(Protocol):
     name: Literal["cuda", "cpu", "reference"]
     device: torch.device
-    dtype: torch.dtype  # Of activations and the KV cache.
+    dtype: torch.dtype  # Of activations, and of the KV cache unless that is fp8.
     block_size: int  # Tokens in a KV block.
 
-    def projection(self, weight: Tensor, bias: Tensor | None) -> Projection:
+    def projection(self, weight: Matrix, bias: Tensor | None) -> Projection:
         """Take over a [out, in] weight that is already on the device, keeping its precision."""
 
     def norm(self, weight: Tensor, eps: float) -> Norm: ...

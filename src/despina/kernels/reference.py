@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from despina.kernels.interface import Batch, Heads, Int32Array, Norm, Projection, Residual, Spans
+from despina.kernels.quantised import FP8, FP8_MAX, Matrix
 from despina.kernels.sampling import (
     LOGIT_LIMIT,
     RULE,
@@ -28,8 +29,9 @@ class ReferenceBackend:
         self.device = torch.device(device)
         self.block_size = block_size
 
-    def projection(self, weight: Tensor, bias: Tensor | None) -> Projection:
-        return Projection(weight.float(), None if bias is None else bias.float(), *weight.shape)
+    def projection(self, weight: Matrix, bias: Tensor | None) -> Projection:
+        plain = weight.float() if isinstance(weight, Tensor) else weight.dequantised()
+        return Projection(plain, None if bias is None else bias.float(), len(plain), plain.shape[1])
 
     def norm(self, weight: Tensor, eps: float) -> Norm:
         return Norm(weight.float(), eps)
@@ -59,7 +61,10 @@ class ReferenceBackend:
         q, k = _rotate(q, turn), _rotate(k, turn)
         blocks = batch.block_tables[batch.slots, batch.positions // self.block_size]
         pages = cache.unflatten(-1, (self.block_size, heads.dim))
-        pages[blocks, :, :, batch.positions % self.block_size] = torch.stack([k, v], dim=1)
+        stored = torch.stack([k, v], dim=1)
+        if cache.dtype == FP8:
+            stored = stored.clamp(-FP8_MAX, FP8_MAX).to(FP8)
+        pages[blocks, :, :, batch.positions % self.block_size] = stored
         return q.flatten(1)
 
     def attend(
@@ -72,7 +77,7 @@ class ReferenceBackend:
             end = start + count
             blocks = batch.block_tables[slot, : -(-end // self.block_size)]
             # [block, 2, head, token * dim] -> two of [head, position, dim]
-            k, v = cache[blocks].permute(1, 2, 0, 3).reshape(2, heads.num_kv, -1, heads.dim)
+            k, v = cache[blocks].float().permute(1, 2, 0, 3).reshape(2, heads.num_kv, -1, heads.dim)
             positions = torch.arange(end, device=self.device)
             distance = positions[start:, None] - positions
             visible = (distance >= 0) & (distance < (window or end))

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import msgspec
 
 from despina.errors import StartupError
+from despina.models.schemes import Scheme, read_scheme
 
 _Size = Annotated[int, msgspec.Meta(gt=0)]
 _Positive = Annotated[float, msgspec.Meta(gt=0)]
@@ -67,6 +68,7 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     use_sliding_window: bool = False
     max_window_layers: int = 0
     layer_types: list[str] | None = None
+    scheme: Scheme | None = None  # If the checkpoint is quantised.
 
     @property
     def qkv_bias(self) -> bool:
@@ -110,11 +112,14 @@ def read_config(folder: Path) -> ModelConfig:
             f"{path} describes the architecture {name}, which despina cannot run. Serve a causal "
             f"language model of the {_FAMILIES} families."
         )
-    if given.get("quantization_config"):
+    try:
+        stored = given.get("quantization_config") or given.get("compression_config")
+        given["scheme"] = msgspec.to_builtins(read_scheme(stored)) if stored else None
+    except ValueError as error:
         raise StartupError(
-            f"{path} describes a quantised checkpoint (quantization_config), which despina cannot "
-            "load. Serve the 16-bit checkpoint that it was made from."
-        )
+            f"{path} has a quantization_config that despina cannot load: {error}. Serve the 16-bit "
+            "checkpoint that it was made from, with --quantization."
+        ) from None
     try:
         config = msgspec.convert(_completed(given, _DEFAULTS[model_type]), ModelConfig)
     except msgspec.ValidationError as error:

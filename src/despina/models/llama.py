@@ -6,34 +6,25 @@ from typing import Self
 
 from torch import Tensor
 
-from despina.kernels.interface import Backend, Batch, Heads, Residual
-from despina.models.config import ModelConfig
-from despina.models.group import Group
+from despina.kernels.interface import Batch, Heads, Residual
 from despina.models.loading import Loader
 from despina.models.rope import rope_table
 from despina.models.sharding import shard_of
-from despina.models.weights import Weights
 
 
 class Llama:
     """One rank's share of it. Each rank has all of the stream, and gets all of the logits."""
 
     def __init__(
-        self,
-        config: ModelConfig,
-        weights: Weights,
-        backend: Backend,
-        group: Group,
-        max_seq_len: int,
-        on_layer: Callable[[int], None] = lambda _: None,
+        self, load: Loader, max_seq_len: int, on_layer: Callable[[int], None] = lambda _: None
     ) -> None:
-        self.config, self.backend, self.group = config, backend, group
+        config, backend, group = load.config, load.backend, load.group
+        self.backend, self.group, self._vocab_size = backend, group, config.vocab_size
         self.shard = shard = shard_of(config, group.rank, group.size)
         self.heads = Heads(len(shard.query_heads), len(shard.kv_heads), config.head_dim)
         self.rope = rope_table(config.rope, config.head_dim, max_seq_len, backend.device)
-        load = Loader(config, weights, backend, group)
         self.embedding = load.embedding()
-        self.head = self.embedding if config.tie_word_embeddings and group.alone else load.head()
+        self.head = load.head(self.embedding)
         self._logits = self.rope.new_empty(0, config.vocab_size)  # Kept, for the graphs' sake.
         self.first_norm = load.norm("model.layers.0.input_layernorm")
         self.layers = []
@@ -68,7 +59,7 @@ class Llama:
         if self.group.alone:
             return logits
         if len(self._logits) < len(rows):
-            self._logits = logits.new_empty(len(rows), self.config.vocab_size)
+            self._logits = logits.new_empty(len(rows), self._vocab_size)
         whole = self._logits[: len(rows)]
         for columns, part in zip(
             whole.split(logits.shape[1], 1), self.group.gather(logits), strict=False

@@ -8,10 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from despina.kernels.interface import Backend, Norm, Projection
+from despina.kernels.quantised import Matrix, fused, quantise
 from despina.models.config import ModelConfig
 from despina.models.group import Group
 from despina.models.sharding import shard_of
 from despina.models.weights import Weights
+from despina.settings import Quantization
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,8 +35,19 @@ class _Axis:
 
 
 class Loader:
-    def __init__(self, config: ModelConfig, weights: Weights, backend: Backend, group: Group):
-        self._config, self._weights, self._backend, self._group = config, weights, backend, group
+    """`rounding` is for the weights that are not stored quantised."""
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        weights: Weights,
+        backend: Backend,
+        group: Group,
+        rounding: Quantization | None,
+    ) -> None:
+        self.backend, self.group, self._rounding = backend, group, rounding
+        self.widened: list[str] = []  # Quantised modules that had to be kept in 16 bits.
+        self.config, self._weights = config, weights
         shard, dim = shard_of(config, group.rank, group.size), config.head_dim
         self._queries, self._keys = (
             _Axis(count * dim, range(ours.start * dim, ours.stop * dim))
@@ -50,22 +63,26 @@ class Loader:
     def embedding(self) -> Projection:
         """All of it, which saves the ranks an exchange in every step."""
         shape = self._words.size, self._hidden.size
-        return self._backend.projection(self._weights.get("model.embed_tokens.weight", shape), None)
+        return self.backend.projection(self._weights.get("model.embed_tokens.weight", shape), None)
 
-    def head(self) -> Projection:
-        name = "model.embed_tokens" if self._config.tie_word_embeddings else "lm_head"
-        words = self._words
-        weight = self._weights.get(f"{name}.weight", (words.size, self._hidden.size), (words.ours,))
-        if padding := -(-words.size // self._group.size) - len(weight):  # To the others' width.
+    def head(self, embedding: Projection) -> Projection:
+        """It is the most sensitive weight, so only the CPU's is rounded, and only to 8 bits."""
+        tied, words = self.config.tie_word_embeddings, self._words
+        is_rounded = self.backend.name == "cpu" and self._rounding
+        if tied and self.group.alone and not is_rounded:
+            return embedding
+        weight = self._matrix("model.embed_tokens" if tied else "lm_head", words, self._hidden)
+        weight = self._plain(weight)
+        if padding := -(-words.size // self.group.size) - len(weight):  # To the others' width.
             weight = F.pad(weight, (0, 0, 0, padding))
-        return self._backend.projection(weight, None)
+        return self.backend.projection(quantise(weight, "int8") if is_rounded else weight, None)
 
     def norm(self, name: str) -> Norm:
         weight = self._weights.get(f"{name}.weight", (self._hidden.size,))
-        return self._backend.norm(weight, self._config.rms_norm_eps)
+        return self.backend.norm(weight, self.config.rms_norm_eps)
 
     def layer(self, index: int) -> Layer:
-        config, at = self._config, f"model.layers.{index}"
+        config, at = self.config, f"model.layers.{index}"
         qkv = {"q": self._queries, "k": self._keys, "v": self._keys}
         last = index + 1 == config.num_hidden_layers
         return Layer(
@@ -95,8 +112,8 @@ class Loader:
 
     def _summed(self, name: str, inputs: _Axis, biased: bool) -> Projection:
         """Each rank has some of the inputs, and only the first has the bias."""
-        part = self._projection({name: self._hidden}, inputs, biased and not self._group.rank)
-        return part if self._group.alone else replace(part, reduce=self._group.sum)
+        part = self._projection({name: self._hidden}, inputs, biased and not self.group.rank)
+        return part if self.group.alone else replace(part, reduce=self.group.sum)
 
     def _projection(
         self,
@@ -105,20 +122,35 @@ class Loader:
         biased: bool,
         fuse: Callable[..., Tensor] = lambda only: only,
     ) -> Projection:
-        def fused(kind: str, *more: _Axis) -> Tensor:
-            return fuse(*(self._get(f"{name}.{kind}", axis, *more) for name, axis in parts.items()))
+        matrices = [self._matrix(name, outputs, inputs) for name, outputs in parts.items()]
+        if (weight := fused(fuse, matrices)) is None:
+            weight = fuse(*map(self._plain, matrices))
+            self.widened += parts
+        elif self._rounding and isinstance(weight, Tensor):
+            weight = quantise(weight, self._rounding)
+        get, bias = self._weights.get, None
+        if biased:
+            bias = fuse(*(get(f"{name}.bias", (x.size,), (x.ours,)) for name, x in parts.items()))
+        return self.backend.projection(weight, bias)
 
-        return self._backend.projection(fused("weight", inputs), fused("bias") if biased else None)
+    def _matrix(self, name: str, outputs: _Axis, inputs: _Axis) -> Matrix:
+        shape, rows, columns = (outputs.size, inputs.size), outputs.ours, inputs.ours
+        if (whole := self._weights.quantised(name, shape)) is None:
+            return self._weights.get(f"{name}.weight", shape, (rows, columns))
+        if part := whole.part(rows, columns):
+            return part
+        self.widened.append(name)
+        return self._plain(whole)[rows.start : rows.stop, columns.start : columns.stop]
 
-    def _get(self, name: str, *axes: _Axis) -> Tensor:
-        return self._weights.get(name, (*(x.size for x in axes),), (*(x.ours for x in axes),))
+    def _plain(self, weight: Matrix) -> Tensor:
+        return weight if isinstance(weight, Tensor) else weight.dequantised().to(self.backend.dtype)
 
     def _head_norm(self, layer: str, kind: str) -> Norm:
         name = f"{layer}.self_attn.{kind}_norm.weight"
-        weight = self._weights.get(name, (self._config.head_dim,))
-        return self._backend.norm(self._paired(weight), self._config.rms_norm_eps)
+        weight = self._weights.get(name, (self.config.head_dim,))
+        return self.backend.norm(self._paired(weight), self.config.rms_norm_eps)
 
     def _paired(self, rows: Tensor) -> Tensor:
         """A checkpoint's RoPE turns row i of a head with row i + dim / 2. Make them neighbours."""
-        halves: Tensor = rows.unflatten(0, (-1, 2, self._config.head_dim // 2))
+        halves: Tensor = rows.unflatten(0, (-1, 2, self.config.head_dim // 2))
         return halves.transpose(1, 2).flatten(0, 2)

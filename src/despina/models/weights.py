@@ -8,10 +8,15 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from despina.errors import StartupError
+from despina.kernels.quantised import Quantised
 from despina.models.checkpoint import weight_files
+from despina.models.published import read_quantised
+from despina.models.schemes import Scheme
 
 Shape = tuple[int, ...]
 Part = tuple[range, ...]
+
+_SCALES = "scales", "weight_scale", "weight_scale_inv"
 
 
 class Weights(Protocol):
@@ -21,10 +26,15 @@ class Weights(Protocol):
         Only `part` is read: a range for each of the first dimensions.
         """
 
+    def quantised(self, module: str, shape: Shape) -> Quantised | None:
+        """All of the module's weight, if it is stored so."""
+
 
 class StoredWeights:
-    def __init__(self, folder: Path, device: torch.device, dtype: torch.dtype) -> None:
-        self._folder, self._device, self._dtype = folder, device, dtype
+    def __init__(
+        self, folder: Path, scheme: Scheme | None, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        self._folder, self._scheme, self._device, self._dtype = folder, scheme, device, dtype
         self._files: dict[str, safe_open] = {}  # By tensor name.
         for path in weight_files(folder):
             try:
@@ -42,13 +52,28 @@ class StoredWeights:
                 f"The weights in {self._folder} lack {name}. Check that they match config.json."
             )
         tensor: Tensor = self._files[name].get_tensor(name)  # Mapped, and not yet read.
-        if tensor.shape != shape or not tensor.is_floating_point():
+        if tensor.shape != shape or not tensor.is_floating_point() or tensor.itemsize < 2:
             raise StartupError(
                 f"{name} in {self._folder} is {tensor.dtype} {list(tensor.shape)}, but config.json "
                 f"implies floats of shape {list(shape)}. Check that they belong together."
             )
         wanted = tensor[tuple(slice(each.start, each.stop) for each in part)]
         return wanted.to(self._device).to(self._dtype)
+
+    def quantised(self, module: str, shape: Shape) -> Quantised | None:
+        def read(suffix: str) -> Tensor | None:
+            file = self._files.get(name := f"{module}.{suffix}")
+            return file.get_tensor(name).to(self._device) if file else None
+
+        if not self._scheme or not any(f"{module}.{each}" in self._files for each in _SCALES):
+            return None
+        try:
+            return read_quantised(read, self._scheme, *shape)
+        except ValueError as error:
+            raise StartupError(
+                f"{module} in {self._folder} cannot be read: {error}. Check that the weights "
+                "match config.json."
+            ) from None
 
 
 class DummyWeights:
@@ -64,3 +89,6 @@ class DummyWeights:
         if name.endswith("norm.weight"):
             return tensor.fill_(1)
         return tensor.normal_(0, 0.02, generator=self._generator)
+
+    def quantised(self, module: str, shape: Shape) -> Quantised | None:
+        return None

@@ -14,7 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from despina.kernels.cuda.launch import Card, Launcher, arrives_last, follow, prefetch
+from despina.kernels.cuda.launch import Card, Launcher, arrives_last, bytes_each, follow, prefetch
+from despina.kernels.cuda.widening import widen
 from despina.kernels.interface import Batch, Heads, Int32Array, Spans
 
 BLOCK_SIZE = 64
@@ -104,7 +105,13 @@ def attend(
         launch(
             _attend,
             (programs,),
-            *(queries, cache, out, batch.work, batch.block_tables),
+            *(
+                queries,
+                cache.view(torch.uint8) if cache.itemsize == 1 else cache,
+                out,
+                batch.work,
+                batch.block_tables,
+            ),
             *(batch.block_tables.stride(0), partials, arrivals, window),
             SCALE=math.log2(math.e) / math.sqrt(heads.dim),
             NUM_KV=heads.num_kv,
@@ -172,7 +179,7 @@ def _attend(
             wanted = (first + lane // 2 < end) & (lane < 2 * PREFETCH)
             block = tl.load(table + first + lane // 2, wanted, 0).to(tl.int64)
             starts = cache + ((2 * block + lane % 2) * NUM_KV + head) * (_BLOCK * DIM)
-            prefetch(starts, tl.where(wanted, 2 * _BLOCK * DIM, 0))
+            prefetch(starts, tl.where(wanted, _BLOCK * DIM * bytes_each(cache), 0))
         if not BESIDE_PROMPTS:
             follow(CHAINED)
 
@@ -240,7 +247,10 @@ def _fold(
         keys = cache + page.to(tl.int64) * (_BLOCK * DIM) + t[:, None] * DIM + d[None, :]
         # What an earlier holder left past the end may be NaN, which no zero weight hides.
         held = (d < DIM)[None, :] & (keyed < length)[:, None] if MASKED else (d < DIM)[None, :]
-        k, v = tl.load(keys, held, 0.0), tl.load(keys + NUM_KV * _BLOCK * DIM, held, 0.0)
+        k, v = tl.load(keys, held, 0), tl.load(keys + NUM_KV * _BLOCK * DIM, held, 0)
+        if k.dtype != q.dtype:
+            k = widen(k, None, None, "fp8", None, q.dtype)
+            v = widen(v, None, None, "fp8", None, q.dtype)
         scores = tl.dot(q, k.T)
         if MASKED:
             distance = positions[:, None] - keyed[None, :]

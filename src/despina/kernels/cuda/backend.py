@@ -1,17 +1,20 @@
 """The kernel seam on a GPU."""
 
 import math
+from dataclasses import replace
 from typing import Literal
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from despina.kernels.cuda import attention, epilogues, products, sampling, tiles
+from despina.kernels.cuda import attention, epilogues, fp8, products, sampling, tiles
 from despina.kernels.cuda.epilogues import Addition, Epilogue, HeadNorms, Placement
 from despina.kernels.cuda.launch import Card, Launcher
+from despina.kernels.cuda.packed import Packed, pack, unpack
 from despina.kernels.cuda.stream import Scale, Stream, embed, normed_rows
 from despina.kernels.interface import Batch, Heads, Int32Array, Norm, Projection, Residual, Spans
+from despina.kernels.quantised import Matrix
 from despina.kernels.sampling import SamplingState
 
 
@@ -37,8 +40,10 @@ class CudaBackend:
         self._card = card or Card.of(device)
         self._launch = Launcher(device, self._card)
 
-    def projection(self, weight: Tensor, bias: Tensor | None) -> Projection:
-        return Projection(weight.contiguous(), bias, *weight.shape)
+    def projection(self, weight: Matrix, bias: Tensor | None) -> Projection:
+        if isinstance(weight, Tensor):
+            return Projection(weight.contiguous(), bias, len(weight), weight.shape[1])
+        return pack(weight, bias, self.dtype)
 
     def norm(self, weight: Tensor, eps: float) -> Norm:
         # The stream is multiplied by the weight before it is normed, and must still fit in fp16.
@@ -123,22 +128,40 @@ class CudaBackend:
     def _project(
         self, x: Tensor, scale: Scale | None, projection: Projection, epilogue: Epilogue
     ) -> None:
-        if tile := self._tile(x, projection):
+        if isinstance(projection, Packed):
+            self._project_packed(x, scale, projection, epilogue)
+        elif tile := tiles.choose_tile(self._card, len(x), *projection.weight.shape):
             products.multiply(self._launch, x, scale, projection, epilogue, tile)
         else:
             product = torch.mm(x, projection.weight.T)
             products.finish(self._launch, product, scale, projection.bias, epilogue)
 
+    def _project_packed(
+        self, x: Tensor, scale: Scale | None, weight: Packed, epilogue: Epilogue
+    ) -> None:
+        card, launch, shape = self._card, self._launch, (len(x), weight.out_features, x.shape[1])
+        if weight.order is not None:
+            x = x.index_select(1, weight.order)
+        suits_fp8 = weight.kind == "fp8" and weight.gains is not None and shape[1] % 16 == 0
+        if suits_fp8 and tiles.narrows_activations(card, len(x)):
+            x, scale = fp8.narrow(launch, x, scale, weight.weight.shape[1])
+            if tile := tiles.choose_fp8_tile(card, *shape):
+                products.multiply(launch, x, scale, weight, epilogue, tile)
+            else:
+                product = fp8.multiply(launch, x, weight.weight.view(x.dtype))
+                products.finish(launch, product, scale, weight.bias, epilogue, gains=weight.gains)
+        elif tile := tiles.choose_packed_tile(card, *shape, weight.step, weight.slabs):
+            products.multiply(launch, x, scale, weight, epilogue, tile)
+        else:
+            self._project(x, scale, unpack(launch, weight, x.dtype), epilogue)
+
     def _product(self, x: Tensor, projection: Projection, out: Tensor) -> Tensor:
         """Without the bias."""
-        if tile := self._tile(x, projection):
-            plain = Projection(projection.weight, None, *projection.weight.shape)
-            products.multiply(self._launch, x, None, plain, epilogues.stored(out), tile)
+        shape = len(x), projection.out_features, projection.in_features
+        if isinstance(projection, Packed) or tiles.choose_tile(self._card, *shape):
+            self._project(x, None, replace(projection, bias=None), epilogues.stored(out))
         elif out.dtype == x.dtype:
             torch.mm(x, projection.weight.T, out=out)
         else:
             torch.mm(x, projection.weight.T, out_dtype=out.dtype, out=out)
         return out
-
-    def _tile(self, x: Tensor, projection: Projection) -> tiles.Tile | None:
-        return tiles.choose_tile(self._card, len(x), *projection.weight.shape)

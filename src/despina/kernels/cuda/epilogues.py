@@ -156,7 +156,7 @@ def _place(x: tl.tensor, at: Place, to: Placement, fetched: tl.tuple) -> None:
     real, imaginary = _pairs(turning)
     cos, sin = _pairs(turns)
     turned = tl.interleave(real * cos - imaginary * sin, real * sin + imaginary * cos)
-    x = tl.where((at.n < FIRST_VALUE)[None, :], turned, x).to(to.cache.dtype.element_ty)
+    x = tl.where((at.n < FIRST_VALUE)[None, :], turned, x)
 
     queries = to.queries + at.m[:, None].to(tl.int64) * FIRST_KEY + at.n[None, :]
     tl.store(queries, x, inside(at) & (at.n < FIRST_KEY)[None, :])
@@ -164,4 +164,5 @@ def _place(x: tl.tensor, at: Place, to: Placement, fetched: tl.tuple) -> None:
     by_row = blocks.to(tl.int64) * (2 * to.NUM_KV * page) + lines * to.DIM
     by_column = (at.n // to.DIM - to.NUM_QUERY) * page + at.n % to.DIM
     is_cached = (blocks >= 0)[:, None] & (at.has_column & (at.n >= FIRST_KEY))[None, :]
-    tl.store(to.cache + by_row[:, None] + by_column[None, :], x, is_cached)
+    cached = x.to(to.cache.dtype.element_ty)  # To fp8, this saturates.
+    tl.store(to.cache + by_row[:, None] + by_column[None, :], cached, is_cached)

@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Self
 
 import torch
@@ -38,6 +39,10 @@ class Card:
         found: Any = torch.cuda.get_device_properties(device)
         capability = 10 * found.major + found.minor
         return cls(capability, found.multi_processor_count, found.shared_memory_per_block_optin)
+
+    @property
+    def has_fp8(self) -> bool:
+        return self.capability >= 89
 
     @property
     def hopper(self) -> bool:
@@ -64,6 +69,10 @@ class Launcher:
             zeros = torch.zeros(math.prod(shape), dtype=dtype, device=self.device)
             self._buffers[key] = zeros.view(shape)
         return self._buffers[key]
+
+    @cached_property
+    def one(self) -> Tensor:
+        return torch.ones((), device=self.device)
 
 
 @contextmanager
@@ -116,6 +125,11 @@ def prefetch(addresses: tl.tensor, sizes: tl.tensor) -> None:
         is_pure=False,
         pack=1,
     )
+
+
+@triton.jit
+def bytes_each(pointer: tl.tensor) -> int:
+    return pointer.dtype.element_ty.primitive_bitwidth // 8  # type: ignore[no-any-return]
 
 
 @triton.jit

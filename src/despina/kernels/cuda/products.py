@@ -9,10 +9,13 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from despina.kernels.cuda.epilogues import Epilogue, Place, inside, offsets
-from despina.kernels.cuda.launch import Launcher, arrives_last, follow, prefetch
+from despina.kernels.cuda.launch import Launcher, arrives_last, bytes_each, follow, prefetch
+from despina.kernels.cuda.packed import Packed, load_group
 from despina.kernels.cuda.stream import Scale, row_factors
 from despina.kernels.cuda.tiles import MAX_PARTIAL_FLOATS, MAX_SPLIT_TILES, Tile
+from despina.kernels.cuda.widening import widen
 from despina.kernels.interface import Projection
+from despina.kernels.quantised import FP8
 
 _ROW_TILES_TOGETHER = tl.constexpr(16)  # They run at about the same time, and share their weights.
 _FINISHED_VALUES = 4096  # By each program of a lone epilogue.
@@ -26,12 +29,20 @@ def multiply(
     epilogue: Epilogue,
     tile: Tile,
 ) -> None:
-    (rows, depth), columns = x.shape, projection.out_features
-    operands: list[Any] = [x, projection.weight]
+    """x is in fp8 only with fp8 weights, which then need no widening."""
+    (rows, depth), columns, weight = x.shape, projection.out_features, projection.weight
+    gains, groups, kind, group, slabs = None, None, None, None, 1
+    if isinstance(projection, Packed):
+        gains, groups = projection.gains, projection.groups
+        if x.dtype == FP8:
+            weight = weight.view(FP8)
+        else:
+            kind, group, slabs = projection.kind, projection.group, projection.slabs
+    operands: list[Any] = [x, weight]
     if tile.tma:
         operands = [
-            TensorDescriptor.from_tensor(x, [tile.rows, tile.depth]),
-            TensorDescriptor.from_tensor(projection.weight, [tile.columns, tile.depth]),
+            TensorDescriptor.from_tensor(x, [tile.rows, tile.depth // slabs]),
+            TensorDescriptor.from_tensor(weight, [tile.columns, tile.depth // slabs]),
         ]
     partials = launch.buffer("partial products", torch.float32, MAX_PARTIAL_FLOATS)
     arrivals = launch.buffer("partial products' arrivals", torch.int32, MAX_SPLIT_TILES)
@@ -39,8 +50,12 @@ def multiply(
     launch(
         _multiply,
         (tiles * tile.splits,),
-        *(*operands, projection.weight, projection.bias, scale, rows, columns, depth),
+        *(*operands, weight, weight.stride(0), groups, gains, projection.bias, scale),
+        *(rows, columns, depth),
         *(partials, arrivals, tile.prefetch, *epilogue),
+        KIND=kind,
+        GROUP=group,
+        SLABS=slabs,
         BM=tile.rows,
         BN=tile.columns,
         BK=tile.depth,
@@ -48,7 +63,9 @@ def multiply(
         EVEN=depth % tile.depth == 0,
         TMA=tile.tma,
         LATE=tile.late,
-        PREFETCH=tile.prefetch > 0 and depth % 8 == 0,
+        TRANSPOSED=tile.transposed,
+        DEFERRED=tile.deferred,
+        PREFETCH=tile.prefetch > 0 and weight.stride(0) * weight.itemsize % 16 == 0,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
@@ -61,12 +78,13 @@ def finish(
     bias: Tensor | None,
     epilogue: Epilogue,
     width: int = 1024,
+    gains: Tensor | None = None,
 ) -> None:
     """Apply the epilogue to a product in memory, in tiles of `width` columns."""
     (rows, columns), padded = product.shape, triton.next_power_of_2(width)
     height = min(_FINISHED_VALUES // padded, 16)
     grid = triton.cdiv(columns, width), triton.cdiv(rows, height)
-    arguments = product, bias, scale, rows, columns, *epilogue
+    arguments = product, gains, bias, scale, rows, columns, *epilogue
     launch(_finish, grid, *arguments, BM=height, BN=padded, WIDTH=width)
 
 
@@ -75,6 +93,9 @@ def _multiply(
     x: tl.tensor,
     weight: tl.tensor,
     weight_address: tl.tensor,  # With TMA, `x` and `weight` are descriptors.
+    stride: tl.tensor,
+    groups: "tl.tensor | None",
+    gains: "tl.tensor | None",
     bias: "tl.tensor | None",
     scale: "Scale | None",
     rows: tl.tensor,
@@ -86,6 +107,9 @@ def _multiply(
     FETCH: tl.constexpr,
     FINISH: tl.constexpr,
     arguments: tl.tuple,
+    KIND: tl.constexpr,  # Of the codes to widen, if any.
+    GROUP: tl.constexpr,
+    SLABS: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
@@ -93,6 +117,8 @@ def _multiply(
     EVEN: tl.constexpr,
     TMA: tl.constexpr,
     LATE: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    DEFERRED: tl.constexpr,
     PREFETCH: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
@@ -102,40 +128,69 @@ def _multiply(
     band_height = tl.minimum(tl.cdiv(rows, BM) - band_start, _ROW_TILES_TOGETHER)
     first_row = (band_start + tile % band_tiles % band_height) * BM
     first = tile % band_tiles // band_height * BN
-    m, n, k = first_row + tl.arange(0, BM), first + tl.arange(0, BN), tl.arange(0, BK)
+    m, n = first_row + tl.arange(0, BM), first + tl.arange(0, BN)
     at = Place(m, n, first, rows, columns, n < columns)
     share = tl.cdiv(depth, BK * SPLITS) * BK
     begin, end = split * share, tl.minimum(split * share + share, depth)
 
-    weight_rows = tl.minimum(n, columns - 1).to(tl.int64) * depth
+    WIDE: tl.constexpr = BK // SLABS
+    weight_rows, k = tl.minimum(n, columns - 1).to(tl.int64) * stride, tl.arange(0, WIDE)
     if PREFETCH:
         threads: tl.constexpr = tl.extra.cuda.num_threads()
         lane = tl.arange(0, threads if threads > BN else BN)
         wanted = (lane < BN) & (first + lane < columns) & (first_row == 0)
-        starts = weight_address + (first + lane).to(tl.int64) * depth + begin
-        prefetch(starts, tl.where(wanted, 2 * tl.minimum(prefetched, end - begin), 0))
+        starts = weight_address + (first + lane).to(tl.int64) * stride + begin // SLABS
+        items = tl.minimum(tl.minimum(prefetched, share), stride * SLABS - begin) // SLABS
+        prefetch(starts, tl.where(wanted, items * bytes_each(weight_address), 0))
     SMALL: tl.constexpr = BM * BN <= 2048
     if SMALL:
-        fetched, biases = FETCH(at, arguments), _load_bias(bias, at)
+        fetched, biases = FETCH(at, arguments), _by_column(bias, at, 0.0)
+        factors = _by_column(gains, at, 1.0)
     if LATE:
         tl.extra.cuda.gdc_wait()  # The first half of `follow`.
     else:
         follow(CHAINED)
     squares = _load_squares(scale, at)
 
-    # The tensor cores take at least 64 rows at full speed, so few rows go in as columns.
-    TRANSPOSED: tl.constexpr = BM < 128
     total = tl.zeros((BN, BM) if TRANSPOSED else (BM, BN), tl.float32)
     for start in range(begin, end, BK):
         if TMA:
-            xs, ws = x.load([first_row, start]), weight.load([first, start])
+            stored = weight.load([first, start // SLABS])
         else:
-            along = tl.multiple_of(start, BK) + k[None, :]
-            has_depth = tl.full((1, BK), True, tl.int1) if EVEN else along < depth
-            ws = tl.load(weight + weight_rows[:, None] + along, has_depth, 0.0,
-                         eviction_policy="evict_first" if TRANSPOSED else "")  # fmt: skip
-            xs = tl.load(x + m[:, None] * depth + along, (m < rows)[:, None] & has_depth, 0.0)
-        total = tl.dot(ws, xs.T, total) if TRANSPOSED else tl.dot(xs, ws.T, total)
+            along = tl.multiple_of(start // SLABS, WIDE) + k[None, :]
+            is_stored = tl.full((1, WIDE), True, tl.int1)
+            if KIND is None and not EVEN:
+                is_stored = along < depth
+            stored = tl.load(weight + weight_rows[:, None] + along, is_stored, 0.0,
+                             eviction_policy="evict_first" if BM < 128 else "")  # fmt: skip
+        for slab in tl.static_range(SLABS):
+            at_depth = start + slab * WIDE
+            if TMA:
+                xs = x.load([first_row, at_depth])
+            else:
+                along = tl.multiple_of(at_depth, WIDE) + k[None, :]
+                has_depth = tl.full((1, WIDE), True, tl.int1) if EVEN else along < depth
+                xs = tl.load(x + m[:, None] * depth + along, (m < rows)[:, None] & has_depth, 0.0)
+            if KIND is None:
+                total = _dot(stored, xs, total, TRANSPOSED)
+            elif groups is None:
+                total = _dot(widen(stored, None, None, KIND, slab, xs.dtype), xs, total, TRANSPOSED)
+            else:
+                if slab * WIDE % GROUP == 0:
+                    shifts, scales = load_group(groups, at_depth // GROUP, n, columns, xs.dtype)
+                    sums = tl.zeros_like(total)
+                if DEFERRED == 0:
+                    ws = widen(stored, shifts, scales, KIND, slab, xs.dtype)
+                    total = _dot(ws, xs, total, TRANSPOSED)
+                else:
+                    if DEFERRED == 1:
+                        ws = widen(stored, shifts, None, KIND, slab, xs.dtype)
+                    else:
+                        ws = widen(stored, None, None, KIND, slab, xs.dtype)
+                        sums = _dot(tl.broadcast_to(shifts, (BN, WIDE)), xs, sums, TRANSPOSED)
+                    sums = _dot(ws, xs, sums, TRANSPOSED)
+                    if (slab + 1) * WIDE % GROUP == 0 or slab + 1 == SLABS:
+                        total += sums * (scales if TRANSPOSED else scales.T).to(tl.float32)
     if LATE:
         tl.extra.cuda.gdc_launch_dependents()
     product = total.T if TRANSPOSED else total
@@ -154,13 +209,15 @@ def _multiply(
                 addresses = parts + part * (BM * BN)
                 product += tl.load(addresses, (m < rows)[:, None], 0.0, cache_modifier=".cg")
         if not SMALL:
-            fetched, biases = FETCH(at, arguments), _load_bias(bias, at)
-        FINISH(_scaled(product, squares, scale) + biases, at, arguments, fetched)
+            fetched, biases = FETCH(at, arguments), _by_column(bias, at, 0.0)
+            factors = _by_column(gains, at, 1.0)
+        FINISH(_scaled(product, squares, scale) * factors + biases, at, arguments, fetched)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _finish(
     product: tl.tensor,
+    gains: "tl.tensor | None",
     bias: "tl.tensor | None",
     scale: "Scale | None",
     rows: tl.tensor,
@@ -179,13 +236,19 @@ def _finish(
     at = Place(m, n, first, rows, columns, (n < columns) & (n < first + WIDTH))
     x = tl.load(product + offsets(at), inside(at), 0.0).to(tl.float32)
     fetched = FETCH(at, arguments)
-    x = _scaled(x, _load_squares(scale, at), scale) + _load_bias(bias, at)
+    x = _scaled(x, _load_squares(scale, at), scale) * _by_column(gains, at, 1.0)
+    x += _by_column(bias, at, 0.0)
     FINISH(x, at, arguments, fetched)
 
 
 @triton.jit
-def _load_bias(bias: "tl.tensor | None", at: Place) -> tl.tensor:
-    return 0.0 if bias is None else tl.load(bias + at.n, at.has_column, 0.0)[None, :]
+def _dot(ws: tl.tensor, xs: tl.tensor, total: tl.tensor, TRANSPOSED: tl.constexpr) -> tl.tensor:
+    return tl.dot(ws, xs.T, total) if TRANSPOSED else tl.dot(xs, ws.T, total)
+
+
+@triton.jit
+def _by_column(values: "tl.tensor | None", at: Place, ABSENT: tl.constexpr) -> tl.tensor:
+    return ABSENT if values is None else tl.load(values + at.n, at.has_column, 0.0)[None, :]
 
 
 @triton.jit

@@ -70,6 +70,7 @@ _ENGINE: dict[str, tuple[str, Callable[[str], Any]]] = {
     "tensor_parallel_size": ("tp_size", int),
     **{name: (name, int) for name in ("max_seq_len", "max_num_tokens", "tp_size")},
     **{name: (name, str.lower) for name in ("device", "dtype", "load_format")},
+    **{name: (name, str.lower) for name in ("quantization", "kv_cache_dtype")},
 }
 _RANK_LISTS = "gpu_device_ids", "participant_ids"
 _READ_HERE = """gpt_model_path tokenizer_dir exclude_input_in_output fold_token_ids gpu_device_ids

@@ -1,0 +1,86 @@
+"""From codes to 16-bit floats, two to a register, by bit operations: conversions are too slow.
+
+- int4: the nibble becomes the low bits of a float whose last place is worth 1.
+- int8: so do its low seven bits, and its sign picks what to subtract from that.
+- fp8: its bits move to their places in the wider float, and a product mends the exponent.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+INT4_BASE = {torch.bfloat16: 128, torch.float16: 1024}  # `widen` adds this to each 4-bit code.
+
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.constexpr_function
+def _assembly(kind: str, slab: int | None, dtype: Any, tables: int) -> str:
+    """The operands are the results, the codes, and `tables` of: the offsets, the scales."""
+    brain = dtype == tl.bfloat16
+    fma = "fma.rn.bf16x2" if brain else "fma.rn.f16x2"
+    base, one = (0x4300, 0x3F80) if brain else (0x6400, 0x3C00)
+    # For each result, which two of the four bytes to take, each followed by its sign.
+    picks = [0x9180, 0xB3A2] if slab is None else [0xB391 if slab else 0xA280]
+    lines = [".reg .b32 t, u, codes, one, nothing", f"mov.b32 codes, ${len(picks)}"]
+    lines += [f"mov.b32 one, {one * 0x10001}", "mov.b32 nothing, 0x80008000"]
+    for result, pick in enumerate(picks):
+        if kind == "int4":
+            lines += [f"shr.u32 t, codes, {4 * (slab or 0)}"]
+            lines += [f"lop3.b32 t, t, 0x000F000F, {base * 0x10001}, 0xEA"]
+        elif kind == "int8":
+            lines += [f"shr.u32 t, codes, {8 * (slab or 0)}"]
+            lines += [f"lop3.b32 u, t, 0x00800080, {(base | 0x8000) * 0x10001}, 0xEA"]
+            lines += [f"lop3.b32 t, t, 0x007F007F, {base * 0x10001}, 0xEA", f"{fma} t, t, one, u"]
+        else:
+            shift, mask, factor = (4, 0x87F0, 0x7B80) if brain else (7, 0xBF80, 0x5C00)
+            lines += [f"prmt.b32 t, codes, 0, {pick}"]
+            lines += [f"shl.b32 t, t, {shift}", f"and.b32 t, t, {mask * 0x10001}"]
+            lines += [f"mov.b32 u, {factor * 0x10001}", f"{fma} t, t, u, nothing"]
+        lines += [f"{fma} t, t, one, $2", f"{fma} t, t, $3, nothing"][:tables]
+        lines += [f"mov.b32 ${result}, t"]
+    return f"{{ {'; '.join(lines)}; }}"
+
+
+@triton.jit
+def widen(
+    codes: tl.tensor,
+    offsets: "tl.tensor | None",
+    scales: "tl.tensor | None",
+    KIND: tl.constexpr,
+    SLAB: tl.constexpr,
+    DTYPE: tl.constexpr,
+) -> tl.tensor:
+    """(value + offset) * scale, for a field of int16 codes. With no `SLAB`, they are fp8 bytes."""
+    TABLES: tl.constexpr = 0 if offsets is None else 1 if scales is None else 2
+    if _INTERPRETED:  # It has no assembler, and no bf16.
+        if KIND == "int4":
+            values = ((codes >> (4 * SLAB)) & 15).to(DTYPE) + 1024
+        else:
+            signed = (codes >> 8 if SLAB else codes).to(tl.int8)
+            if KIND == "int8":
+                values = signed.to(DTYPE)
+            else:
+                values = ((signed.to(tl.int16) << 7) & -0x4080).to(DTYPE, bitcast=True) * 256
+        if TABLES > 0:
+            values += offsets
+        if TABLES > 1:
+            values *= scales
+    else:
+        values = tl.inline_asm_elementwise(
+            _assembly(KIND, SLAB, DTYPE, TABLES),
+            "=r,=r,r"
+            if SLAB is None
+            else "=r,r,r,r"
+            if TABLES > 1
+            else "=r,r,r"
+            if TABLES
+            else "=r,r",
+            [codes, offsets, scales] if TABLES > 1 else [codes, offsets] if TABLES else [codes],
+            dtype=DTYPE.value,
+            is_pure=True,
+            pack=4 if SLAB is None else 2,
+        )
+    return values
