@@ -8,7 +8,7 @@ serve: .venv/installed
 	$(BIN)/despina serve $(MODEL) $(FLAGS)
 
 test: .venv/installed
-	$(BIN)/pytest $(FLAGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(FLAGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

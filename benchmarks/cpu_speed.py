@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Tokens a second on the CPU, through `despina.LLM`. Usage: cpu_speed.py [MODEL].
+"""Tokens a second on the CPU, through `despina.LLM`. Usage: cpu_speed.py [QUANTIZATION [MODEL]]
 
 Decode is 64 tokens after a prompt of 128, and prefill is one prompt of 512. Best of three.
 """
@@ -23,8 +23,10 @@ def prompts_of(count: int, length: int) -> list[list[int]]:
     return [random.choices(range(300, 30000), k=length) for _ in range(count)]
 
 
-def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
-    with despina.LLM(model, device="cpu", show_progress=False) as llm:
+def main(quantization: str = "", model: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
+    with despina.LLM(
+        model, device="cpu", quantization=quantization or None, show_progress=False
+    ) as llm:
         for batch in (1, 4, 16):
             prompts = prompts_of(batch, 128)
             seconds(llm, prompts, 1)  # From now on the prompts are in the cache.

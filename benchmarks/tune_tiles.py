@@ -65,39 +65,33 @@ def candidates(card: Card, rows: int, columns: int, depth: int) -> Iterator[Tile
         for room in (card.shared_bytes // 3, card.shared_bytes // 2, card.shared_bytes - 20000):
             if (stages := min(room // stage_bytes, 8)) >= 3:
                 warps = 8 if height * width >= 16384 else 4
-                yield Tile(
-                    height, width, step, stages, warps, splits, tma, late, prefetch, height < 128
-                )
+                yield Tile(height, width, step, stages, warps, splits, tma, late, prefetch)
 
 
 def quantised_candidates(form: str, rows: int, columns: int, depth: int) -> Iterator[Tile]:
     """For Hopper."""
     tallest = max(8 if form in STEPS else 16, triton.next_power_of_2(rows))
-    heights = {16, tallest} if rows <= 16 else {min(tallest, 256), min(tallest // 2, 128)} - {16}
-    widths = [(64, 4), (128, 4), (128, 8) if rows > 16 else (32, 2)]
-    for height, (width, warps), stages, splits, transposed, step in itertools.product(
+    heights = {tallest} if rows <= 64 else {min(tallest, 256), min(tallest // 2, 128)}
+    steps = {STEPS[form]} if form in STEPS else {128, 256}
+    for height, (width, warps), stages, splits, step in itertools.product(
         heights,
-        widths,
-        (3, 5) if rows <= 32 else (2, 3, 4) if form == "int4" else (4, 6),
-        (1, 2, 3, 4, 5, 8) if rows <= 16 else (1, 2, 3, 4),
-        (True, False),
-        [STEPS[form]] if form in STEPS else [256 if rows <= 64 else 128],
+        [(64, 4), (128, 4), (128, 8)],
+        (2, 3, 4, 6),
+        (1, 2, 3, 6) if rows <= 256 else (1,),
+        steps,
     ):
         programs = triton.cdiv(rows, height) * triton.cdiv(columns, width) * splits
-        stage_bytes = step * (2 * height + width * 128 // step if form in STEPS else height + width)
+        stage_bytes = 2 * (step * height + 64 * width) if form in STEPS else step * (height + width)
         if (
-            (transposed or height == 16 if form in STEPS else transposed == (height < 128))
-            and programs >= (100 if rows <= 128 else 60)
-            and (splits == 1 or programs <= (900 if rows <= 16 else 450))
+            programs >= (100 if rows <= 128 else 60)
+            and (splits == 1 or programs <= (540 if width == 64 else 270))
             and height * width <= 4096 * warps
-            and stages * stage_bytes <= 215000
+            and 60000 <= stages * stage_bytes <= 215000
             and (splits == 1 or programs * height * width <= tiles.MAX_PARTIAL_FLOATS)
         ):
             prefetch = max((2**24 if form == "int4" else 2**23) // (columns * splits) // 256, 1)
             large = height > 16
-            yield Tile(
-                height, width, step, stages, warps, splits, large, large, 256 * prefetch, transposed
-            )
+            yield Tile(height, width, step, stages, warps, splits, large, large, 256 * prefetch)
 
 
 def chosen_tile(card: Card, form: str, *shape: int) -> Tile | None:

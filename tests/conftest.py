@@ -2,6 +2,10 @@ import os
 import secrets
 
 import pytest
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # Teams of threads that share cores spin on each other.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 import torch
 
 if not torch.cuda.is_available():

@@ -13,7 +13,7 @@ from despina.engine.collectives import NcclGroup, Store
 from despina.generation import GenerateRequest, Sampling
 
 pytestmark = pytest.mark.gpu
-FLAGS = "--device=cuda:0 --dtype=float16 --max-batch-size=4 --max-num-tokens=64".split()
+FLAGS = ["--device=cuda:0", "--dtype=float16", "--max-batch-size=4", "--max-num-tokens=64"]
 FLAGS += ["--kv-cache-tokens=400000"]
 
 

@@ -68,7 +68,7 @@ def test_a_stranger_is_turned_away(cluster, single):
             greeted += 1
             stranger.sendall(greeting + bytes(32))
             stranger.settimeout(20)
-            assert len(b"".join(iter(lambda: stranger.recv(99), b""))) == 32  # noqa: B023
+            assert len(b"".join(iter(lambda: stranger.recv(99), b""))) == 32
     assert greeted == 1
     assert complete(cluster, [5] * 50) == complete(single, [5] * 50)
 

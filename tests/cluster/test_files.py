@@ -139,7 +139,15 @@ def test_the_batch_script_counts_and_quotes(tmp_path):
 
 
 def test_a_task_finds_its_place_in_an_allocation(monkeypatch):
-    assert expand_hosts("r[1-2]n[08-09,7],x") == "r1n08 r1n09 r1n7 r2n08 r2n09 r2n7 x".split()
+    assert expand_hosts("r[1-2]n[08-09,7],x") == [
+        "r1n08",
+        "r1n09",
+        "r1n7",
+        "r2n08",
+        "r2n09",
+        "r2n7",
+        "x",
+    ]
     variables = {"JOB_ID": "7", "PROCID": "3", "NTASKS": "5", "NODELIST": "gpu[9-11]"}
     for name, value in (variables | {"TASKS_PER_NODE": "2(x2),1"}).items():
         monkeypatch.setenv(f"SLURM_{name}", value)

@@ -146,3 +146,15 @@ def test_a_ticket_is_good_only_as_it_was_given(pair):
         in post(pair.generation, prompt, {"request_type": "generation_only"})["message"]
     )
     assert "request_type must be" in post(pair.context, prompt, {"request_type": "both"})["message"]
+
+
+def test_quantised_weights_and_an_fp8_cache(qwen, tmp_path):
+    """Ranks round their own shares, so the single server has as many."""
+    options = {"quantization": "int4", "kv_cache_config": {"dtype": "fp8"}}
+    flags = ["--tp-size=2", "--quantization=int4", "--kv-cache-dtype=fp8"]
+    with (
+        running_server(cluster_file(tmp_path, qwen, tp(2), tp(2), **options)) as server,
+        running_server(qwen, *flags) as single,
+    ):
+        assert_same_as_single(server, single, SMALL_PROMPT[:5], SMALL_PROMPT)
+        assert "(qwen2, int4)" in server.output()

@@ -1,5 +1,6 @@
 """compile_for.py CAPABILITY: with no GPU, compile what a large model launches on that card."""
 
+import itertools
 import sys
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ from triton.backends.compiler import GPUTarget
 from despina.engine.graphs import _sizes
 from despina.kernels.cuda import Card, CudaBackend, compiling_ahead
 from despina.kernels.interface import Batch, Heads, Norm
+from despina.kernels.quantised import quantise
 from despina.kernels.sampling import SETTINGS_WORDS, SamplingState
 
 CARDS = {80: Card(80, 108, 166912), 89: Card(89, 128, 101376), 90: Card(90, 132, 232448)}
@@ -17,12 +19,14 @@ HIDDEN, INNER, HEADS, VOCAB_SIZE = 4096, 14336, Heads(32, 8, 128), 128256
 MAX_ROWS, SLOTS = 8192, 512
 
 
-def launch_a_step(backend, rows):
+def launch_a_step(backend, rows, kind=None):
     def empty(*shape, dtype=torch.bfloat16):
         return torch.empty(shape, dtype=dtype, device="meta")
 
     def projection(*shape):
-        return backend.projection(empty(*shape), None)
+        weight = empty(*shape)
+        is_rounded = kind and shape[0] != VOCAB_SIZE
+        return backend.projection(quantise(weight, kind) if is_rounded else weight, None)
 
     numbers, table = empty(rows, dtype=torch.int32), empty(SLOTS, 4096, dtype=torch.int32)
     batch, cache = Batch(numbers, numbers, numbers, False, table, table), empty(9, 2, 8, 64 * 128)
@@ -54,7 +58,11 @@ def main(card):
     with compiling_ahead() as kernels:
         for rows in _sizes(1, MAX_ROWS):
             launch_a_step(backend, rows)
-    assert {"_multiply", "_finish", "_attend", "_pick"} <= {kernel.name for kernel in kernels}
+        for kind, rows in itertools.product(("int4", "fp8"), (1, 128, 256, 1024)):
+            launch_a_step(backend, rows, kind)
+    assert {"_multiply", "_finish", "_attend", "_pick", "_unpack"} <= {
+        kernel.name for kernel in kernels
+    }
     for kernel in kernels:
         print(kernel.name, kernel.metadata.shared)
         assert kernel.metadata.shared <= card.shared_bytes

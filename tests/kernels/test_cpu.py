@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 import torch
-from kernel_cases import ATTENTION_SHAPES, Layer, ints
+from kernel_cases import ATTENTION_SHAPES, Layer, ints, quantised_forms
 
 from despina.kernels.cpu import CpuBackend, unavailable_reason
 from despina.kernels.interface import Batch, Heads, Residual, Spans
@@ -141,3 +141,13 @@ def test_one_long_sequence_gives_every_thread_work():
     with threads(8):
         num_tasks = CPU.attention_work(spans, Heads(8, 1, 64))[0]
     assert num_tasks >= 8
+
+
+@pytest.mark.parametrize("form", quantised_forms())
+@pytest.mark.parametrize(("columns", "depth"), [(70, 300), (33, 1700)])
+def test_quantised_products_match_the_reference_in_any_batch(form, columns, depth):
+    weight, bias = quantised_forms()[form](torch.randn(columns, depth)), torch.randn(columns)
+    x, projection = torch.randn(100, depth), CPU.projection(weight, bias)
+    got = CPU.logits(Residual(x, x), torch.arange(100), projection)
+    torch.testing.assert_close(got, x @ weight.dequantised().T + bias, rtol=1e-4, atol=1e-3)
+    assert torch.equal(CPU.logits(Residual(x, x), torch.tensor([7]), projection)[0], got[7])

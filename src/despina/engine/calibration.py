@@ -48,11 +48,13 @@ def calibrate(
     head_values = config.num_hidden_layers * config.head_dim / count_parameters(config)
     if info.quantization == "fp8" and info.kernels == "cuda":
         head_values *= _FP8_SPEED_UP
+    # A large step first unpacks integer weights, which takes as long as 300 rows do.
+    efficient_rows = _GPU_ROW_MULTIPLE * (8 if info.quantization in ("int4", "int8") else 2)
     return StepCost(
         least_s=least_s,
         row_s=row_s,
         pair_s=row_s * 2 * config.num_attention_heads * head_values / _ATTENTION_EFFICIENCY,
         context_s=least_s * context_share,
-        efficient_rows=2 * _GPU_ROW_MULTIPLE if sizes else 0,
+        efficient_rows=efficient_rows if sizes else 0,
         sizes=[size for size in sizes if size < _GPU_ROW_MULTIPLE or size % _GPU_ROW_MULTIPLE == 0],
     )

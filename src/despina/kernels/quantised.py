@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
 
 import torch
 import torch.nn.functional as F
@@ -21,7 +20,7 @@ _INT4_CLIPS = 1.0, 0.93, 0.86, 0.79  # Shares of a group's range. The one with l
 
 @dataclass(frozen=True)
 class Quantised:
-    """weight[:, order] = (codes - zeros) * scales, where the last two hold for a group of inputs."""
+    """weight[:, order] = (codes - zeros) * scales, with a zero and a scale for each group."""
 
     kind: Quantization
     codes: Tensor  # [out, in]: 0 to 15 as uint8, or int8, or e4m3's bits as uint8.
@@ -47,14 +46,14 @@ class Quantised:
         values *= self.scales[:, groups]
         return values if self.order is None else values[:, self.order.argsort()]
 
-    def part(self, rows: range, columns: range) -> Self | None:
+    def part(self, rows: range, columns: range) -> "Quantised | None":
         """None if the kernels could not take its groups."""
         whole = _by_rows(lambda only: only[rows.start : rows.stop], [self])
         if len(columns) < self.shape[1] and self.order is not None:
             return None
         codes = whole.codes[:, columns.start : columns.stop]
         if self.scales.shape[1] == 1:
-            return replace(self, **vars(whole) | {"codes": codes, "group": len(columns)})
+            return replace(whole, codes=codes, group=len(columns))
         if (group := math.gcd(self.group, columns.start)) < LEAST_GROUP:
             return None
         kept = [start // self.group for start in columns[::group]]
@@ -77,7 +76,7 @@ def fused(fuse: Callable[..., Tensor], parts: Sequence[Matrix]) -> Matrix | None
 
 
 def quantise(weight: Tensor, kind: Quantization) -> Quantised:
-    """By rounding alone. 8 bits have a scale for each row, and 4 a scale and zero for each group."""
+    """By rounding. 8 bits get a scale for each row; 4, a scale and zero for each group."""
     if kind == "int4":
         return _to_int4(weight.float())
     scales = weight.abs().amax(1, keepdim=True).float().clamp(min=1e-12)

@@ -9,10 +9,12 @@ from torch import Tensor
 
 from despina.kernels.cpu import attention, sampling
 from despina.kernels.cpu.launch import openmp_parallel
-from despina.kernels.cpu.products import Finish, pack, project, weight_rows
+from despina.kernels.cpu.panels import pack, weight_rows
+from despina.kernels.cpu.products import Finish, project
 from despina.kernels.cpu.rowwise import place_heads, rms_norm
 from despina.kernels.cpu.vectors import CPU_FEATURES
 from despina.kernels.interface import Batch, Heads, Int32Array, Norm, Projection, Residual, Spans
+from despina.kernels.quantised import Matrix
 from despina.kernels.sampling import SamplingState
 
 
@@ -39,7 +41,7 @@ class CpuBackend:
     dtype = torch.float32
     block_size = attention.BLOCK_SIZE
 
-    def projection(self, weight: Tensor, bias: Tensor | None) -> Projection:
+    def projection(self, weight: Matrix, bias: Tensor | None) -> Projection:
         return pack(weight, bias)
 
     def norm(self, weight: Tensor, eps: float) -> Norm:

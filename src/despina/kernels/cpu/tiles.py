@@ -9,7 +9,6 @@ several calls.
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
 from llvmlite import ir
 from numba.core import cgutils, types
 
@@ -17,6 +16,7 @@ from despina.kernels.cpu.vectors import (
     BYTES,
     F32_LANES,
     FLOATS,
+    I8,
     I32,
     I32_LANES,
     I64,
@@ -39,9 +39,19 @@ _CACHE_LINE = 64
 class Format:
     """How the PANEL weights at one depth are stored, and become two fp32 vectors."""
 
-    dtype: torch.dtype
+    bits: int
     widen: Callable[[ir.IRBuilder, ir.Value], list[ir.Value]]
     interleaved: bool = False  # Columns j and j + LANES are neighbours.
+    # The codes of a group follow its fp32 [(scale, offset), PANEL], and a call takes one group.
+    grouped: bool = False
+
+    @property
+    def step_bytes(self) -> int:
+        return PANEL * self.bits // 8
+
+    @property
+    def header_bytes(self) -> int:
+        return 8 * PANEL * self.grouped
 
 
 def _widen_bf16(b: ir.IRBuilder, address: ir.Value) -> list[ir.Value]:
@@ -59,10 +69,39 @@ def _widen_fp32(b: ir.IRBuilder, address: ir.Value) -> list[ir.Value]:
     return [emit_load(b, _at(b, address, at)) for at in (0, 4 * LANES)]
 
 
+def _load_bytes(b: ir.IRBuilder, address: ir.Value, offset: int) -> ir.Value:
+    return emit_load(b, _at(b, address, offset), ir.VectorType(I8, LANES))
+
+
+def _widen_int8(b: ir.IRBuilder, address: ir.Value) -> list[ir.Value]:
+    return [
+        b.sitofp(b.sext(_load_bytes(b, address, at), I32_LANES), F32_LANES) for at in (0, LANES)
+    ]
+
+
+def _widen_int4(b: ir.IRBuilder, address: ir.Value) -> list[ir.Value]:
+    pairs = b.zext(_load_bytes(b, address, 0), I32_LANES)
+    halves = b.and_(pairs, I32_LANES(15)), b.lshr(pairs, I32_LANES(4))
+    return [b.sitofp(half, F32_LANES) for half in halves]
+
+
+def _widen_fp8(b: ir.IRBuilder, address: ir.Value) -> list[ir.Value]:
+    """Its bits, moved to their places in an fp16, give its value times `FP8_SHRINK`."""
+    shorts, halves = ir.VectorType(ir.IntType(16), LANES), ir.VectorType(ir.HalfType(), LANES)
+    moved = (b.shl(b.sext(_load_bytes(b, address, at), shorts), shorts(7)) for at in (0, LANES))
+    return [b.fpext(b.bitcast(b.and_(x, shorts(-0x4080)), halves), F32_LANES) for x in moved]
+
+
+FP8_SHRINK = 2**-8
 FORMATS = {
-    "bf16": Format(torch.bfloat16, _widen_bf16, interleaved=True),
-    "fp16": Format(torch.float16, _widen_fp16),
-    "fp32": Format(torch.float32, _widen_fp32),
+    "bf16": Format(16, _widen_bf16, interleaved=True),
+    "fp16": Format(16, _widen_fp16),
+    "fp32": Format(32, _widen_fp32),
+    "int8": Format(8, _widen_int8),
+    "fp8": Format(8, _widen_fp8),
+    "int4 in groups": Format(4, _widen_int4, interleaved=True, grouped=True),
+    "int8 in groups": Format(8, _widen_int8, grouped=True),
+    "fp8 in groups": Format(8, _widen_fp8, grouped=True),
 }
 
 
@@ -92,7 +131,8 @@ def accumulator(weights: Format) -> Callable[..., None]:
 
 def _emit_tiles(b: ir.IRBuilder, weights: Format, *arguments: ir.Value) -> None:
     sums, sums_stride, x, x_stride, panel, panel_stride, rows, depth, resume, upcoming = arguments
-    step_bytes = PANEL * weights.dtype.itemsize
+    step_bytes = weights.step_bytes
+    header, panel = panel, _at(b, panel, weights.header_bytes)
     num_tiles = b.udiv(b.add(rows, I64(TILE_ROWS - 1)), I64(TILE_ROWS))
     prefetch_step = b.udiv(b.add(num_tiles, I64(step_bytes - 1)), num_tiles)
 
@@ -115,6 +155,9 @@ def _emit_tiles(b: ir.IRBuilder, weights: Format, *arguments: ir.Value) -> None:
                 address = _at(b, _at(b, prefetched, step.index, prefetch_step), line)
                 emit_call(b, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
             columns = weights.widen(b, _at(b, panel, step.index, panel_stride))
+            if weights.grouped:
+                table = [emit_load(b, _at(b, header, 4 * LANES * at)) for at in range(4)]
+                columns = [emit_fma(b, x, *table[half::2]) for half, x in enumerate(columns)]
             for row, source in enumerate(sources):
                 factor = emit_splat(b, b.load(_at(b, source, step.index)))
                 for register, column in zip(registers[2 * row :], columns, strict=False):

@@ -2,7 +2,8 @@
 
 Codes lie two or four to an int16. A *step* of inputs is as many *slabs*, and field j of a step's
 words is slab j. So widening is the same for every word, and leaves each value in the lane that
-the tensor cores want it in. A weight is [out, word], padded to whole steps.
+the tensor cores want it in. A weight is [panel, step, out, word], so that what a program reads
+lies in one run. fp8 has panels of one, which makes it the matrix that cuBLAS takes.
 """
 
 from dataclasses import dataclass
@@ -36,6 +37,10 @@ class Packed(Projection):
         return _slabs(self.kind)
 
     @property
+    def panel(self) -> int:
+        return _panel(self.kind)
+
+    @property
     def step(self) -> int:
         return self.slabs * min(self.group, SLAB)
 
@@ -58,8 +63,10 @@ def pack(weight: Quantised, bias: Tensor | None, dtype: torch.dtype) -> Packed:
     slabs = codes.view(rows, -1, count, min(group, SLAB)).unbind(2)
     if count == 4:
         slabs = slabs[0] | slabs[1] << 4, slabs[2] | slabs[3] << 4
+    words, panel = torch.stack(slabs, 3).flatten(2).view(torch.int16), _panel(weight.kind)
+    panels = F.pad(words, (0, 0, 0, 0, 0, -rows % panel)).unflatten(0, (-1, panel))
     return Packed(
-        torch.stack(slabs, 3).flatten(1).view(torch.int16),
+        panels.transpose(1, 2).contiguous().view(len(panels) * panel, -1),
         bias,
         rows,
         depth,
@@ -69,6 +76,10 @@ def pack(weight: Quantised, bias: Tensor | None, dtype: torch.dtype) -> Packed:
         groups=groups,
         group=group,
     )
+
+
+def _panel(kind: Quantization) -> int:
+    return 1 if kind == "fp8" else 128
 
 
 def _slabs(kind: Quantization) -> int:
@@ -86,10 +97,19 @@ def unpack(launch: Launcher, projection: Packed, dtype: torch.dtype) -> Projecti
         KIND=projection.kind,
         GROUP=projection.group,
         SLABS=projection.slabs,
+        PANEL=projection.panel,
         BN=32,
         BK=step,
     )
     return Projection(plain, projection.bias, rows, depth)
+
+
+@triton.jit
+def first_words(
+    n: tl.tensor, stride: tl.tensor, PANEL: tl.constexpr, WIDE: tl.constexpr
+) -> tl.tensor:
+    """Where outputs `n` begin. Each later step of theirs is PANEL * WIDE words on."""
+    return n // PANEL * PANEL * stride + n % PANEL * WIDE
 
 
 @triton.jit
@@ -114,6 +134,7 @@ def _unpack(
     KIND: tl.constexpr,
     GROUP: tl.constexpr,
     SLABS: tl.constexpr,
+    PANEL: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
     CHAINED: tl.constexpr,
@@ -121,7 +142,8 @@ def _unpack(
     WIDE: tl.constexpr = BK // SLABS
     n, k = tl.program_id(1) * BN + tl.arange(0, BN), tl.arange(0, WIDE)
     rows = n.to(tl.int64)[:, None]
-    codes = tl.load(weight + rows * stride + tl.program_id(0) * WIDE + k, rows < columns, 0)
+    words = first_words(rows, stride, PANEL, WIDE) + tl.program_id(0) * (PANEL * WIDE) + k
+    codes = tl.load(weight + words, rows < columns, 0)
     follow(CHAINED)
     for slab in tl.static_range(SLABS):
         start = tl.program_id(0) * BK + slab * WIDE

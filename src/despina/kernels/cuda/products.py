@@ -10,7 +10,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from despina.kernels.cuda.epilogues import Epilogue, Place, inside, offsets
 from despina.kernels.cuda.launch import Launcher, arrives_last, bytes_each, follow, prefetch
-from despina.kernels.cuda.packed import Packed, load_group
+from despina.kernels.cuda.packed import Packed, first_words, load_group
 from despina.kernels.cuda.stream import Scale, row_factors
 from despina.kernels.cuda.tiles import MAX_PARTIAL_FLOATS, MAX_SPLIT_TILES, Tile
 from despina.kernels.cuda.widening import widen
@@ -31,18 +31,21 @@ def multiply(
 ) -> None:
     """x is in fp8 only with fp8 weights, which then need no widening."""
     (rows, depth), columns, weight = x.shape, projection.out_features, projection.weight
-    gains, groups, kind, group, slabs = None, None, None, None, 1
+    gains, groups, kind, group, slabs, panel = None, None, None, None, 1, 1
     if isinstance(projection, Packed):
         gains, groups = projection.gains, projection.groups
         if x.dtype == FP8:
             weight = weight.view(FP8)
         else:
-            kind, group, slabs = projection.kind, projection.group, projection.slabs
+            kind, group = projection.kind, projection.group
+            slabs, panel = projection.slabs, projection.panel
+    wide = tile.depth // slabs
     operands: list[Any] = [x, weight]
     if tile.tma:
+        lines = weight.view(-1, wide) if panel > 1 else weight
         operands = [
-            TensorDescriptor.from_tensor(x, [tile.rows, tile.depth // slabs]),
-            TensorDescriptor.from_tensor(weight, [tile.columns, tile.depth // slabs]),
+            TensorDescriptor.from_tensor(x, [tile.rows, wide]),
+            TensorDescriptor.from_tensor(lines, [tile.columns, wide]),
         ]
     partials = launch.buffer("partial products", torch.float32, MAX_PARTIAL_FLOATS)
     arrivals = launch.buffer("partial products' arrivals", torch.int32, MAX_SPLIT_TILES)
@@ -56,6 +59,7 @@ def multiply(
         KIND=kind,
         GROUP=group,
         SLABS=slabs,
+        PANEL=panel,
         BM=tile.rows,
         BN=tile.columns,
         BK=tile.depth,
@@ -63,8 +67,6 @@ def multiply(
         EVEN=depth % tile.depth == 0,
         TMA=tile.tma,
         LATE=tile.late,
-        TRANSPOSED=tile.transposed,
-        DEFERRED=tile.deferred,
         PREFETCH=tile.prefetch > 0 and weight.stride(0) * weight.itemsize % 16 == 0,
         num_warps=tile.warps,
         num_stages=tile.stages,
@@ -110,6 +112,7 @@ def _multiply(
     KIND: tl.constexpr,  # Of the codes to widen, if any.
     GROUP: tl.constexpr,
     SLABS: tl.constexpr,
+    PANEL: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
@@ -117,8 +120,6 @@ def _multiply(
     EVEN: tl.constexpr,
     TMA: tl.constexpr,
     LATE: tl.constexpr,
-    TRANSPOSED: tl.constexpr,
-    DEFERRED: tl.constexpr,
     PREFETCH: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
@@ -130,18 +131,19 @@ def _multiply(
     first = tile % band_tiles // band_height * BN
     m, n = first_row + tl.arange(0, BM), first + tl.arange(0, BN)
     at = Place(m, n, first, rows, columns, n < columns)
+    WIDE: tl.constexpr = BK // SLABS
     share = tl.cdiv(depth, BK * SPLITS) * BK
     begin, end = split * share, tl.minimum(split * share + share, depth)
 
-    WIDE: tl.constexpr = BK // SLABS
-    weight_rows, k = tl.minimum(n, columns - 1).to(tl.int64) * stride, tl.arange(0, WIDE)
+    weight_rows = first_words(tl.minimum(n, columns - 1).to(tl.int64), stride, PANEL, WIDE)
     if PREFETCH:
         threads: tl.constexpr = tl.extra.cuda.num_threads()
         lane = tl.arange(0, threads if threads > BN else BN)
         wanted = (lane < BN) & (first + lane < columns) & (first_row == 0)
-        starts = weight_address + (first + lane).to(tl.int64) * stride + begin // SLABS
         items = tl.minimum(tl.minimum(prefetched, share), stride * SLABS - begin) // SLABS
-        prefetch(starts, tl.where(wanted, items * bytes_each(weight_address), 0))
+        starts = first_words((first + lane).to(tl.int64), stride, PANEL, items)
+        starts += begin // SLABS * PANEL
+        prefetch(weight_address + starts, tl.where(wanted, items * bytes_each(weight_address), 0))
     SMALL: tl.constexpr = BM * BN <= 2048
     if SMALL:
         fetched, biases = FETCH(at, arguments), _by_column(bias, at, 0.0)
@@ -152,12 +154,20 @@ def _multiply(
         follow(CHAINED)
     squares = _load_squares(scale, at)
 
-    total = tl.zeros((BN, BM) if TRANSPOSED else (BM, BN), tl.float32)
+    # The tensor cores take at least 64 rows at full speed, so few rows go in as columns. So does
+    # any number beside weights that are widened, which only that side can take from registers.
+    TRANSPOSED: tl.constexpr = BM < 128 or KIND is not None
+    total, k = tl.zeros((BN, BM) if TRANSPOSED else (BM, BN), tl.float32), tl.arange(0, WIDE)
     for start in range(begin, end, BK):
-        if TMA:
-            stored = weight.load([first, start // SLABS])
+        step = start // BK
+        if TMA and PANEL > 1:
+            stored = weight.load(
+                [(first // PANEL * (stride // WIDE) + step) * PANEL + first % PANEL, 0]
+            )
+        elif TMA:
+            stored = weight.load([first, step * WIDE])
         else:
-            along = tl.multiple_of(start // SLABS, WIDE) + k[None, :]
+            along = step * (PANEL * WIDE) + k[None, :]
             is_stored = tl.full((1, WIDE), True, tl.int1)
             if KIND is None and not EVEN:
                 is_stored = along < depth
@@ -172,25 +182,19 @@ def _multiply(
                 has_depth = tl.full((1, WIDE), True, tl.int1) if EVEN else along < depth
                 xs = tl.load(x + m[:, None] * depth + along, (m < rows)[:, None] & has_depth, 0.0)
             if KIND is None:
-                total = _dot(stored, xs, total, TRANSPOSED)
+                total = tl.dot(stored, xs.T, total) if TRANSPOSED else tl.dot(xs, stored.T, total)
             elif groups is None:
-                total = _dot(widen(stored, None, None, KIND, slab, xs.dtype), xs, total, TRANSPOSED)
+                total = tl.dot(widen(stored, None, None, KIND, slab, xs.dtype), xs.T, total)
             else:
                 if slab * WIDE % GROUP == 0:
                     shifts, scales = load_group(groups, at_depth // GROUP, n, columns, xs.dtype)
                     sums = tl.zeros_like(total)
-                if DEFERRED == 0:
-                    ws = widen(stored, shifts, scales, KIND, slab, xs.dtype)
-                    total = _dot(ws, xs, total, TRANSPOSED)
-                else:
-                    if DEFERRED == 1:
-                        ws = widen(stored, shifts, None, KIND, slab, xs.dtype)
-                    else:
-                        ws = widen(stored, None, None, KIND, slab, xs.dtype)
-                        sums = _dot(tl.broadcast_to(shifts, (BN, WIDE)), xs, sums, TRANSPOSED)
-                    sums = _dot(ws, xs, sums, TRANSPOSED)
+                if BM > 32:
+                    total = tl.dot(widen(stored, shifts, scales, KIND, slab, xs.dtype), xs.T, total)
+                else:  # A group has fewer sums to scale than weights.
+                    sums = tl.dot(widen(stored, shifts, None, KIND, slab, xs.dtype), xs.T, sums)
                     if (slab + 1) * WIDE % GROUP == 0 or slab + 1 == SLABS:
-                        total += sums * (scales if TRANSPOSED else scales.T).to(tl.float32)
+                        total += sums * scales.to(tl.float32)
     if LATE:
         tl.extra.cuda.gdc_launch_dependents()
     product = total.T if TRANSPOSED else total
@@ -239,11 +243,6 @@ def _finish(
     x = _scaled(x, _load_squares(scale, at), scale) * _by_column(gains, at, 1.0)
     x += _by_column(bias, at, 0.0)
     FINISH(x, at, arguments, fetched)
-
-
-@triton.jit
-def _dot(ws: tl.tensor, xs: tl.tensor, total: tl.tensor, TRANSPOSED: tl.constexpr) -> tl.tensor:
-    return tl.dot(ws, xs.T, total) if TRANSPOSED else tl.dot(xs, ws.T, total)
 
 
 @triton.jit

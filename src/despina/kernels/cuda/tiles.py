@@ -27,10 +27,6 @@ class Tile:
     tma: bool = False
     late: bool = False  # The next kernel may start only after the loop, so it takes no room before.
     prefetch: int = 0  # Depth that is read into the L2 cache while the kernel before still runs.
-    # The tensor cores take at least 64 rows at full speed, so few rows go in as columns. So must
-    # any number beside weights that are widened, which only that side can take from registers.
-    transposed: bool = True
-    deferred: int = 0
 
 
 class _Choice(NamedTuple):
@@ -63,7 +59,6 @@ def choose_tile(card: Card, rows: int, columns: int, depth: int) -> Tile | None:
         tma=aligned and height > 16 and width >= 64,
         late=card.hopper and rows > 16,
         prefetch=max(_PREFETCH_VALUES // (columns * splits) // 64, 1) * 64 if aligned else 0,
-        transposed=height < 128,
     )
 
 
@@ -121,7 +116,7 @@ def narrows_activations(card: Card, rows: int) -> bool:
 def choose_fp8_tile(card: Card, rows: int, columns: int, depth: int) -> Tile | None:
     """For x and weights that are both in fp8. A turn takes as many bytes as it does in 16 bits."""
     if card.hopper and 128 < rows <= 256 and triton.cdiv(columns, 128) > card.processors:
-        return Tile(256, 128, 128, warps=8, tma=True, late=True, prefetch=256, transposed=False)
+        return Tile(256, 128, 128, warps=8, tma=True, late=True, prefetch=256)
     tile = choose_tile(card, rows, columns, depth)
     return tile and replace(tile, depth=min(2 * tile.depth, 256), prefetch=2 * tile.prefetch)
 
@@ -131,31 +126,32 @@ def choose_packed_tile(
     card: Card, rows: int, columns: int, depth: int, step: int, slabs: int
 ) -> Tile | None:
     """For weights that are widened. None has them unpacked for cuBLAS."""
-    if rows > (384 if card.hopper else 128):
+    if rows > (256 if card.hopper else 128):
         return None
-    height = max(8 if slabs == 4 else 16, min(triton.next_power_of_2(rows), 64))
-    if rows > 192 or (card.hopper and rows > 64 and slabs == 2):
-        height = 128
-    few, is_large = height <= 16, columns * depth >= _LARGE_WEIGHT
-    width = 128 if is_large and (slabs == 4 or rows > 64) else 64 if is_large or not few else 32
-    together = (1 if height == 8 else 2) if slabs == 4 else 4 if few else 2
+    is_int4, is_large = slabs == 4, columns * depth >= _LARGE_WEIGHT
+    tallest = 128 if rows > 192 or not is_int4 else 64
+    height = min(max(triton.next_power_of_2(rows), 8 if is_int4 else 16), tallest)
+    few = height <= 16
+    width = 128 if is_large and (is_int4 or rows > 64) else 64 if is_large or not few else 32
+    together = 1 if height == 8 else 4 if few and not is_int4 else 2
     programs, turns = _programs((height, width, step), rows, columns), triton.cdiv(depth, step)
-    splits = together * card.processors // programs
-    if height >= 64 and programs <= card.processors // 3:
-        splits = card.processors // programs
-    splits = max(min(splits, _MAX_SPLITS, turns // 2), 1)
-    stage_bytes = 2 * step * (height + width // slabs)
+    splits = max(min(together * card.processors // programs, _MAX_SPLITS, turns // 2), 1)
+    splits = triton.cdiv(turns, triton.cdiv(turns, splits))
+    fit_twice = card.shared_bytes // 2 // (2 * step * (height + width // slabs))
+    stages = min(fit_twice, 5 if few and is_int4 else 3)
+    if height == 8 and is_large and programs * splits <= card.processors:
+        stages += (
+            1  # Too large to pair up. Widening is bound by arithmetic, so a pair would be slow.
+        )
     aligned = card.hopper and depth % 8 == 0
     return Tile(
         height,
         width,
         step,
-        stages=min(max(card.shared_bytes // 2 // stage_bytes, 2), 5 if height == 8 else 3),
-        warps=width // (32 if few and width != 64 else 16) if width > 32 else 2,
-        splits=triton.cdiv(turns, triton.cdiv(turns, splits)),
+        stages=max(stages, 2),
+        warps=2 if width == 32 else 8 if height * width >= 8192 else 4,
+        splits=splits,
         tma=aligned and not few,
         late=card.hopper and not few,
         prefetch=max(slabs * 2**22 // (columns * splits) // step, 1) * step * aligned,
-        transposed=height != 16 or slabs == 2,
-        deferred=2 if height == 8 else 1 if few else 0,
     )

@@ -1,0 +1,81 @@
+#!/usr/bin/env python3
+"""Where one step's time goes on the GPU, kernel by kernel, with random weights.
+
+Usage: profile_step.py MODEL_FOLDER [--streams 1,16] [--context 640] [--quantization KIND]
+Chained kernels overlap, so each is charged the time from the end of the one before to its own.
+"""
+
+import argparse
+import json
+import random
+import tempfile
+from collections import defaultdict
+from pathlib import Path
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from despina.engine.engine import Engine
+from despina.engine.startup import Startup
+from despina.generation import GenerateRequest, Sampling
+from despina.models.group import Group
+from despina.settings import EngineSettings
+
+STEPS = 8
+
+
+def kernels_of(engine: Engine, steps: int) -> list[dict]:
+    torch.cuda.synchronize()
+    with profile(activities=[ProfilerActivity.CUDA]) as trace:
+        for _ in range(steps):
+            engine.advance()
+        torch.cuda.synchronize()
+    with tempfile.NamedTemporaryFile(suffix=".json") as file:
+        trace.export_chrome_trace(file.name)
+        events = json.loads(Path(file.name).read_text())["traceEvents"]
+    return sorted((x for x in events if x.get("cat") == "kernel"), key=lambda x: x["ts"] + x["dur"])
+
+
+def report(title: str, kernels: list[dict], steps: int) -> None:
+    """Products that share a name are told apart by their grids, and by what they follow."""
+    times, ended, before = defaultdict(list), kernels[0]["ts"], ""
+    for each in kernels:
+        name = f"{each['name'][:32]} {each['args']['grid'][0]}"
+        times[name, before].append(each["ts"] + each["dur"] - ended)
+        ended, before = each["ts"] + each["dur"], name
+    total = sum(map(sum, times.values()))
+    print(f"{title}: {total / steps / 1000:.2f} ms a step")
+    for (name, before), spans in sorted(times.items(), key=lambda each: -sum(each[1])):
+        if sum(spans) > 0.004 * total:
+            share, mean = sum(spans) / total, sum(spans) / len(spans)
+            print(
+                f"  {share:5.1%} {len(spans) / steps:3.0f} x {mean:6.1f} us  {name}, after {before}"
+            )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--streams", default="1,16", help="0 is one step of a prompt")
+    parser.add_argument("--context", type=int, default=640)
+    parser.add_argument("--quantization")
+    args = parser.parse_args()
+    settings = EngineSettings(load_format="dummy", max_seq_len=4096, quantization=args.quantization)
+    startup = Startup(args.model, settings)
+    engine = startup.engine(startup.runner(Group()))
+    for streams in map(int, args.streams.split(",")):
+        sampling = Sampling(max_tokens=2000 if streams else 1, temperature=0)
+        for each in range(streams or 1):
+            prompt = random.choices(range(300, 30000), k=args.context if streams else 3800)
+            engine.scheduler.submit(0, each, GenerateRequest(prompt, sampling))
+        while streams and (engine.scheduler.stats.waiting or engine.scheduler.stats.prefilling):
+            engine.advance()
+        steps = STEPS if streams else 1
+        report(f"{streams} streams" if streams else "A prompt", kernels_of(engine, steps), steps)
+        engine.scheduler.cancel(0)
+        while engine.advance() is not None:
+            pass
+
+
+if __name__ == "__main__":
+    main()
