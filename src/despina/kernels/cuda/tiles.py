@@ -133,16 +133,14 @@ def choose_packed_tile(
     height = min(max(triton.next_power_of_2(rows), 8 if is_int4 else 16), tallest)
     few = height <= 16
     width = 128 if is_large and (is_int4 or rows > 64) else 64 if is_large or not few else 32
-    together = 1 if height == 8 else 4 if few and not is_int4 else 2
+    # A chained kernel's programs take whatever room is free, and so may pair up on a processor.
+    # Widening is bound by arithmetic, so it pays to have such pairs on all of them.
+    together = 4 if few and not is_int4 else 2
     programs, turns = _programs((height, width, step), rows, columns), triton.cdiv(depth, step)
     splits = max(min(together * card.processors // programs, _MAX_SPLITS, turns // 2), 1)
     splits = triton.cdiv(turns, triton.cdiv(turns, splits))
     fit_twice = card.shared_bytes // 2 // (2 * step * (height + width // slabs))
     stages = min(fit_twice, 5 if few and is_int4 else 3)
-    if height == 8 and is_large and programs * splits <= card.processors:
-        stages += (
-            1  # Too large to pair up. Widening is bound by arithmetic, so a pair would be slow.
-        )
     aligned = card.hopper and depth % 8 == 0
     return Tile(
         height,
