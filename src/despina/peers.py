@@ -3,6 +3,7 @@
 Nothing is encrypted. Whatever goes wrong is an `OSError`.
 """
 
+import errno
 import hmac
 import logging
 import os
@@ -10,6 +11,7 @@ import secrets
 import socket
 import tempfile
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -121,10 +123,11 @@ def admit_peers(listener: socket.socket, serve: Callable[[Channel], object]) -> 
         while True:
             try:
                 channel = Channel(listener.accept()[0])
-            except ConnectionError:
+            except OSError as error:
+                if error.errno in (errno.EINVAL, errno.EBADF):
+                    return
+                time.sleep(0.1)  # Perhaps it is out of descriptors for now.
                 continue
-            except OSError:
-                return
             threading.Thread(target=greet, args=[channel], daemon=True).start()
 
     threading.Thread(target=accept, name="peers", daemon=True).start()

@@ -26,8 +26,8 @@ def server(qwen, tmp_path_factory):
     (other / "config.json").write_text((qwen / "config.json").read_text())
     for name, checkpoint, ranks in (
         ("context", qwen, "1,2"),
-        ("generation", qwen, "3"),
-        ("other", other, "4"),
+        ("generation", qwen, "3;4"),
+        ("other", other, "5"),
     ):
         given = {"gpt_model_path": checkpoint, "participant_ids": ranks, "device": "cpu"}
         parameters = [
@@ -35,7 +35,8 @@ def server(qwen, tmp_path_factory):
             for key, value in (given | {"exclude_input_in_output": "true"}).items()
         ]
         head = 'backend: "tensorrtllm"', "max_batch_size: 4", tensors(INPUTS, OUTPUTS)
-        write_config(root, name, *head, *parameters)
+        instances = f"instance_group {{ count: {len(ranks.split(';'))} kind: KIND_CPU }}"
+        write_config(root, name, *head, instances, *parameters)
     with running_triton(root) as running:
         yield running
         running.wait_until_idle()
@@ -61,7 +62,7 @@ def test_a_batch_goes_through_both_phases(server):
     assert server.metric("nv_trt_llm_disaggregated_serving_metrics", **hand_offs) == 2
     assert (whole == infer(server, grpc, "context", **ROWS).as_numpy("output_ids")).all()
     assert first.shape == (2, 1, 1) and (first == whole[:, :, :1]).all()
-    assert len(server.family()) == 5
+    assert len(server.family()) == 6
 
 
 def test_the_kv_of_other_weights_is_not_taken(server):

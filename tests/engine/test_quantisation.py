@@ -5,12 +5,13 @@ from pathlib import Path
 
 import pytest
 import torch
-from checkpoints import random_model
+from checkpoints import random_model, write_bpe_tokenizer
 from engines import engine_for, run
 from kernel_cases import quantised_forms
 from safetensors import safe_open
 from safetensors.torch import save_file
 
+import despina
 from despina.errors import StartupError
 from despina.generation import GenerateRequest, Sampling
 from despina.kernels.quantised import FP8, quantise
@@ -87,7 +88,7 @@ def as_fp8(weight, order):
 
 def quantised_checkpoint(folder, store, config):
     """Gives a `transformers` model that holds the same weights. One module is left as it was."""
-    model = random_model("qwen3", head_dim=64, **SIZES)
+    model = random_model("qwen3", head_dim=64, attention_bias=True, **SIZES)
     tensors, orders = dict(model.state_dict()), {size: torch.randperm(size) for size in (128, 256)}
     for name, module in model.named_modules():
         if name.endswith("_proj") and name != "model.layers.1.mlp.down_proj":
@@ -145,6 +146,20 @@ def test_rounding_while_loading_matches_transformers(tmp_path, kind, device):
                 module.weight, "int8" if name == "lm_head" else kind
             ).dequantised()
     assert error_against(model, engine) < (1e-4 if device == "cpu" else 0.01)
+
+
+def test_ranks_unpack_the_weights_whose_groups_they_cannot_split(tmp_path):
+    model = quantised_checkpoint(tmp_path, as_gptq, {"quant_method": "gptq", "bits": 4})
+    write_bpe_tokenizer(tmp_path, 320)
+    with pytest.warns(UserWarning, match="3 quantised weights, such as .*o_proj, are kept"):
+        llm = despina.LLM(tmp_path, device="cpu", tp_size=2, show_progress=False)
+    with llm:
+        (result,) = llm.generate(PROMPT, max_tokens=1, prompt_logprobs=0)
+    tokens = torch.tensor(PROMPT)
+    exact = model(tokens[None]).logits[0].log_softmax(-1).gather(1, tokens[1:, None])[:, 0]
+    assert [each.value for each in result.prompt_logprobs] == pytest.approx(
+        exact.tolist(), abs=1e-3
+    )
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -33,7 +33,7 @@ _ONLY_ONE = [
     ("--cp_size", "--context_parallel_size"),
     ("--max_beam_width",),
 ]
-_IGNORED = "--backend --num_postprocess_workers --gpus_per_node --server_role"
+_IGNORED = "--backend --num_postprocess_workers --gpus_per_node"
 _LACKING = """--ep_size --moe_expert_parallel_size --cluster_size --moe_cluster_parallel_size
     --otlp_traces_endpoint --media_io_kwargs"""
 _REFUSED = """--chat_template --revision --reasoning_parser --tool_parser --disagg_cluster_uri
@@ -71,6 +71,7 @@ def _one_worker(arguments: list[str]) -> ServerSettings:
     for same in _ONLY_ONE:
         add(*same, dest=same[0], type=int, default=1, metavar="1")
     add("--config", "--extra_llm_api_options", type=Path, help="YAML that overrides the flags")
+    add("--server_role", type=str.upper, choices=["CONTEXT", "GENERATION"], help="it takes both")
     add("--trust_remote_code", action="store_true", help="no checkpoint's code is ever run")
     add(
         "--fail_fast_on_attention_window_too_large", "--enable_chunked_prefill", action="store_true"

@@ -12,7 +12,7 @@ def batch_script(plan: Plan, command: Sequence[str], ranks_per_node: int, *, gpu
     options = ["job-name=despina", f"nodes={nodes}", f"ntasks={plan.num_ranks}"]
     options += [f"gpus-per-node={per_node}", "cpus-per-task=2"] * gpus
     ranks = [
-        f"#   {worker.name}: tasks {first} to {first + worker.settings.tp_size - 1}"
+        f"#   {worker.name}: {worker.settings.tp_size} from task {first}"
         for worker, first in zip(plan.workers, plan.first_ranks, strict=False)
     ]
     srun = f"srun --mpi=none --ntasks-per-node={per_node} --distribution=block:block"

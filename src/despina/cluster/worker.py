@@ -69,7 +69,7 @@ class Worker:
             began = time.monotonic()
             try:
                 await self._run_once()
-            except StartupError as error:
+            except (StartupError, OSError) as error:
                 if not self.restarts:
                     raise
                 logger.error("%s did not start again: %s", self.name, error)

@@ -1,5 +1,6 @@
 """python -m despina.engine SPEC_JSON SUPERVISOR LISTENER, as `cluster.processes` runs it."""
 
+import logging
 import os
 import socket
 import sys
@@ -21,7 +22,10 @@ def main() -> None:
 
     spec, *descriptors = sys.argv[1:]
     supervisor, listener = (socket.socket(fileno=int(each)) for each in descriptors)
-    RankProcess(msgspec.json.decode(spec, type=RankSpec), supervisor, listener).run()
+    try:
+        RankProcess(msgspec.json.decode(spec, type=RankSpec), supervisor, listener).run()
+    except Exception:
+        logging.getLogger("despina").exception("The engine has failed.")
     os._exit(0)  # A group that has lost a rank may never shut down.
 
 

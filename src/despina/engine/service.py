@@ -24,6 +24,7 @@ from despina.messages import (
 )
 
 _READ_BYTES = 2**20
+_STATS_EVERY = 32  # Steps, for the clients that have no news.
 _SEND_TIMEOUT_S = 10.0  # A client from afar that reads nothing for this long is dropped.
 
 
@@ -57,8 +58,8 @@ class Service:
             while engine.due_fetches:
                 self._fetcher.start(engine.due_fetches.pop(0))
             stats = self._scheduler.stats
-            for client in news or self._sockets:
-                self._tell(client, news[client] if news else StepOutput(stats))
+            for client in news if news and stats.steps % _STATS_EVERY else self._sockets:
+                self._tell(client, (news or {}).get(client) or StepOutput(stats))
             for descriptor, _ in self._poll.poll(None if news is None else 0):
                 if descriptor in self._sockets:
                     self._receive(descriptor)
