@@ -1,8 +1,8 @@
-"""Running the parts of a step: as they are, or by replaying CUDA graphs."""
+"""Running the parts of a step: as they are, or by replaying recordings or CUDA graphs."""
 
 import bisect
-from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,8 +14,15 @@ Result = TypeVar("Result")
 # Rows are free at first, and then padding should waste little. cuBLAS is slow at 448 and 896.
 _SIZES = [1, 2, 4, 8, 16, 32, 48, *range(64, 256, 32), 256, 320, 384, 512, 640]
 _SIZES += [*range(768, 2048, 256), *range(2048, 4097, 512)]
+_MOST_RECORDED_ROWS = 32
 _PLAN_WORDS_PER_ROW = 16
 _PLAN_WORDS_BESIDES = 2**16
+
+
+class Key(NamedTuple):
+    part: Literal["forward", "head", "sample"]
+    rows: int
+    decode_only: bool = False
 
 
 class Eager:
@@ -27,8 +34,37 @@ class Eager:
         """The step's plan, on the device."""
         return torch.from_numpy(plan)
 
-    def run(self, key: Hashable, work: Callable[[], Result]) -> Result:
+    def run(self, key: Key, work: Callable[[], Result]) -> Result:
         return work()
+
+
+class Recordings(Eager):
+    """For the CPU's kernels, when no other rank takes part. Only decoding is worth recording."""
+
+    def __init__(self) -> None:
+        self._plan = torch.zeros(0, dtype=torch.int32)
+        self._recorded: dict[Key, tuple[Callable[[], None], Any]] = {}
+
+    def place(self, plan: Int32Array) -> Tensor:
+        if len(plan) > len(self._plan):
+            self._plan = torch.zeros(2 * len(plan), dtype=torch.int32)
+            self._recorded.clear()
+        self._plan.numpy()[: len(plan)] = plan
+        return self._plan
+
+    def run(self, key: Key, work: Callable[[], Result]) -> Result:
+        from despina.kernels.cpu.recording import recording
+
+        if key.part != "forward" or not key.decode_only or key.rows > _MOST_RECORDED_ROWS:
+            return work()
+        if key in self._recorded:
+            replay, result = self._recorded[key]
+            replay()
+            return result  # type: ignore[no-any-return]
+        with recording() as recorded:
+            fresh = work()
+        self._recorded[key] = recorded.replay, fresh
+        return fresh
 
 
 class Graphs(Eager):
@@ -45,7 +81,7 @@ class Graphs(Eager):
         words = _PLAN_WORDS_PER_ROW * (max_batch_size + max_num_tokens) + _PLAN_WORDS_BESIDES
         self._plan = torch.zeros(words, dtype=torch.int32, device=device)
         self._pool = torch.cuda.graph_pool_handle()
-        self._captured: dict[Hashable, tuple[torch.cuda.CUDAGraph, Any]] = {}
+        self._captured: dict[Key, tuple[torch.cuda.CUDAGraph, Any]] = {}
 
     def padded(self, rows: int, *, one_each: bool) -> int:
         sizes = self.sequence_sizes if one_each else self.token_sizes
@@ -55,7 +91,7 @@ class Graphs(Eager):
         staged = torch.from_numpy(plan).pin_memory()
         return self._plan[: len(plan)].copy_(staged, non_blocking=True)
 
-    def run(self, key: Hashable, work: Callable[[], Result]) -> Result:
+    def run(self, key: Key, work: Callable[[], Result]) -> Result:
         if key in self._captured:
             graph, result = self._captured[key]
             graph.replay()

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from despina.engine.graphs import Eager
+from despina.engine.graphs import Eager, Key
 from despina.engine.logprobs import Logprobs, pick_logprobs
 from despina.engine.slots import Slots, upload
 from despina.engine.steps import Scoring, Step, StepResult
@@ -101,10 +101,10 @@ class Runner:
             batch = Batch(slots, positions, work, decode_only, state.tokens, state.block_tables)
             return self._model.forward(batch, self._cache)
 
-        return plan, self._mode.run(("forward", rows, decode_only), forward)
+        return plan, self._mode.run(Key("forward", rows, decode_only), forward)
 
     def _logits(self, plan: Tensor, stream: Residual, size: int) -> Tensor:
-        return self._mode.run(("head", size), lambda: self._model.logits(stream, plan[:size]))
+        return self._mode.run(Key("head", size), lambda: self._model.logits(stream, plan[:size]))
 
     def _sample(self, plan: Tensor, logits: Tensor) -> Tensor:
         size, state = logits.shape[0], self._slots
@@ -114,7 +114,7 @@ class Runner:
             backend = self._model.backend
             return backend.sample(logits, slots, positions, state.tokens, state.sampling)
 
-        return self._mode.run(("sample", size), sample)
+        return self._mode.run(Key("sample", size), sample)
 
     def _agree(self, plan: Tensor, token_ids: Tensor) -> None:
         """Every rank has sampled from the same logits. Rank 0 settles a difference in rounding."""

@@ -10,7 +10,7 @@ import torch
 from despina.engine import devices, sizing
 from despina.engine.calibration import calibrate
 from despina.engine.engine import Engine, Launcher
-from despina.engine.graphs import Eager, Graphs
+from despina.engine.graphs import Eager, Graphs, Recordings
 from despina.engine.handoff.memory import CacheMemory, GpuMemory, HostMemory
 from despina.engine.handoff.site import Site
 from despina.engine.runner import Runner
@@ -85,7 +85,8 @@ class Startup:
         num_blocks = self._num_blocks()
         self._memory: CacheMemory = HostMemory(model.cache_shape(num_blocks), self._kv_dtype)
         self.on_progress(Progress("Preparing kernels"))
-        return Runner(model, self._info(num_blocks), Eager(), self._memory.cache)
+        mode = Recordings() if model.backend.name == "cpu" and self._group.alone else Eager()
+        return Runner(model, self._info(num_blocks), mode, self._memory.cache)
 
     def _on_gpu(self) -> Runner:
         from despina.kernels.cuda import CudaBackend, compiling_ahead

@@ -102,10 +102,9 @@ def plan(spans: Spans, heads: Heads) -> Int32Array:
 
 
 def attend(
-    queries: Tensor, heads: Heads, window: int | None, cache: Tensor, batch: Batch
-) -> Tensor:
+    queries: Tensor, heads: Heads, window: int | None, cache: Tensor, batch: Batch, out: Tensor
+) -> None:
     assert queries.is_contiguous()
-    out = torch.empty_like(queries)
     num_first, num_second, num_saved = batch.work.numpy()[:_HEADER_WORDS].tolist()
     saved = queries.new_empty(num_saved, _partial_floats(heads.dim)) if num_saved else out
     common = (
@@ -127,7 +126,6 @@ def attend(
     _attend.launch(*common, tasks, num_first, parallel=True)
     if num_second:
         _attend.launch(*common, tasks + 4 * TASK_WORDS * num_first, num_second, parallel=True)
-    return out
 
 
 class Attention(NamedTuple):

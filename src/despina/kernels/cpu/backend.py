@@ -11,6 +11,7 @@ from despina.kernels.cpu import attention, sampling
 from despina.kernels.cpu.launch import openmp_parallel
 from despina.kernels.cpu.panels import pack, weight_rows
 from despina.kernels.cpu.products import Finish, project
+from despina.kernels.cpu.recording import perform, scratch
 from despina.kernels.cpu.rowwise import place_heads, rms_norm
 from despina.kernels.cpu.vectors import CPU_FEATURES
 from despina.kernels.interface import Batch, Heads, Int32Array, Norm, Projection, Residual, Spans
@@ -52,8 +53,12 @@ class CpuBackend:
 
     def embed(self, batch: Batch, table: Projection, norm: Norm) -> Residual:
         assert batch.slots.is_contiguous() and batch.positions.is_contiguous()
-        values = weight_rows(table, batch.tokens[batch.slots, batch.positions])
-        return Residual(values, rms_norm(values, norm, torch.empty_like(values)))
+        shape = len(batch.slots), table.in_features
+        values, normed = scratch("values", *shape), scratch("normed", *shape)
+        perform(
+            lambda: values.copy_(weight_rows(table, batch.tokens[batch.slots, batch.positions]))
+        )
+        return Residual(values, rms_norm(values, norm, normed))
 
     def qkv(
         self,
@@ -66,18 +71,24 @@ class CpuBackend:
         batch: Batch,
     ) -> Tensor:
         x = stream.normed
-        projected = project(x, projection, _rows_like(x, projection.out_features), Finish.STORE)
-        queries = _rows_like(x, heads.num_query * heads.dim)
+        projected = project(
+            x, projection, scratch("qkv", len(x), projection.out_features), Finish.STORE
+        )
+        queries = scratch("queries", len(x), heads.num_query * heads.dim)
         return place_heads(projected, qk_norms, heads, rope, cache, batch, queries)
 
     def attend(
         self, queries: Tensor, heads: Heads, window: int | None, cache: Tensor, batch: Batch
     ) -> Tensor:
-        return attention.attend(queries, heads, window, cache, batch)
+        out = scratch("attended", *queries.shape)
+        perform(lambda: attention.attend(queries, heads, window, cache, batch, out))
+        return out
 
     def swiglu(self, stream: Residual, gate_up: Projection) -> Tensor:
         x = stream.normed
-        return project(x, gate_up, _rows_like(x, gate_up.out_features // 2), Finish.SWIGLU)
+        return project(
+            x, gate_up, scratch("inner", len(x), gate_up.out_features // 2), Finish.SWIGLU
+        )
 
     def project_add(
         self, x: Tensor, projection: Projection, stream: Residual, norm: Norm
@@ -93,13 +104,9 @@ class CpuBackend:
 
     def logits(self, stream: Residual, rows: Tensor, head: Projection) -> Tensor:
         x = stream.normed.index_select(0, rows)
-        return project(x, head, _rows_like(x, head.out_features), Finish.STORE)
+        return project(x, head, x.new_empty(len(x), head.out_features), Finish.STORE)
 
     def sample(
         self, logits: Tensor, slots: Tensor, positions: Tensor, tokens: Tensor, state: SamplingState
     ) -> Tensor:
         return sampling.sample(logits, slots.contiguous(), positions.contiguous(), tokens, state)
-
-
-def _rows_like(x: Tensor, width: int) -> Tensor:
-    return x.new_empty((x.shape[0], width))

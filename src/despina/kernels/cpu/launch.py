@@ -9,7 +9,7 @@ to fight PyTorch's for the cores. Nothing is bounds-checked.
 import ctypes
 import hashlib
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar, cast, get_args, get_type_hints
 
@@ -17,6 +17,8 @@ import numba
 import torch
 from numba.core import types
 from numba.extending import register_jitable
+
+from despina.kernels.cpu.recording import perform
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -62,13 +64,19 @@ class Kernel:
 
     def launch(self, *job: float | None, parallel: bool) -> None:
         """Run to the end. `job` is its fields in order, with addresses for the pointers."""
-        shared = ctypes.byref(self._shared(*job))
+        shared = self._shared(*job)
+        call: Callable[[], object] = partial(self._call, ctypes.byref(shared))
         if parallel:
             assert openmp_parallel
             # All threads or one: OpenMP would end the threads that a smaller team leaves out.
-            openmp_parallel(self._compiled.address, shared, torch.get_num_threads(), 0)
-        else:
-            self._call(shared)
+            team = self._compiled.address, ctypes.byref(shared), torch.get_num_threads(), 0
+            call = partial(openmp_parallel, *team)
+
+        def run() -> None:
+            shared.pieces_claimed = 0
+            call()
+
+        perform(run)
 
     @cached_property
     def _call(self) -> Callable[[Any], None]:

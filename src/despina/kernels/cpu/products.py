@@ -1,6 +1,7 @@
 """Multiplying by a weight in panels, with a fused last step."""
 
 from enum import IntEnum
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from despina.kernels.cpu.launch import Kernel, helper
 from despina.kernels.cpu.panels import Panels
+from despina.kernels.cpu.recording import perform, scratch
 from despina.kernels.cpu.tiles import FORMATS, PANEL, TILE_ROWS, accumulator
 from despina.kernels.cpu.vectors import (
     LANES,
@@ -47,7 +49,8 @@ def project(x: Tensor, projection: Projection, out: Tensor, finish: Finish) -> T
     assert depth == projection.in_features and x.is_contiguous()
     assert isinstance(projection, Panels)
     if projection.order is not None:
-        x = x.index_select(1, projection.order)
+        given, x = x, scratch("reordered", rows, depth)
+        perform(partial(torch.index_select, given, 1, projection.order, out=x))
     weight, bias, gains = projection.weight, projection.bias, projection.gains
     columns = projection.out_features
     _KERNELS[projection.format].launch(
