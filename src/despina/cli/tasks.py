@@ -1,6 +1,7 @@
 """What a process does, when it is one of several that a launcher has started."""
 
 import asyncio
+import logging
 import os
 import signal
 from contextlib import suppress
@@ -23,7 +24,7 @@ _STOPS = {signal.SIGINT, signal.SIGTERM}
 
 
 def server_for(
-    plan: Plan, endpoints: Endpoints | None, name: str | None = None, **settings: object
+    plan: Plan, endpoints: Endpoints | None, name: str | None = None, log_level: int = logging.INFO
 ) -> ServerSettings:
     """The first task serves the plan at `endpoints`. A task that leads no worker never returns."""
     if task := current_task():
@@ -34,8 +35,11 @@ def server_for(
     host = endpoints.http.host if endpoints and endpoints.http else Part.host
     routes = endpoints is not None and not (task and task.rank)
     part = Part(task=task, routes=routes, has_gates=True, host=host)
-    server = ServerSettings(target=Workers(plan, part, name), endpoints=Endpoints())
-    return replace(server, endpoints=endpoints if routes else Endpoints(), **settings)  # type: ignore[arg-type]
+    return ServerSettings(
+        target=Workers(plan, part, name),
+        endpoints=endpoints if endpoints and routes else Endpoints(),
+        log_level=log_level,
+    )
 
 
 def run_on_first_task(command: list[str]) -> NoReturn:

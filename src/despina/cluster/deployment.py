@@ -1,6 +1,7 @@
 """Bringing up the part of a plan that falls to this process."""
 
 import asyncio
+import socket
 import tempfile
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
@@ -28,6 +29,8 @@ from despina.models.checkpoint import locate, locate_tokenizer
 from despina.models.config import read_config
 from despina.models.sharding import check_divisible
 from despina.settings import EngineSettings
+
+_LOOPBACK_OF = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}  # By wildcard.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,14 +162,15 @@ class Deployment:
             if self._part.task:
                 spec = replace(spec, checkpoint=planned.model, settings=planned.settings)
                 return partial(self.gates[index].run_follower, spec)
-            reachable = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+            reachable = _LOOPBACK_OF.get(host, host)
             return lambda port: run_follower(
                 replace(spec, settings=seats[rank], leader=Address(reachable, port)), host
             )
 
         followers = [follower(rank) for rank in range(1, planned.settings.tp_size)]
         is_shown = index == self._part.led(self._plan)[-1]  # The workers keep about the same pace.
-        return local_engine(leader, followers, host, self._stages.show if is_shown else _unseen)
+        show = self._stages.show if is_shown else _unseen
+        return local_engine(leader, followers, host, self._advertised(index), show)
 
     def _host(self, index: int) -> str:
         task, url = self._part.task, self._plan.workers[index].url
@@ -174,6 +178,12 @@ class Deployment:
         if not task:
             return wanted
         return task.bind_host if wanted in ("127.0.0.1", "localhost") else "0.0.0.0"
+
+    def _advertised(self, index: int) -> str:
+        task, url, host = self._part.task, self._plan.workers[index].url, self._host(index)
+        if task and task.local_size < task.size:
+            return task.gate(index, task.rank, url).host
+        return socket.gethostname() if host in _LOOPBACK_OF else host
 
     def _remote(self, index: int, *, wants_tokenizer: bool) -> Remote:
         task, url = self._part.task, self._plan.workers[index].url

@@ -38,7 +38,14 @@ class Fleet:
             ]
             for role in plan.routers
         }
-        self.info = _combined([each.client.info for each in workers])
+        self._infos: list[EngineInfo] = []
+
+    @property
+    def info(self) -> EngineInfo:
+        """A worker that has restarted may have found less memory."""
+        if (infos := [each.client.info for each in self._workers]) != self._infos:
+            self._infos, self._info = infos, _combined(infos)
+        return self._info
 
     @property
     def ready(self) -> bool:

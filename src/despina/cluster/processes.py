@@ -26,11 +26,11 @@ async def local_engine(
     leader: RankSpec,
     followers: Sequence[Follower],
     host: str,
+    advertised: str,
     on_progress: Callable[[Progress], None],
 ) -> AsyncIterator[EngineClient]:
-    """Raises `StartupError`. Other engines can reach it on `host`."""
+    """Raises `StartupError`. It listens on `host`, and its tickets say `advertised`."""
     async with _spawned(leader, host) as (connection, port):
-        advertised = socket.gethostname() if host in ("", "0.0.0.0", "::") else host
         client = EngineClient(Address(advertised, port), on_progress)
 
         def lose(follower: asyncio.Task[str]) -> None:

@@ -112,8 +112,7 @@ class Connection(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         while self._parser:
-            if not self._reading:
-                self._head_bytes += len(data)
+            self._head_bytes += len(data)
             try:
                 self._parser.feed_data(data)
             except HttpParserUpgrade as upgrade:
@@ -151,6 +150,7 @@ class Connection(asyncio.Protocol):
 
     def on_body(self, part: bytes) -> None:
         assert self._reading
+        self._head_bytes = 0  # So that trailers are limited too.
         if (parts := self._reading[0].parts) is not None:
             parts.append(part)
             self._body_bytes += len(part)
