@@ -1,6 +1,7 @@
 """Cluster files in all their spellings, their plans, and their batch scripts."""
 
 import os
+import re
 import subprocess
 
 import pytest
@@ -75,8 +76,9 @@ def test_the_new_spelling(tmp_path):
         .replace("    use_tokens: true\n", "")
         .replace("backend:", "pytorch_backend_config: {use_cuda_graph: no}\nbackend:", 1),
         NEW.replace("  pipeline_parallel_size: 1", "  <<: {tensor_parallel_size: 9}"),
+        re.sub(r": ([\d.]+|true|false)\n", r': "\1"\n', NEW),
     ],
-    ids=["bom and crlf", "utf-16", "tabs", "upper case", "comments", "old", "merge key"],
+    ids=["bom and crlf", "utf-16", "tabs", "upper case", "comments", "old", "merge key", "quoted"],
 )
 def test_other_forms_read_the_same(tmp_path, saved):
     file = read(tmp_path, saved)

@@ -3,6 +3,7 @@
 import secrets
 import shutil
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import httpx
@@ -76,7 +77,8 @@ def test_workers_under_mpirun(qwen, single, tmp_path):
 
 
 def test_two_commands_need_no_launcher(qwen, single, tmp_path):
-    path = cluster_file(tmp_path, qwen, *sections(1, 1), port=0, device="cpu")
+    context, generation = sections(1, 1)
+    path = cluster_file(tmp_path, qwen, context, generation, port=0, device="cpu")
     with (
         trtllm_serve("disaggregated", "--config_file", path, "-r", "2") as proxy,
         trtllm_serve("disaggregated_mpi_worker", "-c", path) as workers,
@@ -93,6 +95,20 @@ def test_two_commands_need_no_launcher(qwen, single, tmp_path):
         assert late.status_code == 503 and "--request_timeout of 2 s" in late.text
         workers.rank("context-0").resume()
         proxy.wait_until_idle()
+
+        # The proxy dies between the two phases, and its lease ends with it.
+        workers.metrics = context["urls"][0]
+        workers.rank("generation-0").suspend()
+        with pytest.raises(httpx.TransportError), ThreadPoolExecutor() as threads:
+            body = {"prompt": [8] * 100}
+            reply = threads.submit(httpx.post, f"{proxy.url}/v1/completions", json=body)
+            wait_until(lambda: workers.metric("despina_worker_used_blocks") == 4)
+            proxy.process.kill()
+            reply.result()
+        workers.wait_until_idle()
+        workers.rank("generation-0").resume()
+        workers.metrics = generation["urls"][0]
+        workers.wait_until_idle()
 
 
 def test_separate_workers_and_a_proxy_that_knows_no_model(qwen, single, tmp_path):

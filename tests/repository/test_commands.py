@@ -1,7 +1,9 @@
 """`despina check`, `tritonserver`, `trtllm-serve` and `shims`."""
 
+import json
 import re
 import shutil
+from multiprocessing.shared_memory import SharedMemory
 
 import httpx
 import pytest
@@ -138,9 +140,33 @@ def test_explicit_mode_loads_and_unloads_an_ensembles_steps(tmp_path):
         for name, files in (("..", None), ("../models", None), ("affine", {"file:1/x": b""})):
             with pytest.raises(grpc.InferenceServerException, match=r"has no model|file:1/x"):
                 client.load_model(name, files=files)
+        config = client.get_model_config("affine", as_json=True)["config"]
+        overridden = config | {"parameters": {"note": {"string_value": "sent"}}}
+        client.load_model("affine", config=json.dumps(overridden))
+        assert "note" in client.get_model_config("affine").config.parameters
+        client.load_model("affine")
+        assert "note" not in client.get_model_config("affine").config.parameters
         client.unload_model("ens_optional", unload_dependents=True)
 
         wait_until(lambda: not client.is_model_ready("affine"))
+
+
+def test_a_region_may_begin_anywhere_in_its_segment(tmp_path):
+    copy_conformance_models(tmp_path, "affine")
+    segment = SharedMemory(create=True, size=8192)
+    try:
+        with (
+            running_server(tmp_path, "--allow-client-shm") as server,
+            grpc.InferenceServerClient(server.grpc) as client,
+        ):
+            for offset in (4096, 4100):
+                segment.buf[offset : offset + 4] = vector(offset).tobytes()
+                client.register_system_shared_memory(str(offset), f"/{segment.name}", 4, offset)
+                tensor = grpc.InferInput("X", [1], "INT32").set_shared_memory(str(offset), 4)
+                assert client.infer("affine", [tensor]).as_numpy("Y") == [2 * offset]
+    finally:
+        segment.close()
+        segment.unlink()
 
 
 def test_shared_memory_stays_in_its_place(tmp_path):

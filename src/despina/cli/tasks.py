@@ -5,7 +5,6 @@ import logging
 import os
 import signal
 from contextlib import suppress
-from dataclasses import replace
 from typing import NoReturn
 
 import msgspec

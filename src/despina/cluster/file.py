@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, get_args
 
-from despina.cluster.options import read_engine_options, take_number, take_text
+from despina.cluster.options import read_engine_options, take_number, take_setting, take_text
 from despina.cluster.plan import Plan, Role, RouterKind, WorkerPlan
 from despina.cluster.tables import Table, read_table
 from despina.findings import Finding
@@ -98,7 +98,7 @@ def _router(section: Table) -> RouterKind:
     if (kind := _ROUTERS.get(name.lower())) is None:
         advice = did_you_mean(name, _ROUTERS) or f" Use one of {', '.join(_ROUTERS)}."
         section.fault(key, f"The router {quoted(name)} is not supported.{advice}")
-    if kind == "least_requests" and section.take("router.use_tokens") is True:
+    if kind == "least_requests" and take_setting(section, "router.use_tokens") is True:
         kind = "least_tokens"
     for key in section.unread():
         if key.startswith("router."):

@@ -57,7 +57,7 @@ class Task(msgspec.Struct, frozen=True, kw_only=True):
             parts = " + ".join(str(each.settings.tp_size) for each in plan.workers)
             raise StartupError(
                 f"{self.size} tasks were started, but the workers have {plan.num_ranks} ranks "
-                f"({parts}). Start {plan.num_ranks} tasks, or change the parallel sizes or replicas."
+                f"({parts}). Start {plan.num_ranks} tasks, or change the sizes or replicas."
             )
 
 

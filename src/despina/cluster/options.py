@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
 from despina.cluster.tables import Table
@@ -42,17 +43,16 @@ def read_engine_options(table: Table) -> EngineOptions:
     """Takes all that is left in the table, and adds to its findings."""
     engine: dict[str, Any] = {}
     for key, setting in _SETTINGS.items():
-        if (value := table.take(key)) is not None:
-            value = value.lower() if isinstance(value, str) else value
+        if (value := take_setting(table, key)) is not None:
             try:
                 replace(EngineSettings(), **{setting: value})
                 engine[setting] = value
             except StartupError as error:
                 table.fault(key, str(error).replace(setting, key, 1))
     for key in _ONLY_ONE:
-        if table.take(key, 1) != 1:
+        if take_setting(table, key) not in (None, 1):
             table.fault(key, f"{key} must be 1: no other value is supported.")
-    if table.take("enable_chunked_prefill") is False:
+    if take_setting(table, "enable_chunked_prefill") is False:
         table.ignore(
             "enable_chunked_prefill", "enable_chunked_prefill is ignored: it is always on."
         )
@@ -60,6 +60,16 @@ def read_engine_options(table: Table) -> EngineOptions:
     for key in table.unread():
         _report_unread(table, key)
     return options
+
+
+def take_setting(table: Table, key: str) -> Any:
+    """A number or a truth value may be in quotes, and a word in any case."""
+    if not isinstance(value := table.take(key), str):
+        return value
+    try:
+        return msgspec.json.decode(word := value.strip().lower(), type=int | float | bool)
+    except (msgspec.DecodeError, UnicodeError):
+        return word
 
 
 def take_text(table: Table, key: str) -> str | None:
@@ -71,9 +81,8 @@ def take_text(table: Table, key: str) -> str | None:
 
 
 def take_number(table: Table, key: str, default: int, allowed: range) -> int:
-    value = table.take(key, default)
-    if isinstance(value, str) and value.isascii() and value.isdigit() and len(value) < 20:
-        value = int(value)
+    if (value := take_setting(table, key)) is None:
+        return default
     if type(value) is int and value in allowed:
         return value
     expected = f"a whole number from {allowed.start} to {allowed[-1]}"

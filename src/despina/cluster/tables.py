@@ -57,9 +57,10 @@ class Table:
 
 def read_table(path: Path) -> Table:
     """Faults are recorded, not raised."""
-    table = Table(path)
+    table, has_tabs = Table(path), False
     try:
-        text = _LEADING_SPACE.sub(lambda found: found[0].expandtabs(4), read_text(path))
+        has_tabs = "\t" in (text := read_text(path))
+        text = _LEADING_SPACE.sub(lambda found: found[0].expandtabs(4), text)
         loader = yaml.SafeLoader(text.replace("\t", " ").replace("\xa0", " "))
         if isinstance(root := loader.get_single_node(), yaml.MappingNode):
             for key, entry in _flattened(loader, root, ""):
@@ -75,6 +76,7 @@ def read_table(path: Path) -> Table:
     except (yaml.YAMLError, ValueError) as error:
         mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", error)
         message = f"This is not valid YAML: {str(problem).splitlines()[0]}. Correct it."
+        message += " A leading tab counts as four spaces." * has_tabs
         table.findings.append(Finding(path, mark.line + 1 if mark else None, message))
     return table
 
