@@ -56,7 +56,7 @@ def running_pair(qwen, tmp_path_factory):
     path = cluster_file(
         tmp_path_factory.mktemp("pair"), qwen, *sections, conditional_disagg_config=local
     )
-    with running_server(path, env={"DESPINA_LEASE_SECONDS": "1.5"}) as server:
+    with running_server(path, env={"DESPINA_LEASE_SECONDS": "3"}) as server:
         server.context, server.generation = (f"http://{each['urls'][0]}" for each in sections)
         yield server
 

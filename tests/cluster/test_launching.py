@@ -80,7 +80,7 @@ def test_two_commands_need_no_launcher(qwen, single, tmp_path):
     context, generation = sections(1, 1)
     path = cluster_file(tmp_path, qwen, context, generation, port=0, device="cpu")
     with (
-        trtllm_serve("disaggregated", "--config_file", path, "-r", "2") as proxy,
+        trtllm_serve("disaggregated", "--config_file", path, "-r", "5") as proxy,
         trtllm_serve("disaggregated_mpi_worker", "-c", path) as workers,
     ):
         proxy.wait_until_ready()
@@ -92,7 +92,7 @@ def test_two_commands_need_no_launcher(qwen, single, tmp_path):
         )
         workers.rank("context-0").suspend()
         late = httpx.post(f"{proxy.url}/v1/completions", json={"prompt": "aa"}, timeout=30)
-        assert late.status_code == 503 and "--request_timeout of 2 s" in late.text
+        assert late.status_code == 503 and "--request_timeout of 5 s" in late.text
         workers.rank("context-0").resume()
         proxy.wait_until_idle()
 

@@ -4,7 +4,7 @@ import asyncio
 import socket
 import tempfile
 from collections.abc import Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -183,7 +183,11 @@ class Deployment:
         task, url, host = self._part.task, self._plan.workers[index].url, self._host(index)
         if task and task.local_size < task.size:
             return task.gate(index, task.rank, url).host
-        return socket.gethostname() if host in _LOOPBACK_OF else host
+        if host in _LOOPBACK_OF:
+            with suppress(OSError, UnicodeError):  # Some containers cannot find their own name.
+                socket.getaddrinfo(name := socket.gethostname(), None)
+                return name
+        return _LOOPBACK_OF.get(host, host)
 
     def _remote(self, index: int, *, wants_tokenizer: bool) -> Remote:
         task, url = self._part.task, self._plan.workers[index].url

@@ -176,10 +176,8 @@ class _Journey:
         if not (writer := self._fleet.choose("generation", request, self._tried)):
             raise Unavailable(ENGINE_LOST)
         self._worker = self._fleet.note("generation", writer, request)
-        self._scores, sampling = (
-            first.prompt_logprobs,
-            replace(request.sampling, prompt_logprobs=None),
-        )
+        self._scores = first.prompt_logprobs
+        sampling = replace(request.sampling, prompt_logprobs=None)
         self._ask(replace(request, sampling=sampling, ticket=first.ticket))
 
     def _ask(self, request: GenerateRequest) -> None:
