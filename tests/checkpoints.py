@@ -65,3 +65,9 @@ def write_bpe_tokenizer(folder, size):
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
     tokenizer.add_special_tokens(pieces[2:3])
     tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def small_qwen(folder, **sizes):
+    """With a tokenizer. Its vocabulary divides evenly by no number of ranks."""
+    write_bpe_tokenizer(random_checkpoint(folder, "qwen2", vocab_size=323, **sizes), 323)
+    return folder

@@ -1,7 +1,7 @@
 """What a user may decide about an engine. `None` leaves the choice to the engine."""
 
 import re
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import msgspec
 
@@ -75,3 +75,12 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
                 raise StartupError(
                     f"{name} must be a whole number of at least {minimum}, not {quoted(value)}."
                 )
+
+
+def fault_in(setting: str, value: Any, name: str) -> str | None:
+    """What is wrong with that value for the setting, which the user knows as `name`."""
+    try:
+        EngineSettings(**{setting: value})
+    except StartupError as error:
+        return str(error).replace(setting, name, 1)
+    return None

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from checkpoints import random_checkpoint, write_bpe_tokenizer
+from checkpoints import small_qwen
 from clients import openai_client
 from clusters import SMALL_PROMPT, cluster_file, complete, tp
 from engines import engine_for, run
@@ -19,10 +19,7 @@ FLAGS += ["--kv-cache-tokens=400000"]
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    sizes = {"hidden_size": 256, "intermediate_size": 512, "vocab_size": 323}
-    folder = random_checkpoint(tmp_path_factory.mktemp("model"), "qwen2", **sizes)
-    write_bpe_tokenizer(folder, 323)
-    return folder
+    return small_qwen(tmp_path_factory.mktemp("model"), hidden_size=256, intermediate_size=512)
 
 
 def assert_same_answer(server, single, prompt):

@@ -5,12 +5,10 @@ from typing import Any
 
 import msgspec
 
-from despina.api.http import Response
+from despina.api.http import JSON, Response
 from despina.errors import InvalidRequest
 
 encode_json = msgspec.json.Encoder().encode
-
-JSON = {"Content-Type": "application/json"}
 
 
 def json_object(body: bytes) -> dict[str, Any]:

@@ -11,11 +11,9 @@ from despina.api.http import Request, Response, Route, Router, serve_http
 from despina.api.kserve import grpc_service, http_routes
 from despina.api.kserve.descriptions import Site
 from despina.api.kserve.shared_memory import Regions
-from despina.api.ports import BACKLOG, Ports
+from despina.api.ports import Ports
 from despina.cluster.remote import GATE_ROUTE
 from despina.repository.registry import Repository
-
-SHUTDOWN_GRACE_S = 0.25  # Enough to send what is already answered. The rest is cancelled.
 
 
 @asynccontextmanager
@@ -38,15 +36,11 @@ async def serve(
     async with AsyncExitStack() as stack:
         if ports.grpc:
             methods, listener = grpc_service.methods(site), ports.grpc.listen()
-            await stack.enter_async_context(
-                serve_grpc(methods, listener, BACKLOG, SHUTDOWN_GRACE_S)
-            )
+            await stack.enter_async_context(serve_grpc(methods, listener))
         # Scripts watch the HTTP port, so it is the last to open.
         for router, port in (metrics_alone, ports.metrics), (everything, ports.http):
             if port:
-                await stack.enter_async_context(
-                    serve_http(router, port.listen(), BACKLOG, SHUTDOWN_GRACE_S)
-                )
+                await stack.enter_async_context(serve_http(router, port.listen()))
         yield
 
 

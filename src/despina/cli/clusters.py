@@ -17,9 +17,8 @@ from despina.cluster.plan import Plan, WorkerPlan
 from despina.cluster.slurm import batch_script
 from despina.errors import StartupError
 from despina.findings import Finding, raise_faults
-from despina.models.checkpoint import locate
-from despina.models.config import ModelConfig, read_config
-from despina.models.sharding import check_divisible
+from despina.models.checkpoint import config_of
+from despina.models.config import ModelConfig
 from despina.models.sizes import in_gib, token_bytes, weight_bytes
 
 
@@ -57,9 +56,7 @@ def check(path: Path) -> tuple[list[str], list[Finding]]:
         return [], file.findings
     for worker in file.plan.workers:
         try:
-            folder = locate(worker.model or "", with_weights=False, on_progress=lambda _: None)
-            configs.append(read_config(folder))
-            check_divisible(configs[-1], worker.settings.tp_size)
+            configs.append(config_of(worker.model or "", worker.settings.tp_size))
         except StartupError as error:
             file.findings.append(Finding(path, None, f"{worker.roles[0]}_servers: {error}"))
     if any(each.fatal for each in file.findings):

@@ -80,12 +80,12 @@ def init(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
 ) -> None:
     """Write a short model repository to edit: an ensemble around the LLM, and a BLS example."""
-    from despina.models.checkpoint import locate
+    from despina.models.checkpoint import config_of
 
     try:
         if folder.exists() and any(folder.iterdir()):
             fail(f"{folder} is not empty. Choose a new folder.")
-        locate(model, with_weights=False, on_progress=lambda _: None)
+        config_of(model)
         if (local := Path(model).expanduser()).exists():
             model = str(local.absolute())
         shutil.copytree(_TEMPLATE, folder, ignore=shutil.ignore_patterns("__*"), dirs_exist_ok=True)

@@ -11,7 +11,7 @@ from despina.cluster.deployment import Deployment, Part
 from despina.cluster.plan import Plan
 from despina.cluster.progress import Stages
 from despina.errors import StartupError
-from despina.settings import EngineSettings
+from despina.settings import EngineSettings, fault_in
 from despina.text.deployed import start_with_tokenizer
 from despina.text.generator import TextGenerator
 
@@ -91,9 +91,7 @@ class ModelRepository:
 
 def engine_settings(fields: Mapping[str, Any], flags: Mapping[str, str]) -> EngineSettings:
     """Errors name the flag: the one in `flags`, or else the field's name with dashes."""
-    try:
-        return EngineSettings(**fields)
-    except StartupError as error:
-        field, problem = str(error).split(" ", 1)
-        flag = flags.get(field, f"--{field.replace('_', '-')}")
-        raise StartupError(f"{flag} {problem}") from None
+    for field, value in fields.items():
+        if fault := fault_in(field, value, flags.get(field, f"--{field.replace('_', '-')}")):
+            raise StartupError(fault)
+    return EngineSettings(**fields)

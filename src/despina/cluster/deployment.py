@@ -25,9 +25,8 @@ from despina.errors import StartupError
 from despina.latency import Latencies
 from despina.logs import current_logging
 from despina.messages import Address, Progress, RankSpec
-from despina.models.checkpoint import locate, locate_tokenizer
+from despina.models.checkpoint import config_of, locate, locate_tokenizer
 from despina.models.config import read_config
-from despina.models.sharding import check_divisible
 from despina.settings import EngineSettings
 
 _LOOPBACK_OF = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}  # By wildcard.
@@ -127,7 +126,7 @@ class Deployment:
         assert worker.model
         find = partial(locate, worker.model, on_progress=self._stages.show_bytes)
         if (tp_size := worker.settings.tp_size) > 1:  # Before the weights are downloaded.
-            check_divisible(read_config(await asyncio.to_thread(find, with_weights=False)), tp_size)
+            await asyncio.to_thread(config_of, worker.model, tp_size)
         return await asyncio.to_thread(find, with_weights=worker.settings.load_format != "dummy")
 
     def _seats(self, folders: dict[int, Path]) -> dict[int, list[EngineSettings]]:

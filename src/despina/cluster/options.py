@@ -4,11 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
 from despina.cluster.tables import Table
-from despina.errors import StartupError
-from despina.settings import EngineSettings
+from despina.settings import fault_in
 from despina.spelling import did_you_mean, quoted
 
 # By key, the setting that it gives. Of two for one setting, the later here wins.
@@ -44,11 +42,10 @@ def read_engine_options(table: Table) -> EngineOptions:
     engine: dict[str, Any] = {}
     for key, setting in _SETTINGS.items():
         if (value := take_setting(table, key)) is not None:
-            try:
-                replace(EngineSettings(), **{setting: value})
+            if fault := fault_in(setting, value, key):
+                table.fault(key, fault)
+            else:
                 engine[setting] = value
-            except StartupError as error:
-                table.fault(key, str(error).replace(setting, key, 1))
     for key in _ONLY_ONE:
         if take_setting(table, key) not in (None, 1):
             table.fault(key, f"{key} must be 1: no other value is supported.")

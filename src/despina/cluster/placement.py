@@ -12,7 +12,7 @@ from despina.cluster.plan import Plan, WorkerPlan
 from despina.errors import StartupError
 from despina.models.config import ModelConfig
 from despina.models.sizes import weight_bytes
-from despina.settings import EngineSettings
+from despina.settings import EngineSettings, fault_in
 
 TRANSPORT_VARIABLE = "DESPINA_KV_TRANSPORT"
 
@@ -50,10 +50,8 @@ def seated(settings: EngineSettings, own: Tenant, all_here: Sequence[Tenant]) ->
         spare = cuda_driver.free_bytes(own.gpu) - sum(each.weight_bytes for each in sharers)
         gpu_bytes = own.weight_bytes + spare // len(sharers)
     transport = os.environ.get(TRANSPORT_VARIABLE, "").strip().lower() or "auto"
-    try:
-        EngineSettings(kv_transport=transport)  # type: ignore[arg-type]
-    except StartupError as error:
-        raise StartupError(str(error).replace("kv_transport", TRANSPORT_VARIABLE)) from None
+    if fault := fault_in("kv_transport", transport, TRANSPORT_VARIABLE):
+        raise StartupError(fault)
     place = {"gpu": own.gpu or 0, "gpu_bytes": gpu_bytes, "cpu_sharers": len(sharers)}
     return replace(settings, kv_transport=transport, **place)
 

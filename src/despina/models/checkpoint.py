@@ -9,7 +9,8 @@ from typing import Any
 
 from despina.errors import StartupError
 from despina.messages import Progress
-from despina.models.config import read_config, read_json, tensorrt_folder
+from despina.models.config import ModelConfig, read_config, read_json, tensorrt_folder
+from despina.models.sharding import check_divisible
 
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
@@ -42,6 +43,13 @@ def locate(model: str, *, with_weights: bool, on_progress: Callable[[Progress], 
             folder = _download(model, _weight_names(folder), on_progress)
         weight_files(folder)
     return folder
+
+
+def config_of(model: str, tp_size: int = 1) -> ModelConfig:
+    """Checked for that many ranks, without downloading any weights."""
+    config = read_config(locate(model, with_weights=False, on_progress=lambda _: None))
+    check_divisible(config, tp_size)
+    return config
 
 
 def locate_tokenizer(name: str) -> Path:

@@ -9,7 +9,6 @@ from torch import Tensor
 from despina.kernels.interface import Batch, Heads, Residual
 from despina.models.loading import Loader
 from despina.models.rope import rope_table
-from despina.models.sharding import shard_of
 
 
 class Llama:
@@ -20,7 +19,7 @@ class Llama:
     ) -> None:
         config, backend, group = load.config, load.backend, load.group
         self.backend, self.group, self._vocab_size = backend, group, config.vocab_size
-        self.shard = shard = shard_of(config, group.rank, group.size)
+        self.shard = shard = load.shard
         self.heads = Heads(len(shard.query_heads), len(shard.kv_heads), config.head_dim)
         self.rope = rope_table(config.rope, config.head_dim, max_seq_len, backend.device)
         self.embedding = load.embedding()

@@ -48,7 +48,8 @@ class Loader:
         self.backend, self.group, self._rounding = backend, group, rounding
         self.widened: list[str] = []  # Quantised modules that had to be kept in 16 bits.
         self.config, self._weights = config, weights
-        shard, dim = shard_of(config, group.rank, group.size), config.head_dim
+        self.shard = shard = shard_of(config, group.rank, group.size)
+        dim = config.head_dim
         self._queries, self._keys = (
             _Axis(count * dim, range(ours.start * dim, ours.stop * dim))
             for count, ours in (

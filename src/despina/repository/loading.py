@@ -11,8 +11,7 @@ from despina.cluster.deployment import Deployment, Part
 from despina.cluster.placement import Tenant, tenants_of
 from despina.cluster.progress import Stages
 from despina.errors import StartupError
-from despina.models.checkpoint import locate
-from despina.models.config import read_config
+from despina.models.checkpoint import config_of
 from despina.repository.ensemble.model import Ensemble
 from despina.repository.ensemble.plan import plan, stages_for
 from despina.repository.llm.models import TokenModel
@@ -119,10 +118,10 @@ class Loader:
             with suppress(StartupError):  # It will say so itself, when its turn comes.
                 options = read_llm_options(source)
                 plan = options.plan(source.name, self._overrides)
-                folder = locate(options.checkpoint, with_weights=False, on_progress=lambda _: None)
+                config = config_of(options.checkpoint)
                 found += [
                     each
-                    for each in tenants_of(plan, [read_config(folder)] * len(plan.workers))
+                    for each in tenants_of(plan, [config] * len(plan.workers))
                     if each.gpu is None or source.name not in self._started_llms
                 ]
         return found

@@ -7,11 +7,12 @@ import socket
 import struct
 import zlib
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager
 from urllib.parse import quote
 
 from despina.api.grpc.http2 import Connection, Headers, Stream, encode_headers
+from despina.api.listening import accepting
 from despina.errors import DespinaError, InvalidRequest, Unsupported
 
 logger = logging.getLogger(__name__)
@@ -134,11 +135,10 @@ class Call:
             self._deadline.cancel()
 
 
-@asynccontextmanager
-async def serve_grpc(
-    methods: Mapping[bytes, Method], listener: socket.socket, backlog: int, grace_s: float
-) -> AsyncIterator[None]:
-    """`methods` are by path. When the block is left, calls get `grace_s` to end by themselves."""
+def serve_grpc(
+    methods: Mapping[bytes, Method], listener: socket.socket
+) -> AbstractAsyncContextManager[None]:
+    """`methods` are by path."""
     connections: set[Connection] = set()
     tasks: set[asyncio.Task[None]] = set()
 
@@ -148,18 +148,7 @@ async def serve_grpc(
         call.task.add_done_callback(tasks.discard)
         return call
 
-    server = await asyncio.get_running_loop().create_server(
-        lambda: Connection(accept, connections), sock=listener, backlog=backlog
-    )
-    try:
-        yield
-    finally:
-        server.close()
-        if tasks:
-            await asyncio.wait(tasks, timeout=grace_s)
-        for connection in list(connections):
-            connection.close()
-        await asyncio.gather(*tasks, return_exceptions=True)
+    return accepting(listener, lambda: Connection(accept, connections), connections, lambda: tasks)
 
 
 async def _unknown_method(call: Call) -> None:

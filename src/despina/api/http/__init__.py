@@ -1,10 +1,11 @@
 """An HTTP/1.1 server on httptools' parser, with no more than the routes need."""
 
 from despina.api.http.connection import serve_http
-from despina.api.http.messages import EventStream, Reply, Request, Response, TooLarge
+from despina.api.http.messages import JSON, EventStream, Reply, Request, Response, TooLarge, problem
 from despina.api.http.router import Route, Router
 
 __all__ = [
+    "JSON",
     "EventStream",
     "Reply",
     "Request",
@@ -12,5 +13,6 @@ __all__ = [
     "Route",
     "Router",
     "TooLarge",
+    "problem",
     "serve_http",
 ]

@@ -4,14 +4,14 @@ import asyncio
 import logging
 import socket
 from collections import deque
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager
 from http import HTTPStatus
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser, parse_url
 
-from despina.api.http.messages import MAX_BODY_BYTES, Request, Response
+from despina.api.http.messages import MAX_BODY_BYTES, Request, Response, problem
 from despina.api.http.router import Router
+from despina.api.listening import accepting
 
 logger = logging.getLogger(__name__)
 
@@ -24,13 +24,9 @@ _EVENTS_HEAD = (
 )
 
 
-def _problem(status: int, message: bytes) -> Response:
-    return Response(b'{"error":"%b"}' % message, status, {"Content-Type": "application/json"})
-
-
-_MALFORMED = _problem(400, b"This is not valid HTTP/1.1. gRPC has a port of its own.")
-_LONG_HEAD = _problem(431, b"The URL and headers are over %d bytes." % MAX_HEAD_BYTES)
-_BROKEN = _problem(500, b"The server failed. See its log.")
+_MALFORMED = problem(400, "This is not valid HTTP/1.1. gRPC has a port of its own.")
+_LONG_HEAD = problem(431, f"The URL and headers are over {MAX_HEAD_BYTES} bytes.")
+_BROKEN = problem(500, "The server failed. See its log.")
 
 
 class _Answer:
@@ -105,6 +101,9 @@ class Connection(asyncio.Protocol):
         if self.congestion:
             self.congestion.set()
         self.congestion = None
+
+    def close(self) -> None:
+        self.transport.abort()
 
     def send(self, data: bytes) -> None:
         if not self.transport.is_closing():
@@ -220,21 +219,11 @@ class Connection(asyncio.Protocol):
             answer.send(reply, head_only=request.method == "HEAD")
 
 
-@asynccontextmanager
-async def serve_http(
-    router: Router, listener: socket.socket, backlog: int, grace_s: float
-) -> AsyncIterator[None]:
-    """Leaving the block gives running requests `grace_s`, and then cancels them."""
+def serve_http(router: Router, listener: socket.socket) -> AbstractAsyncContextManager[None]:
     connections: set[Connection] = set()
-    server = await asyncio.get_running_loop().create_server(
-        lambda: Connection(router, connections), sock=listener, backlog=backlog
+    return accepting(
+        listener,
+        lambda: Connection(router, connections),
+        connections,
+        lambda: [each.task for each in connections if each.task],
     )
-    try:
-        yield
-    finally:
-        server.close()
-        if tasks := [each.task for each in connections if each.task]:
-            await asyncio.wait(tasks, timeout=grace_s)
-        for connection in list(connections):
-            connection.transport.abort()
-        await asyncio.gather(*tasks, return_exceptions=True)

@@ -7,9 +7,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
+import msgspec
+
 from despina.errors import InvalidRequest
 
 MAX_BODY_BYTES = 64 * 2**20  # Before and after decompression.
+JSON = {"Content-Type": "application/json"}
 
 _WINDOW_BITS = {"gzip": 31, "deflate": 15}
 _ACCEPTED = re.compile(r"\b(gzip|deflate)\b(?!\s*;\s*q=0(?:\.0*)?\s*(?:,|$))")
@@ -26,6 +29,10 @@ class Response:
     body: bytes = b""
     status: int = 200
     headers: Mapping[str, str] = field(default_factory=dict)  # Never a client's text.
+
+
+def problem(status: int, message: str, **headers: str) -> Response:
+    return Response(msgspec.json.encode({"error": message}), status, JSON | headers)
 
 
 class EventStream(Protocol):

@@ -6,14 +6,13 @@ from functools import lru_cache
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from despina.api.http.messages import Reply, Request, Response
+from despina.api.http.messages import Reply, Request, Response, problem
 from despina.errors import DespinaError
 
 Handler = Callable[[Request], Awaitable[Reply]]
 Reporter = Callable[[DespinaError], Response]
 
 _PLACEHOLDER = re.compile(r"\{(\w+)(?::([^}]+))?\}")
-_JSON = {"Content-Type": "application/json"}
 
 
 class Route(NamedTuple):
@@ -56,7 +55,5 @@ class Router:
                     return route.handler, names, report
                 allowed.add(route.method)
         if listed := ", ".join(sorted(allowed)):
-            body = b'{"error":"This route takes %b."}' % listed.encode()
-            return Response(body, 405, _JSON | {"Allow": listed})
-        problem = b"There is no such route. OpenAI's are under /v1, KServe's under /v2."
-        return Response(b'{"error":"%b"}' % problem, 404, _JSON)
+            return problem(405, f"This route takes {listed}.", Allow=listed)
+        return problem(404, "There is no such route. OpenAI's are under /v1, KServe's under /v2.")

@@ -4,8 +4,8 @@ from contextlib import aclosing
 from itertools import starmap
 from typing import Any
 
-from despina.api.bodies import JSON, encode_json, json_object, json_reply
-from despina.api.http import Reply, Request, Response, Route, Router, TooLarge
+from despina.api.bodies import encode_json, json_object, json_reply
+from despina.api.http import JSON, Reply, Request, Response, Route, Router, TooLarge, problem
 from despina.api.kserve import descriptions, generate_format, infer_format
 from despina.api.kserve.descriptions import Site
 from despina.errors import DespinaError, InvalidRequest
@@ -43,7 +43,7 @@ def add_routes(router: Router, site: Site) -> None:
 
 def _error_reply(error: DespinaError) -> Response:
     status = 413 if isinstance(error, TooLarge) else descriptions.http_status(error)
-    return json_reply({"error": str(error)}, status)
+    return problem(status, str(error))
 
 
 class _Routes:

@@ -9,12 +9,10 @@ from typing import Any
 from despina.cluster.plan import Plan, replicated
 from despina.cuda_driver import count_gpus
 from despina.errors import StartupError
-from despina.models.checkpoint import is_hub_name, locate
-from despina.models.config import read_config
-from despina.models.sharding import check_divisible
+from despina.models.checkpoint import config_of, is_hub_name
 from despina.repository.config import parameters_of
 from despina.repository.sources import Source
-from despina.settings import EngineSettings
+from despina.settings import EngineSettings, fault_in
 from despina.spelling import did_you_mean
 
 
@@ -102,11 +100,10 @@ def read_llm_options(source: Source) -> LlmOptions:
     engine: dict[str, Any] = {"may_preempt": False}
     for name, (setting, convert) in _ENGINE.items():
         if (value := read(name, convert)) is not None:
-            try:
-                EngineSettings(**{setting: value})
+            if fault := fault_in(setting, value, name):
+                source.fault(fault, name)
+            else:
                 engine[setting] = value
-            except StartupError as error:
-                source.fault(str(error).replace(setting, name, 1), name)
     gpus, participants = (read(name, _id_lists) or [] for name in _RANK_LISTS)
     for name, lists in zip(_RANK_LISTS, (gpus, participants), strict=True):
         for ids in lists:
@@ -152,8 +149,7 @@ def _checkpoint(source: Source, path: str | None, tp_size: int) -> str:
     path = re.sub(r"^\$\$TRITON_MODEL_DIRECTORY", lambda _: str(source.folder), path)
     if Path(path).expanduser().exists() or not is_hub_name(path):
         try:
-            folder = locate(path, with_weights=False, on_progress=lambda _: None)
-            check_divisible(read_config(folder), tp_size)
+            config_of(path, tp_size)
         except StartupError as error:
             source.fault(f"gpt_model_path: {error}", "gpt_model_path")
     return path
