@@ -67,12 +67,12 @@ def main() -> None:
         sampling = Sampling(max_tokens=2000 if streams else 1, temperature=0)
         for each in range(streams or 1):
             prompt = random.choices(range(300, 30000), k=args.context if streams else 3800)
-            engine.scheduler.submit(0, each, GenerateRequest(prompt, sampling))
+            engine.submit(0, each, GenerateRequest(prompt, sampling))
         while streams and (engine.scheduler.stats.waiting or engine.scheduler.stats.prefilling):
             engine.advance()
         steps = STEPS if streams else 1
         report(f"{streams} streams" if streams else "A prompt", kernels_of(engine, steps), steps)
-        engine.scheduler.cancel(0)
+        engine.cancel(0)
         while engine.advance() is not None:
             pass
 

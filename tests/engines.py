@@ -25,14 +25,14 @@ def run(engine, requests):
     """Submit all at once, and give each sample's output, in order."""
     outputs, first_id = defaultdict(Output), 0
     for request in requests:
-        engine.scheduler.submit(0, first_id, request)
+        engine.submit(0, first_id, request)
         first_id += request.num_samples
     while (by_client := engine.advance()) is not None:
         for news in by_client.values():
             for each, token_id in zip(news.ids, news.token_ids, strict=True):
                 outputs[each].token_ids.append(token_id)
-            for each, logprob in news.logprobs.items():
-                outputs[each].logprobs.append(logprob)
+            for each, logprobs in news.logprobs.items():
+                outputs[each].logprobs += logprobs
             for each, logprobs in news.prompt_logprobs.items():
                 outputs[each].prompt_logprobs = logprobs
             for each, reason in news.finished.items():

@@ -18,6 +18,7 @@ ATTENTION_SHAPES = [
     (Heads(4, 2, 128), 33),
     (Heads(50, 1, 2), 1),
     (Heads(2, 1, 22), 256),
+    (Heads(4, 2, 16, cap=1.5), None),
 ]
 
 

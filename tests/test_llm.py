@@ -25,7 +25,7 @@ def llm():
 def test_the_public_names():
     assert sorted(despina.__all__) == [
         *("Completion", "DespinaError", "InvalidRequest", "LLM", "Logprob", "StartupError"),
-        *("Unavailable", "__version__"),
+        *("ToolCall", "Unavailable", "__version__"),
     ]
     assert all(getattr(despina, name) for name in despina.__all__)
 

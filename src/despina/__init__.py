@@ -12,6 +12,7 @@ from despina.version import __version__
 if TYPE_CHECKING:
     from despina.generation import Logprob
     from despina.llm import LLM, Completion
+    from despina.text.replies import ToolCall
 
 __all__ = [
     "LLM",
@@ -20,12 +21,14 @@ __all__ = [
     "InvalidRequest",
     "Logprob",
     "StartupError",
+    "ToolCall",
     "Unavailable",
     "__version__",
 ]
 
 # Every process of a server imports this package, so these load only when they are asked for.
 _LAZY = {"LLM": "despina.llm", "Completion": "despina.llm", "Logprob": "despina.generation"}
+_LAZY["ToolCall"] = "despina.text.replies"
 
 
 def __dir__() -> list[str]:

@@ -1,19 +1,14 @@
 """The token generator seam: token ids in, a stream of token deltas out."""
 
-import math
-from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple, Protocol, Self
 
 import msgspec
 
-from despina.errors import InvalidRequest
+from despina.extras import Adapter, Beams, Embeddings, Lexicon
 from despina.latency import Latencies
 
-MAX_SAMPLES = 1024
-MAX_TOP_LOGPROBS = 20
-MAX_WORD_LIST_TOKENS = 16384  # In each of a request's lists of end, stop and bad words.
-
-# "end": one of `end_token_ids` was sampled. "stop": the output ends with a stop sequence.
+# "end": one of `end_token_ids` was sampled. "stop": the output ends with a stop sequence, or
+# completes its grammar.
 FinishReason = Literal["end", "stop", "length"]
 
 
@@ -39,6 +34,9 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     seed: int | None = None  # Sample i uses seed + i, modulo 2**64. None draws a fresh one.
     logprobs: int | None = None  # Report log-probabilities, with this many best alternatives.
     prompt_logprobs: int | None = None
+    logits: bool = False  # With `logprobs`.
+    prompt_logits: bool = False  # With both kinds: the last position's come with the first token.
+    measure: bool = False
 
 
 class Ticket(msgspec.Struct, frozen=True, array_like=True):
@@ -57,6 +55,18 @@ class GenerateRequest(msgspec.Struct, frozen=True):
     context_only: bool = False  # Each sample gives its first token, and a ticket.
     lease_s: float = 0.0  # How long a ticket that has been read is good for, after `cancel`.
     ticket: Ticket | None = None  # Fetch the prompt's KV, or compute it if that fails.
+    grammar: str | None = None  # In llguidance's form. It needs a lexicon.
+    lexicon: Lexicon | None = None
+    beams: Beams | None = None  # The samples are then the best beams, each in one delta.
+    adapter: Adapter | None = None
+    embeddings: Embeddings | None = None
+    # The output is as many of these as the model agrees with, and one token more.
+    draft: list[int] | None = None
+
+    @property
+    def flavour(self) -> bytes:
+        """With the prompt, this settles the KV."""
+        return b"".join(each.digest for each in (self.adapter, self.embeddings) if each)
 
 
 class Logprob(msgspec.Struct, array_like=True, gc=False):
@@ -64,6 +74,20 @@ class Logprob(msgspec.Struct, array_like=True, gc=False):
 
     value: float  # Of the token that stands there.
     top: list[tuple[int, float]]  # (token id, log-probability), best first.
+    logits: bytes = b""  # float32, if they were asked for.
+
+
+class Measures(msgspec.Struct, gc=False):
+    """Of one sample so far. The times are since the Unix epoch."""
+
+    arrival_time_ns: int
+    first_scheduled_time_ns: int = 0
+    first_token_time_ns: int = 0
+    last_token_time_ns: int = 0
+    kv_cache_alloc_total_blocks: int = 0
+    kv_cache_reused_blocks: int = 0
+    total_draft_tokens: int = 0
+    total_accepted_draft_tokens: int = 0
 
 
 class TokenDelta(msgspec.Struct, gc=False):
@@ -79,6 +103,7 @@ class TokenDelta(msgspec.Struct, gc=False):
     prompt_logprobs: list[Logprob] | None = None
     finish_reason: FinishReason | None = None
     ticket: Ticket | None = None
+    measures: Measures | None = None
 
 
 class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
@@ -95,6 +120,10 @@ class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
     max_num_tokens: int
     block_size: int
     num_blocks: int
+    hidden_size: int = 0
+    num_layers: int = 0
+    lora_shapes: dict[str, tuple[int, int]] = {}  # By module: inputs and outputs.
+    max_lora_rank: int = 0
     warnings: list[str] = []
 
 
@@ -115,6 +144,8 @@ class EngineStats(msgspec.Struct, array_like=True, gc=False):
     fetched_blocks: int = 0
     fetch_s: float = 0.0
     failed_fetches: int = 0  # Their prompts were computed again.
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
 
 
 class WorkerState(NamedTuple):
@@ -128,7 +159,8 @@ class Generation(Protocol):
     """The deltas of one request's samples, until all have finished.
 
     Tokens that arrive while nobody reads are merged into the sample's next delta. If the engine
-    is lost, iteration gives what had arrived and then raises `Unavailable`.
+    is lost, iteration gives what had arrived and then raises `Unavailable`. If a grammar cannot be
+    followed, it raises `InvalidRequest`.
     """
 
     def __aiter__(self) -> Self: ...
@@ -161,74 +193,3 @@ class TokenGenerator(Protocol):
 
     def generate(self, request: GenerateRequest) -> Generation:
         """Start the request at once, or raise `InvalidRequest` or `Unavailable`."""
-
-
-def validate(request: GenerateRequest, info: EngineInfo) -> None:
-    """Raise `InvalidRequest` for anything that the engine could not carry out."""
-    if not request.prompt:
-        raise InvalidRequest("is empty. Send at least one token.", param="prompt")
-    if len(request.prompt) >= info.max_seq_len:
-        raise InvalidRequest(
-            f"has {len(request.prompt)} tokens, but the maximum sequence length is "
-            f"{info.max_seq_len}, output included. Shorten it, or raise --max-seq-len.",
-            param="prompt",
-        )
-    _check_ids("prompt", request.prompt, info.vocab_size)
-    if not 1 <= request.num_samples <= MAX_SAMPLES:
-        raise InvalidRequest(
-            f"must be from 1 to {MAX_SAMPLES}, not {request.num_samples}.", param="num_samples"
-        )
-    sampling = request.sampling
-    for name, (accepts, expected) in _RANGES.items():
-        value = getattr(sampling, name)
-        if value is not None and not accepts(value):
-            raise InvalidRequest(f"must be {expected}, not {value}.", param=name)
-    if sampling.max_tokens is not None and sampling.min_tokens > sampling.max_tokens:
-        raise InvalidRequest(
-            f"is {sampling.min_tokens}, more than the {sampling.max_tokens} tokens asked for. "
-            "Lower it, or ask for more.",
-            param="min_tokens",
-        )
-    _check_ids("logit_bias", sampling.logit_bias, info.vocab_size)
-    if any(math.isnan(bias) or bias == math.inf for bias in sampling.logit_bias.values()):
-        raise InvalidRequest("must hold finite numbers, or -inf for a ban.", param="logit_bias")
-    _check_words("end_token_ids", [[token] for token in sampling.end_token_ids], info.vocab_size)
-    _check_words("stop_sequences", sampling.stop_sequences, info.vocab_size)
-    _check_words("bad_sequences", sampling.bad_sequences, info.vocab_size)
-
-
-# The comparisons are written so that NaN fails them.
-_RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
-    "max_tokens": (lambda n: 1 <= n < 2**63, "at least 1 and below 2**63"),
-    "min_tokens": (lambda n: 0 <= n < 2**63, "at least 0 and below 2**63"),
-    "temperature": (lambda x: 0 <= x <= 1e6, "from 0 (greedy) to 1000000"),
-    "top_k": (lambda n: 0 <= n < 2**63, "at least 0 (no limit) and below 2**63"),
-    "top_p": (lambda x: 0 < x <= 1, "above 0 and at most 1"),
-    "min_p": (lambda x: 0 <= x <= 1, "from 0 to 1"),
-    "repetition_penalty": (lambda x: 1e-3 <= x <= 1e3, "from 0.001 to 1000"),
-    "presence_penalty": (lambda x: abs(x) <= 1e3, "from -1000 to 1000"),
-    "frequency_penalty": (lambda x: abs(x) <= 1e3, "from -1000 to 1000"),
-    "seed": (lambda n: -(2**63) <= n < 2**64, "a 64-bit integer"),
-    "logprobs": (lambda n: 0 <= n <= MAX_TOP_LOGPROBS, f"from 0 to {MAX_TOP_LOGPROBS}"),
-    "prompt_logprobs": (lambda n: 0 <= n <= MAX_TOP_LOGPROBS, f"from 0 to {MAX_TOP_LOGPROBS}"),
-}
-
-
-def _check_ids(name: str, token_ids: Iterable[int], vocab_size: int) -> None:
-    for token in (min(token_ids, default=0), max(token_ids, default=0)):
-        if not 0 <= token < vocab_size:
-            raise InvalidRequest(
-                f"holds token id {token}, but this model's ids are 0 to {vocab_size - 1}.",
-                param=name,
-            )
-
-
-def _check_words(name: str, words: list[list[int]], vocab_size: int) -> None:
-    if not all(words):
-        raise InvalidRequest("holds a word of no tokens. Remove it.", param=name)
-    if (total := sum(map(len, words))) > MAX_WORD_LIST_TOKENS:
-        raise InvalidRequest(
-            f"holds {total} tokens; the limit is {MAX_WORD_LIST_TOKENS}.", param=name
-        )
-    for word in words:
-        _check_ids(name, word, vocab_size)

@@ -1,5 +1,6 @@
 """Generating from Python, with no server."""
 
+import asyncio
 import os
 import warnings
 import weakref
@@ -8,20 +9,27 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, Self, Unpack
 
+import numpy as np
+from numpy.typing import NDArray
+
 from despina.cluster.deployment import Deployment, Part
 from despina.cluster.launch import handed_down_task
 from despina.cluster.plan import Plan, replicated
 from despina.cluster.portal import Portal
 from despina.cluster.progress import Stages
-from despina.errors import naming_fields
+from despina.errors import InvalidRequest, naming_fields
 from despina.generation import Logprob
+from despina.models.embeddings import read_embeddings
 from despina.settings import DType, EngineSettings, KvCacheDType, LoadFormat, Quantization
+from despina.spelling import quoted
 from despina.text import completion
 from despina.text.batch import Batch
-from despina.text.deployed import start_with_tokenizer
+from despina.text.chat import Chat
+from despina.text.deployed import start_with_tokenizer, text_generator
 from despina.text.generator import TextDelta, TextGenerator
 from despina.text.options import ChatOptions, Options, checked
 from despina.text.prompts import encode_chats, encode_prompts, split_chats, split_prompts
+from despina.text.replies import ToolCall
 
 Prompts = str | list[int] | Sequence[str | list[int]]
 Conversation = Sequence[Mapping[str, Any]]
@@ -30,6 +38,10 @@ Conversation = Sequence[Mapping[str, Any]]
 class _GenerateOptions(Options, total=False):
     logprobs: int | None
     prompt_logprobs: int | None
+    logits: bool | None
+    prompt_logits: bool | None
+    adapter: str | None
+    prompt_embedding_table: Any
 
 
 class _ChatOptions(_GenerateOptions, ChatOptions, total=False):
@@ -43,31 +55,46 @@ class Completion:
     index: int  # The prompt's position x n + the sample's.
     text: str
     token_ids: list[int]  # With the token that ended the sample.
-    finish_reason: Literal["stop", "length"] | None  # None while a stream goes on.
+    finish_reason: Literal["stop", "length", "tool_calls"] | None  # None while a stream goes on.
     stop_reason: str | int | None  # Which of `stop` or `stop_token_ids` ended it.
     logprobs: list[Logprob] | None  # One for each of `token_ids`.
     prompt_logprobs: list[Logprob] | None  # One for each token of the prompt but the first.
+    logits: NDArray[np.float32] | None  # Those from which each of `token_ids` was chosen.
+    prompt_logits: NDArray[np.float32] | None  # Those after each token of the prompt.
+    reasoning: str
+    tool_calls: list[ToolCall]
 
 
 @dataclass(frozen=True)
 class _Running:
     batch: Batch[TextDelta]
-    num_samples: int
+    options: _GenerateOptions
 
     def completion(self, row: int, delta: TextDelta) -> Completion:
+        asked, logprobs, context = self.options, delta.logprobs or [], delta.prompt_logprobs
         return Completion(
-            index=row * self.num_samples + delta.sample,
+            index=row * completion.num_samples(asked) + delta.sample,
             text=delta.text,
             token_ids=delta.token_ids,
-            finish_reason=completion.FINISH_REASONS[delta.finish_reason],
+            finish_reason=completion.outcome(delta),
             stop_reason=delta.stop_reason,
-            logprobs=delta.logprobs,
-            prompt_logprobs=delta.prompt_logprobs,
+            logprobs=delta.logprobs if "logprobs" in asked else None,
+            prompt_logprobs=context if "prompt_logprobs" in asked else None,
+            logits=_logits(logprobs) if asked.get("logits") else None,
+            prompt_logits=_logits([*context, logprobs[0]])
+            if asked.get("prompt_logits") and context is not None
+            else None,
+            reasoning=delta.reasoning,
+            tool_calls=list(delta.tool_calls),
         )
 
     async def next_completion(self) -> Completion | None:
         item = await anext(self.batch, None)
         return self.completion(*item) if item else None
+
+
+def _logits(logprobs: list[Logprob]) -> NDArray[np.float32]:
+    return np.stack([np.frombuffer(each.logits, np.float32) for each in logprobs])
 
 
 _Start = Coroutine[Any, Any, _Running]
@@ -96,6 +123,8 @@ class LLM:
         kv_cache_tokens: int | None = None,
         load_format: LoadFormat = "auto",
         tp_size: int = 1,
+        speculate: bool = False,
+        adapters: Mapping[str, str | os.PathLike[str]] | None = None,
         show_progress: bool = True,
     ) -> None:
         settings = EngineSettings(
@@ -109,6 +138,8 @@ class LLM:
             kv_cache_tokens=kv_cache_tokens,
             load_format=load_format,
             tp_size=tp_size,
+            speculate=speculate,
+            lora_modules=tuple(f"{name}={path}" for name, path in (adapters or {}).items()),
         )
         self._portal = Portal("This LLM is closed. Make a new one.")
         weakref.finalize(self, self._portal.begin_closing)
@@ -172,19 +203,34 @@ class LLM:
     async def _start_chats(self, given: Any, options: _ChatOptions) -> _Running:
         options = checked(options, _ChatOptions)
         with naming_fields({"prompt": "messages"}):
-            return await self._start(
-                await encode_chats(self._llm, split_chats(given), options), options
-            )
+            chat = Chat(self._llm.tokenizer, options)
+            prompts = await encode_chats(self._llm, chat, split_chats(given), options)
+            return await self._start(prompts, options, chat)
 
-    async def _start(self, prompts: list[list[int]], options: _GenerateOptions) -> _Running:
-        batch = await completion.start(
-            self._llm,
-            prompts,
-            options,
-            logprobs=options.get("logprobs"),
-            prompt_logprobs=options.get("prompt_logprobs"),
+    async def _start(
+        self, prompts: list[list[int]], options: _GenerateOptions, chat: Chat | None = None
+    ) -> _Running:
+        llm, name, embeddings = self._llm, options.get("adapter"), None
+        if name is not None and name not in llm.adapters:
+            raise InvalidRequest(
+                f"{quoted(name)} is not among the LLM's adapters.", param="adapter"
+            )
+        if (table := options.get("prompt_embedding_table")) is not None:
+            embeddings = await asyncio.to_thread(
+                read_embeddings, np.asarray(table), llm.tokens.info
+            )
+        logits, prompt_logits = bool(options.get("logits")), bool(options.get("prompt_logits"))
+        besides = completion.Besides(
+            logprobs=options.get("logprobs", 0 if logits or prompt_logits else None),
+            prompt_logprobs=options.get("prompt_logprobs", 0 if prompt_logits else None),
+            logits=logits,
+            prompt_logits=prompt_logits,
+            chat=chat,
+            adapter=llm.adapters.get(name or ""),
+            embeddings=embeddings,
         )
-        return _Running(batch, completion.num_samples(options))
+        _, batch = await completion.start(llm, prompts, options, besides)
+        return _Running(batch, options)
 
 
 @asynccontextmanager
@@ -195,7 +241,7 @@ async def _running(plan: Plan, stages: Stages) -> AsyncIterator[TextGenerator]:
         deployment = Deployment(plan, Part(task=task), stack, stages)
         tokenizer = await start_with_tokenizer(deployment)
         assert tokenizer
-        yield TextGenerator(tokenizer, deployment.fleet())
+        yield await text_generator(tokenizer, deployment.fleet())
 
 
 async def _collected(start: Callable[..., _Start], *request: Any) -> list[Completion]:

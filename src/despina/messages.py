@@ -10,12 +10,14 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import msgspec
 import numpy as np
 
+from despina.extras import Attachment
 from despina.generation import (
     EngineInfo,
     EngineStats,
     FinishReason,
     GenerateRequest,
     Logprob,
+    Measures,
     Ticket,
 )
 from despina.settings import EngineSettings
@@ -49,6 +51,13 @@ class Submit(msgspec.Struct, tag=True, array_like=True):
 
     first_id: int
     request: GenerateRequest
+
+
+class Keep(msgspec.Struct, tag=True, array_like=True):
+    """The client's later requests give only the attachment's digest."""
+
+    attachment: Attachment
+    instead_of: list[bytes]
 
 
 class Cancel(msgspec.Struct, tag=True, array_like=True):
@@ -86,13 +95,15 @@ class StepOutput(msgspec.Struct, tag=True, array_like=True):
     ids: list[int] = []
     token_ids: list[int] = []
     finished: dict[int, FinishReason] = {}
-    logprobs: dict[int, Logprob] = {}
+    logprobs: dict[int, list[Logprob]] = {}
     # Sent once for a request, no later than its first token.
     prompt_logprobs: dict[int, list[Logprob]] = {}
     tickets: dict[int, Ticket] = {}
+    measures: dict[int, Measures] = {}
+    failed: dict[int, str] = {}  # Why each could not follow its grammar.
 
 
-ToEngine = Submit | Cancel | Revoke
+ToEngine = Submit | Keep | Cancel | Revoke
 FromEngine = Progress | Ready | Failed | StepOutput
 
 Message = TypeVar("Message")

@@ -32,12 +32,19 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     gpu_memory_fraction: float = 0.9
     reuse_prefixes: bool = True
     may_preempt: bool = True  # Or else a sequence starts only when all that it may need is free.
+    speculate: bool = False  # Guess tokens by looking up the latest ones in the sequence.
+    lora_modules: tuple[str, ...] = ()  # Each is NAME=PATH, of a PEFT adapter.
     tp_size: int = 1  # Ranks that share the work of each step.
     kv_transport: KvTransport = "auto"
     # Each rank's place, which is worked out before any starts:
     gpu: int = 0  # Unless `device` names one.
     gpu_bytes: int | None = None  # Its share of a GPU that it does not have to itself.
     cpu_sharers: int = 1  # Ranks among which the cores are divided.
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        pairs = (map(str.strip, each.partition("=")[::2]) for each in self.lora_modules)
+        return {name: path for name, path in pairs if name}
 
     def __post_init__(self) -> None:
         if not (
@@ -60,8 +67,13 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
                     f"{name} must be one of {', '.join(choices)}, not {quoted(value)}."
                 )
         least = {"max_seq_len": 2, "max_batch_size": 1, "max_num_tokens": 1, "kv_cache_tokens": 2}
-        if type(self.reuse_prefixes) is not bool:
-            raise StartupError("reuse_prefixes must be true or false.")
+        for name in ("reuse_prefixes", "speculate"):
+            if type(getattr(self, name)) is not bool:
+                raise StartupError(f"{name} must be true or false.")
+        listed = self.lora_modules
+        is_list = isinstance(listed, tuple | list) and all(isinstance(x, str) for x in listed)
+        if not is_list or len(self.adapters) < len(listed) or not all(self.adapters.values()):
+            raise StartupError("lora_modules must list NAME=PATH for each adapter, each name once.")
         if type(self.tp_size) is not int or not 1 <= self.tp_size <= MAX_RANKS:
             raise StartupError(
                 f"tp_size must be from 1 to {MAX_RANKS}, not {quoted(self.tp_size)}."

@@ -54,6 +54,20 @@ def from_bytes(name: str, datatype: str, shape: Sequence[int], raw: bytes | memo
     return np.ndarray(shape, dtype, raw)
 
 
+def as_floats(tensor: Array) -> Array:
+    """BF16 becomes FP32, and other floats stay as they are."""
+    if tensor.dtype != DTYPES["BF16"]:
+        return tensor
+    return (tensor["bfloat16"].astype(np.uint32) << 16).view(np.float32)
+
+
+def from_floats(tensor: Array, datatype: str) -> Array:
+    """From FP32."""
+    if datatype != "BF16":
+        return tensor.astype(DTYPES[datatype], copy=False)
+    return ((tensor.view(np.uint32) + 0x8000) >> 16).astype(np.uint16).view(DTYPES["BF16"])
+
+
 def to_bytes(tensor: Array) -> bytes:
     if tensor.dtype.kind != "O":
         return tensor.tobytes()

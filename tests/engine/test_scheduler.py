@@ -1,7 +1,7 @@
 """The scheduler and block pool, driving a stand-in device that checks every block it reads."""
 
 import zlib
-from collections import defaultdict, deque
+from collections import defaultdict
 from functools import partial
 from types import SimpleNamespace
 
@@ -14,6 +14,7 @@ from despina.engine.engine import Engine
 from despina.engine.pacing import StepCost
 from despina.engine.scheduler import Scheduler
 from despina.engine.steps import StepResult
+from despina.extras import Adapter, Beams
 from despina.generation import EngineInfo, GenerateRequest, Logprob, Sampling, Ticket
 
 BLOCK, VOCAB_SIZE = 4, 5
@@ -27,6 +28,11 @@ def info(**limits):
 
 def next_token(tokens, seed):
     return zlib.crc32(repr((tokens, seed)).encode()) % VOCAB_SIZE
+
+
+def ranking(tokens):
+    scores = [(each, -zlib.crc32(repr((tokens, each)).encode()) / 2**30) for each in range(5)]
+    return sorted(scores, key=lambda each: -each[1])
 
 
 class Device:
@@ -44,6 +50,8 @@ class Device:
             self.slots[slot][1].append(block)
         for source, target in step.changes.copies:
             self.cache[target] = dict(self.cache[source])
+        for slot, position, guesses in step.changes.drafts:
+            self.slots[slot][0][position:] = guesses
         spans, prefixes = np.array(step.spans).T.tolist(), []
         for slot, start, count in spans:
             tokens, blocks, _ = self.slots[slot]
@@ -54,12 +62,15 @@ class Device:
             tokens, blocks, _ = self.slots[slot]
             for at in range(start + count):
                 assert self.cache[blocks[at // BLOCK]][at % BLOCK] == tokens[: at + 1]
-        sampled = []
-        for slot, start, count in spans[: len(step.serials)]:
-            tokens, _, seed = self.slots[slot]
-            assert start + count == len(tokens)
-            sampled.append(next_token(tokens, seed))
-            tokens.append(sampled[-1])
+        ends = [(spans[each][0], spans[each][1] + spans[each][2]) for each in step.sampled]
+        sampled = [next_token(self.slots[at][0][:end], self.slots[at][2]) for at, end in ends]
+        reports = {
+            each.sample: Logprob(0, ranking(self.slots[slot][0][:end])[: each.top])
+            for each in step.reports
+            for slot, end in [ends[each.sample]]
+        }
+        for (slot, end), token in zip(ends, sampled, strict=True):
+            self.slots[slot][0][end : end + 1] = [token]
         scores = [
             [
                 Logprob(0, [*prefixes[each.first_row + row], token])
@@ -67,17 +78,30 @@ class Device:
             ]
             for each in step.scorings
         ]
-        return StepResult(np.array(sampled, np.int32), {}, scores)
+        return StepResult(np.array(sampled, np.int32), reports, scores)
 
 
 def expected_output(request, sample, max_seq_len):
     tokens, sampling = list(request.prompt), request.sampling
+    if request.beams:
+        return expected_beams(request, max_seq_len)[sample]
     while len(tokens) < min(max_seq_len, len(request.prompt) + sampling.max_tokens):
         tokens.append(next_token(tokens, sampling.seed + sample))
         output = tokens[len(request.prompt) :]
         if output[-1] in sampling.end_token_ids or output[-2:] in sampling.stop_sequences:
             break
+        if request.draft is not None and output != request.draft[: len(output)]:
+            break
     return output
+
+
+def expected_beams(request, max_seq_len):
+    """Nothing ends them early."""
+    beams = [(0, request.prompt)]
+    for _ in range(min(request.sampling.max_tokens, max_seq_len - len(request.prompt))):
+        longer = [(total + x, [*ids, token]) for total, ids in beams for token, x in ranking(ids)]
+        beams = sorted(longer, reverse=True)[: request.beams.width]
+    return [ids[len(request.prompt) :] for _, ids in beams]
 
 
 # Prompts often share their beginnings, or are the same.
@@ -94,6 +118,16 @@ samplings = st.builds(
     stop_sequences=st.sampled_from([[], [[2, 3]]]),
     prompt_logprobs=st.sampled_from([None, None, 0]),
 )
+adapters = st.sampled_from([None, None, *(Adapter(bytes([rank]), rank) for rank in (1, 2, 3))])
+searches = st.builds(
+    GenerateRequest,
+    prompts,
+    st.builds(Sampling, max_tokens=st.integers(1, 12)),
+    st.integers(1, 2),
+    beams=st.builds(Beams, st.integers(2, 4)),
+)
+drafts = st.none() | st.lists(st.integers(0, 4), max_size=3)
+featured = searches | st.builds(GenerateRequest, prompts, samplings, adapter=adapters, draft=drafts)
 events = st.one_of(
     st.tuples(st.just("submit"), st.builds(GenerateRequest, prompts, samplings, st.integers(1, 3))),
     st.tuples(st.just("cancel"), st.integers(0, 100)),
@@ -103,12 +137,14 @@ events = st.one_of(
 
 @settings(max_examples=600, derandomize=True, deadline=None, database=None)
 @given(
-    st.lists(events, min_size=10, max_size=40),
+    st.lists(events | st.tuples(st.just("submit"), featured), min_size=10, max_size=40),
     st.integers(8, 24),
     st.integers(1, 6),
     st.integers(6, 30),
     st.integers(1, 3),
-    st.fixed_dictionaries({"reuse_prefixes": st.booleans(), "may_preempt": st.booleans()}),
+    st.fixed_dictionaries(
+        dict.fromkeys(["reuse_prefixes", "may_preempt", "speculate"], st.booleans())
+    ),
 )
 def test_no_block_or_request_is_lost(
     script, num_blocks, max_batch_size, max_num_tokens, depth, policy
@@ -118,41 +154,43 @@ def test_no_block_or_request_is_lost(
         max_batch_size=max_batch_size,
         max_num_tokens=max_num_tokens,
         num_blocks=num_blocks,
+        max_lora_rank=4,
     )
-    scheduler, device, under_way = Scheduler(limits, COST, **policy), Device(limits), deque()
+    scheduler, device = Scheduler(limits, COST, **policy), Device(limits)
+    lazy = SimpleNamespace(depth=depth, launch=lambda step, _: partial(device.run, step))
+    engine, drafted = Engine(limits, scheduler, lazy), set()
     owed, unscored = {}, {}  # By client and id: tokens still to come; the request.
 
     def advance():
-        if step := scheduler.schedule():
-            under_way.append((step, device.run(step)))
-            if len(under_way) < depth:
-                return
-        for client, news in scheduler.retire(*under_way.popleft()).items():
+        for client, news in (engine.advance() or {}).items():
             for each, scores in news.prompt_logprobs.items():
                 prompt = unscored[client, each].pop().prompt
                 assert [s.top for s in scores] == [prompt[: n + 1] for n in range(1, len(prompt))]
             for each, token in zip(news.ids, news.token_ids, strict=True):
                 assert not unscored[client, each]
                 assert token == owed[client, each].pop(0)
+            for each in set(news.ids):
+                if (client, each) in drafted and each in news.finished:
+                    owed[client, each] = []  # A full step has no room for all of a draft.
                 assert (each in news.finished) == (not owed[client, each])
 
     for number, (kind, detail) in enumerate(script):
         if kind == "submit":
             client, first_id = number % 2, number // 2 * 3
-            scheduler.submit(client, first_id, detail)
+            engine.submit(client, first_id, detail)
+            drafted |= {(client, first_id)} if detail.draft else set()
             pending = [] if detail.sampling.prompt_logprobs is None else [detail]
             for sample in range(detail.num_samples):
                 owed[client, first_id + sample] = expected_output(detail, sample, 32)
                 unscored[client, first_id + sample] = pending
         elif kind == "cancel" and owed:
             client, each = list(owed)[detail % len(owed)]
-            scheduler.cancel(client, [each])
+            engine.cancel(client, [each])
             owed[client, each] = []
         for _ in range(detail if kind == "step" else 0):
-            if under_way or not scheduler.idle:
-                advance()
+            advance()
     for _ in range(5000):
-        if under_way or not scheduler.idle:
+        if not scheduler.idle:
             advance()
     stats = scheduler.stats
     assert scheduler.idle and not any(owed.values())
@@ -175,7 +213,7 @@ def test_a_late_fetch_harms_nobody(script, num_blocks, depth, policy):
     """Steps run only when they are waited for, and fetches write at any time after they are due."""
     limits = info(max_seq_len=32, max_batch_size=4, max_num_tokens=12, num_blocks=num_blocks)
     scheduler, device = Scheduler(limits, COST, **policy), Device(limits)
-    lazy = SimpleNamespace(depth=depth, launch=lambda step: partial(device.run, step))
+    lazy = SimpleNamespace(depth=depth, launch=lambda step, _: partial(device.run, step))
     engine, owed, prompts, returned = Engine(limits, scheduler, lazy), {}, {}, []
 
     def advance():
@@ -215,9 +253,9 @@ def test_a_late_fetch_harms_nobody(script, num_blocks, depth, policy):
 
 def drain(scheduler, device):
     rows = []
-    while step := scheduler.schedule():
-        rows.append(int(step.spans.counts.sum()))
-        scheduler.retire(step, device.run(step))
+    while planned := scheduler.schedule():
+        rows.append(int(planned.step.spans.counts.sum()))
+        scheduler.retire(planned, device.run(planned.step))
     return rows
 
 

@@ -180,7 +180,7 @@ def test_the_stop_tensor_ends_a_request_successfully(server):
         ({"max_tokens": 0}, "max_tokens must be at least 1"),
         ({"text_input": ""}, "text_input is empty"),
         ({"text_input": np.array([[b"\xff"]], object)}, "text_input is not UTF-8"),
-        ({"beam_width": 4}, "beam_width is not supported. Leave it out, or send 1."),
+        ({"runtime_top_p_decay": 0.5}, "top_p_decay is not supported. Leave it out, or send 1."),
     ],
     ids=lambda each: str(each)[:30],
 )

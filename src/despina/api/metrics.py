@@ -132,6 +132,8 @@ def _of_engine(engine: TokenGenerator) -> Iterator[Metric]:
         ("prompt_tokens", "Prompt tokens computed, so not found in the cache", stats.prompt_tokens),
         ("generated_tokens", "Tokens generated", stats.generated_tokens),
         ("preemptions", "Sequences paused for lack of KV blocks", stats.preemptions),
+        ("draft_tokens", "Tokens guessed", stats.draft_tokens),
+        ("accepted_draft_tokens", "Guesses that were right", stats.accepted_draft_tokens),
         ("handoff_blocks", "KV blocks received from other engines", stats.fetched_blocks),
         ("handoff_failures", "Prompts computed again for want of their KV", stats.failed_fetches),
     ):

@@ -66,7 +66,7 @@ def of_repository(repository: "Repository", ports: "Ports", elapsed_s: float) ->
 
 
 def _openai_request(name: str, llm: "TextGenerator") -> tuple[str, dict[str, object]]:
-    if llm.tokenizer.can_chat:
+    if llm.tokenizer.chat_template:
         messages = [{"role": "user", "content": "Hello!"}]
         return "v1/chat/completions", {"model": name, "messages": messages, "max_tokens": 64}
     return "v1/completions", {"model": name, "prompt": "Once upon a time", "max_tokens": 64}

@@ -77,6 +77,18 @@ def serve(
     replicas: Annotated[
         int | None, _engine("Engines that share the requests.", show_default="1")
     ] = None,
+    speculate: Annotated[
+        bool,
+        typer.Option(
+            "--speculate",
+            help="Guess tokens by lookup in the prompt and the output. The text stays the same.",
+            rich_help_panel="Engine",
+        ),
+    ] = False,
+    lora_modules: Annotated[
+        list[str] | None,
+        _engine("A PEFT adapter, which clients choose by `model`. Repeat it.", metavar="NAME=PATH"),
+    ] = None,
     load_format: Annotated[
         str, _engine("auto, safetensors, or dummy for random weights.")
     ] = "auto",
@@ -103,6 +115,8 @@ def serve(
         "kv_cache_tokens": kv_cache_tokens,
         "tp_size": tp_size,
         "load_format": load_format,
+        "speculate": speculate or None,
+        "lora_modules": tuple(lora_modules or ()) or None,
     }
     given = {field: value for field, value in engine.items() if value not in (None, "auto")}
     flags = _Flags(model, served_model_name, host, [port, grpc_port, metrics_port], given, replicas)

@@ -12,8 +12,7 @@ from despina.cluster.plan import Plan
 from despina.cluster.progress import Stages
 from despina.errors import StartupError
 from despina.settings import EngineSettings, fault_in
-from despina.text.deployed import start_with_tokenizer
-from despina.text.generator import TextGenerator
+from despina.text.deployed import start_with_tokenizer, text_generator
 
 if TYPE_CHECKING:
     from despina.repository.managed import RepositorySettings
@@ -54,11 +53,11 @@ class Workers:
         assert tokenizer
         name, gates = self._name or deployment.model_name, deployment.gates
         for index, ports in own_ports.items():
-            alone = TextGenerator(tokenizer, deployment.alone(index))
+            alone = await text_generator(tokenizer, deployment.alone(index))
             await stack.enter_async_context(
                 serve(checkpoint_repository(name, alone, gates[index].port), ports)
             )
-        self._served = name, TextGenerator(tokenizer, deployment.fleet())
+        self._served = name, await text_generator(tokenizer, deployment.fleet())
         lone_gate = gates[0].port if gates and len(self._plan.workers) == 1 else 0
         return checkpoint_repository(*self._served, lone_gate)
 

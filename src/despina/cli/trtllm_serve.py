@@ -31,12 +31,12 @@ _ENGINE = {
 _ONLY_ONE = [
     ("--pp_size", "--pipeline_parallel_size"),
     ("--cp_size", "--context_parallel_size"),
-    ("--max_beam_width",),
 ]
-_IGNORED = "--backend --num_postprocess_workers --gpus_per_node"
+_IGNORED = "--backend --num_postprocess_workers --gpus_per_node --max_beam_width"
 _LACKING = """--ep_size --moe_expert_parallel_size --cluster_size --moe_cluster_parallel_size
     --otlp_traces_endpoint --media_io_kwargs"""
-_REFUSED = """--chat_template --revision --reasoning_parser --tool_parser --disagg_cluster_uri
+_AUTOMATIC = "--reasoning_parser --tool_parser"
+_REFUSED = """--chat_template --revision --disagg_cluster_uri
     --metadata_server_config_file --custom_tokenizer --custom_module_dirs --grpc"""
 _LOG_LEVELS = dict.fromkeys(["trace", "debug", "verbose"], logging.DEBUG) | {
     "info": logging.INFO,
@@ -78,6 +78,7 @@ def _one_worker(arguments: list[str]) -> ServerSettings:
     )
     parser.ignore(_IGNORED.split())
     parser.object_to(_LACKING.split(), "despina lacks that feature.", fatal=False)
+    parser.object_to(_AUTOMATIC.split(), "the model's template settles it.", fatal=False)
     parser.object_to(_REFUSED.split(), "leave it out.", fatal=True)
     given = parser.read(arguments)
     for flag, *_ in _ONLY_ONE:

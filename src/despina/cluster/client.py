@@ -2,12 +2,16 @@
 
 import asyncio
 import socket
+from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from itertools import count, islice
 from typing import Self
 
-from despina.errors import StartupError, Unavailable
+from msgspec.structs import replace
+
+from despina.errors import DespinaError, InvalidRequest, StartupError, Unavailable
+from despina.extras import Attachment
 from despina.generation import (
     EngineInfo,
     EngineStats,
@@ -22,6 +26,7 @@ from despina.messages import (
     Address,
     Cancel,
     FromEngine,
+    Keep,
     MessageReader,
     Progress,
     Ready,
@@ -33,6 +38,8 @@ from despina.messages import (
 )
 
 ENGINE_LOST = "The engine has stopped. Retry the request when the server is ready."
+
+_KEPT_BYTES = 2**31  # Of attachments, in each engine.
 
 _ids = count()  # Unique in the process, so that several clients can share their `Latencies`.
 
@@ -55,6 +62,7 @@ class EngineClient(asyncio.Protocol):
         self._transport: asyncio.Transport | None = None
         self._started, self._closed = asyncio.Event(), asyncio.Event()
         self._generations: dict[int, _Generation] = {}  # By sequence id, until it ends.
+        self._kept: OrderedDict[bytes, int] = OrderedDict()  # Their sizes, least recent first.
 
     async def connect(self, engine: socket.socket) -> None:
         """Wait until the engine is ready, or raise `StartupError`."""
@@ -82,6 +90,10 @@ class EngineClient(asyncio.Protocol):
             raise Unavailable(ENGINE_LOST)
         first, *_ = islice(_ids, request.num_samples)
         ids = range(first, first + request.num_samples)
+        for name in ("adapter", "lexicon"):
+            if attachment := getattr(request, name):
+                self._have_kept(attachment)
+                request = replace(request, **{name: type(attachment)(attachment.digest)})
         self._send(Submit(first, request))
         if since is not None:
             self.latencies.submitted(ids, since)
@@ -117,16 +129,23 @@ class EngineClient(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.ready = False
-        self.latencies.ended(self._generations)
         for generation in set(self._generations.values()):
-            generation.lose()
-        self._generations.clear()
+            generation.fail(Unavailable(ENGINE_LOST))
         self._started.set()
         self._closed.set()
 
     def _send(self, message: ToEngine) -> None:
         if self.ready and self._transport and not self._transport.is_closing():
             self._transport.write(encode(message))
+
+    def _have_kept(self, attachment: Attachment) -> None:
+        kept = self._kept
+        if attachment.digest not in kept:
+            kept[attachment.digest], dropped = attachment.num_bytes, []
+            while len(kept) > 2 and sum(kept.values()) > _KEPT_BYTES:  # A request may have two.
+                dropped.append(kept.popitem(last=False)[0])
+            self._send(Keep(attachment, dropped))
+        kept.move_to_end(attachment.digest)
 
     def _end_lease(self, first_id: int, lease_s: float, ticket_was_read: bool) -> None:
         delay_s = lease_s if ticket_was_read else 0
@@ -144,18 +163,24 @@ class EngineClient(asyncio.Protocol):
         self.latencies.arrived(step.ids)
         self.latencies.ended(step.finished)
         generations = self._generations
+        for sequence_id, cause in step.failed.items():
+            if generation := generations.get(sequence_id):
+                generation.fail(InvalidRequest(cause))
         for sequence_id, logprobs in step.prompt_logprobs.items():
             if generation := generations.get(sequence_id):
                 generation.prompt_logprobs = logprobs
         for sequence_id, token_id in zip(step.ids, step.token_ids, strict=True):
             if generation := generations.get(sequence_id):
                 generation.unread_delta(sequence_id).token_ids.append(token_id)
-        for sequence_id, logprob in step.logprobs.items():
+        for sequence_id, logprobs in step.logprobs.items():
             if generation := generations.get(sequence_id):
                 delta = generation.unread_delta(sequence_id)
                 if delta.logprobs is None:
                     delta.logprobs = []
-                delta.logprobs.append(logprob)
+                delta.logprobs += logprobs
+        for sequence_id, measures in step.measures.items():
+            if generation := generations.get(sequence_id):
+                generation.unread_delta(sequence_id).measures = measures
         for sequence_id, ticket in step.tickets.items():
             if generation := generations.get(sequence_id):
                 addressed = Ticket(*self.address, ticket.lease, ticket.seed)
@@ -176,7 +201,8 @@ class _Generation:
         self._begun: set[int] = set()  # Those that have been given the prompt's logprobs.
         self._unread: dict[int, TokenDelta] = {}  # Oldest first.
         self._reader: asyncio.Future[None] | None = None
-        self._lost = self._ticket_was_read = False
+        self._error: DespinaError | None = None
+        self._ticket_was_read = False
 
     def unread_delta(self, sequence_id: int) -> TokenDelta:
         """The delta that the sequence's new tokens join."""
@@ -189,8 +215,9 @@ class _Generation:
             self._wake()
         return delta
 
-    def lose(self) -> None:
-        self._lost = True
+    def fail(self, error: DespinaError) -> None:
+        self._error = error
+        self._cancel(self._ids)
         self._wake()
 
     def cancel(self, sample: int | None = None) -> None:
@@ -211,8 +238,8 @@ class _Generation:
         while not self._unread:
             if not self._open:
                 raise StopAsyncIteration
-            if self._lost:
-                raise Unavailable(ENGINE_LOST)
+            if self._error:
+                raise self._error
             self._reader = asyncio.get_running_loop().create_future()
             await self._reader
         sequence_id = next(iter(self._unread))

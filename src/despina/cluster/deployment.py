@@ -119,7 +119,8 @@ class Deployment:
             worker.close()
 
     def alone(self, index: int) -> Fleet:
-        plan = Plan(workers=[WorkerPlan(name="", model=None)])
+        settings = self._plan.workers[index].settings
+        plan = Plan(workers=[WorkerPlan(name="", model=None, settings=settings)])
         return Fleet(plan, [self.workers[index]], self._latencies)
 
     async def _locate(self, worker: WorkerPlan) -> Path:

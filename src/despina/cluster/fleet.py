@@ -8,6 +8,7 @@ from typing import Self
 
 from msgspec.structs import astuple, replace
 
+from despina.admission import validate
 from despina.cluster.client import ENGINE_LOST
 from despina.cluster.plan import Plan, Role
 from despina.cluster.routers import ROUTERS
@@ -21,7 +22,6 @@ from despina.generation import (
     Logprob,
     TokenDelta,
     WorkerState,
-    validate,
 )
 from despina.latency import Latencies
 
@@ -162,8 +162,9 @@ class _Journey:
         self._worker, hands_off = self._fleet.first_stop(request, self._tried)
         if hands_off:
             sampling = replace(request.sampling, logprobs=None)
+            reading = GenerateRequest(request.prompt, sampling, context_only=True)
             self._context = self._worker.client.generate(
-                GenerateRequest(request.prompt, sampling, context_only=True)
+                replace(reading, adapter=request.adapter, embeddings=request.embeddings)
             )
         else:
             self._ask(request)
@@ -200,6 +201,7 @@ def _combined(infos: Sequence[EngineInfo]) -> EngineInfo:
         vocab_size=min(each.vocab_size for each in infos),
         max_seq_len=min(each.max_seq_len for each in infos),
         max_batch_size=sum(each.max_batch_size for each in infos),
+        max_lora_rank=min(each.max_lora_rank for each in infos),
         num_blocks=sum(each.num_blocks for each in infos),
         warnings=[*dict.fromkeys(warning for each in infos for warning in each.warnings)],
     )

@@ -20,13 +20,14 @@ _SETTINGS = {
     "kv_cache_config.dtype": "kv_cache_dtype",
     # despina's own:
     **{name: name for name in ("device", "load_format", "kv_cache_tokens")},
-    **{name: name for name in ("quantization", "kv_cache_dtype")},
+    **{name: name for name in ("quantization", "kv_cache_dtype", "speculate", "lora_modules")},
 }
-_ONLY_ONE = "pipeline_parallel_size", "context_parallel_size", "max_beam_width"
+_ONLY_ONE = "pipeline_parallel_size", "context_parallel_size"
 _OF_NO_EFFECT = """backend gpus_per_node print_iter_log enable_attention_dp moe_config
     moe_expert_parallel_size enable_overlap_scheduler disable_overlap_scheduler use_cuda_graph
-    cuda_graph_config pytorch_backend_config cache_transceiver_config trust_remote_code"""
-_LACKING = """speculative_config guided_decoding_backend lora_config scheduler_config
+    cuda_graph_config pytorch_backend_config cache_transceiver_config trust_remote_code
+    max_beam_width guided_decoding_backend"""
+_LACKING = """speculative_config lora_config scheduler_config
     return_perf_metrics kv_cache_config.tokens_per_block"""
 
 

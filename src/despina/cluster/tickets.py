@@ -1,4 +1,4 @@
-"""Tickets in the hands of clients, who can neither forge one nor use it for another prompt."""
+"""Tickets in the hands of clients, who can neither forge one nor use it for other KV."""
 
 import hmac
 import os
@@ -24,11 +24,13 @@ def in_phase(
 ) -> GenerateRequest:
     """`param` is the name under which the client sends its ticket."""
     if request_type == "context_only":
-        return replace(request, context_only=True, lease_s=_lease_seconds())
+        if request.beams:  # The other side does the search, from the prompt alone.
+            request = replace(request, beams=None, num_samples=1)
+        return replace(request, context_only=True, draft=None, lease_s=_lease_seconds())
     if request_type == "generation_only":
         if not sealed:
             raise InvalidRequest("is required with generation_only.", param=param)
-        return replace(request, ticket=_unseal(sealed, request.prompt, param))
+        return replace(request, ticket=_unseal(sealed, request, param))
     if request_type != WHOLE:
         raise InvalidRequest(
             f"must be context_only, generation_only or {WHOLE}.", param="request_type"
@@ -46,24 +48,24 @@ def _lease_seconds() -> float:
         raise InvalidRequest(f"The server's {_LEASE_VARIABLE} must be a number.") from None
 
 
-def seal(ticket: Ticket, prompt: list[int]) -> bytes:
+def seal(ticket: Ticket, request: GenerateRequest) -> bytes:
     body = msgspec.msgpack.encode(ticket)
-    return _signature(body, prompt) + LENGTH.pack(len(body)) + body
+    return _signature(body, request) + LENGTH.pack(len(body)) + body
 
 
-def _unseal(sealed: bytes, prompt: list[int], param: str) -> Ticket:
+def _unseal(sealed: bytes, request: GenerateRequest, param: str) -> Ticket:
     """Padding may follow it, as in a batch."""
     start = _SIGNATURE_BYTES + LENGTH.size
-    if len(sealed) > start and all(0 <= token < 2**63 for token in prompt):
+    if len(sealed) > start and all(0 <= token < 2**63 for token in request.prompt):
         body = sealed[start : start + LENGTH.unpack_from(sealed, _SIGNATURE_BYTES)[0]]
-        if hmac.compare_digest(sealed[:_SIGNATURE_BYTES], _signature(body, prompt)):
+        if hmac.compare_digest(sealed[:_SIGNATURE_BYTES], _signature(body, request)):
             return msgspec.msgpack.decode(body, type=Ticket)
     raise InvalidRequest(
         "was not issued for this prompt by this cluster. Send what the context-only request gave, "
-        f"with the same prompt, and give all servers the same {SECRET_VARIABLE}.",
+        f"with the same prompt and adapter, and give all servers the same {SECRET_VARIABLE}.",
         param=param,
     )
 
 
-def _signature(body: bytes, prompt: list[int]) -> bytes:
-    return sign(b"ticket", body, array("q", prompt).tobytes())
+def _signature(body: bytes, request: GenerateRequest) -> bytes:
+    return sign(b"ticket", body, array("q", request.prompt).tobytes(), request.flavour)

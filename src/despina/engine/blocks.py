@@ -43,6 +43,16 @@ class BlockPool:
         self._keys.setdefault(block, []).append(key)
         return True
 
+    def forget(self, key: bytes) -> None:
+        if (block := self._by_key.pop(key, None)) is None:
+            return
+        self._keys[block].remove(key)
+        if not self._keys[block]:
+            del self._keys[block]
+            if not self._holders[block]:
+                del self._evictable[block]
+                self._blank.append(block)
+
     def count_unheld(self, blocks: Sequence[int]) -> int:
         """By how much `share` would lower `num_free`."""
         return sum(not self._holders[block] for block in blocks)

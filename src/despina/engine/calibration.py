@@ -12,6 +12,7 @@ from despina.models.config import ModelConfig, count_parameters
 
 _DECODE_STEPS = 4
 _GPU_ROW_MULTIPLE = 256  # The products cost least for each row at multiples of this.
+_HOST_S = 0.0005  # To read a step and plan the next.
 _FP8_SPEED_UP = 1.6  # Of the projections alone.
 _ATTENTION_EFFICIENCY = 0.6  # Its FLOP/s, as a share of those of the projections.
 
@@ -32,7 +33,7 @@ def calibrate(
         scheduler = Scheduler(info, StepCost(least_s=1, row_s=1, pair_s=0, context_s=0))
         engine = Engine(info, scheduler, runner)
         prompt = [token % info.vocab_size for token in range(min(prompt_len, info.max_seq_len - 1))]
-        scheduler.submit(0, 0, GenerateRequest(prompt, sampling, num_samples))
+        engine.submit(0, 0, GenerateRequest(prompt, sampling, num_samples))
         began = time.perf_counter()
         while engine.advance() is not None:
             pass
@@ -57,4 +58,5 @@ def calibrate(
         context_s=least_s * context_share,
         efficient_rows=efficient_rows if sizes else 0,
         sizes=[size for size in sizes if size < _GPU_ROW_MULTIPLE or size % _GPU_ROW_MULTIPLE == 0],
+        pause_s=_HOST_S if runner.depth > 1 else 0.0,
     )

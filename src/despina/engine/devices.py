@@ -54,6 +54,12 @@ def choose_dtype(
         raise StartupError(
             f"The checkpoint is {config.scheme.kind} already. Leave --quantization out."
         )
+    if config.borrowed and settings.quantization:
+        raise StartupError(
+            f"{config.borrowed}, and so cannot quantise this model. Leave --quantization out."
+        )
+    if config.borrowed and device.type == "cpu" and settings.dtype == "auto":
+        return torch.float32  # PyTorch's own products in 16 bits are slow on most CPUs.
     dtype = _DTYPES.get(config.dtype if settings.dtype == "auto" else settings.dtype, torch.float32)
     if device.type == "cpu" or dtype != torch.float32:
         return dtype

@@ -4,21 +4,23 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
+from despina.engine.beams import BeamSearches
+from despina.engine.guides import Guide
 from despina.engine.leases import Fetch
-from despina.engine.scheduler import Scheduler
-from despina.engine.steps import Step, StepResult
-from despina.generation import EngineInfo
+from despina.engine.scheduler import Planned, Scheduler
+from despina.engine.steps import Masks, Step, StepResult
+from despina.generation import EngineInfo, GenerateRequest
 from despina.messages import StepOutput
 
 
 class Launcher(Protocol):
     depth: int  # Steps that may be under way at once.
 
-    def launch(self, step: Step) -> Callable[[], StepResult]: ...
+    def launch(self, step: Step, masks: Masks) -> Callable[[], StepResult]: ...
 
 
 class _UnderWay(NamedTuple):
-    step: Step
+    planned: Planned
     result: Callable[[], StepResult]
     fetches: list[Fetch]  # They may write to blocks that this step, or an earlier one, still uses.
 
@@ -28,21 +30,38 @@ class Engine:
         self.info, self.scheduler, self._runner = info, scheduler, runner
         self.due_fetches: list[Fetch] = []  # For whoever drives the engine to take and start.
         self._under_way: deque[_UnderWay] = deque()
+        self._searches = BeamSearches(scheduler, info.block_size)
+
+    def submit(
+        self, client: int, first_id: int, request: GenerateRequest, guide: Guide | None = None
+    ) -> None:
+        """`guide` is the request's grammar, compiled."""
+        if request.beams:
+            self._searches.submit(client, first_id, request)
+        else:
+            self.scheduler.submit(client, first_id, request, guide)
+
+    def cancel(self, client: int, ids: list[int] | None = None) -> None:
+        self._searches.cancel(client, ids)
+        self.scheduler.cancel(client, ids)
 
     def advance(self) -> dict[int, StepOutput] | None:
         """Queue a step, then wait for the oldest if the device has enough to do.
 
         Gives the news by client, or None if nothing can be done until something comes from outside.
         """
-        if step := self.scheduler.schedule():
-            self._under_way.append(_UnderWay(step, self._runner.launch(step), []))
+        must_wait = self._under_way and self.scheduler.needs_news
+        if planned := None if must_wait else self.scheduler.schedule():
+            result = self._runner.launch(planned.step, planned.masks)
+            self._under_way.append(_UnderWay(planned, result, []))
         if fetches := self.scheduler.take_fetches():
             (self._under_way[-1].fetches if self._under_way else self.due_fetches).extend(fetches)
         if not self._under_way:
             return None
-        if step and len(self._under_way) < self._runner.depth:
+        if planned and len(self._under_way) < self._runner.depth:
             return {}
         oldest = self._under_way.popleft()
-        news = self.scheduler.retire(oldest.step, oldest.result())
+        news = self.scheduler.retire(oldest.planned, oldest.result())
+        self._searches.take_in(news)
         self.due_fetches += oldest.fetches
         return news

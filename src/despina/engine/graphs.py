@@ -23,6 +23,7 @@ class Key(NamedTuple):
     part: Literal["forward", "head", "sample"]
     rows: int
     decode_only: bool = False
+    adapted: bool = False
 
 
 class Eager:
@@ -36,6 +37,9 @@ class Eager:
 
     def run(self, key: Key, work: Callable[[], Result]) -> Result:
         return work()
+
+    def forget_adapted(self) -> None:
+        """The adapters' weights have moved."""
 
 
 class Recordings(Eager):
@@ -55,7 +59,12 @@ class Recordings(Eager):
     def run(self, key: Key, work: Callable[[], Result]) -> Result:
         from despina.kernels.cpu.recording import recording
 
-        if key.part != "forward" or not key.decode_only or key.rows > _MOST_RECORDED_ROWS:
+        if (
+            key.part != "forward"
+            or key.adapted
+            or not key.decode_only
+            or key.rows > _MOST_RECORDED_ROWS
+        ):
             return work()
         if key in self._recorded:
             replay, result = self._recorded[key]
@@ -106,6 +115,10 @@ class Graphs(Eager):
         finally:
             graph.capture_end()
         return self.run(key, work)
+
+    def forget_adapted(self) -> None:
+        torch.cuda.current_stream().synchronize()
+        self._captured = {key: each for key, each in self._captured.items() if not key.adapted}
 
 
 def _sizes(least: int, most: int) -> list[int]:

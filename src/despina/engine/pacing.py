@@ -22,6 +22,10 @@ class StepCost:
     context_s: float  # A stream reads one cached position.
     efficient_rows: int = 0  # Fewer rows than this cost markedly more each.
     sizes: Sequence[int] = ()  # Ascending: the row counts to which a step is best cut.
+    pause_s: float = 0.0  # What the device waits, if a step is planned only after the last.
+
+    def decode_s(self, streams: int, context: int) -> float:
+        return max(self.least_s, streams * self.row_s) + context * self.context_s
 
     def prompt_rows(self, streams: int, context: int, backlog: int, position: int) -> int:
         """The rows to spend on prompts beside `streams`, whose lengths add up to `context`.
@@ -30,8 +34,7 @@ class StepCost:
         """
         if not streams:
             return backlog
-        reading_s = context * self.context_s
-        decode_s = max(self.least_s, streams * self.row_s) + reading_s
+        reading_s, decode_s = context * self.context_s, self.decode_s(streams, context)
         growth = min(max(backlog / (_BACKLOG_PER_STREAM * streams), 1), _MOST_GROWTH)
         efficient_s = _ROOM_FOR_ATTENTION * self.efficient_rows * self.row_s + reading_s
         budget_s = max(_STRETCH * decode_s, _UNNOTICED_S, efficient_s) * growth

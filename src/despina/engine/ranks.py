@@ -13,7 +13,7 @@ import torch
 from despina import peers
 from despina.engine.collectives import GlooGroup, NcclGroup, RankLost, Store
 from despina.engine.runner import Runner
-from despina.engine.steps import Step, StepResult
+from despina.engine.steps import Masks, Step, StepResult
 from despina.errors import StartupError
 from despina.messages import Address
 from despina.models.group import Group
@@ -80,20 +80,21 @@ class Leader:
     def __init__(self, runner: Runner, followers: list[peers.Channel]) -> None:
         self._runner, self._followers, self.depth = runner, followers, runner.depth
 
-    def launch(self, step: Step) -> Callable[[], StepResult]:
+    def launch(self, step: Step, masks: Masks) -> Callable[[], StepResult]:
+        """The others need no masks, since they take this rank's tokens."""
         try:
             for follower in self._followers:
                 follower.send(Order(step))
         except OSError as error:
             raise RankLost from error
-        return self._runner.launch(step)
+        return self._runner.launch(step, masks)
 
 
 def follow(runner: Runner, leader: peers.Channel) -> NoReturn:
     """Between steps it waits on its socket, never in a collective, where NCCL would spin."""
     with suppress(ConnectionError, TimeoutError):
         while True:
-            runner.launch(leader.receive(Order).step)
+            runner.launch(leader.receive(Order).step, ())
     raise RankLost
 
 

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from despina.engine.graphs import Eager, Key
-from despina.engine.logprobs import Logprobs, pick_logprobs
+from despina.engine.logprobs import Logprobs, Reporting, pick_logprobs
 from despina.engine.slots import Slots, upload
-from despina.engine.steps import Scoring, Step, StepResult
-from despina.generation import EngineInfo, Logprob
+from despina.engine.steps import Changes, Masks, Scoring, Step, StepResult
+from despina.generation import EngineInfo
 from despina.kernels.interface import Batch, Int32Array, Residual, Spans
-from despina.models.llama import Llama
+from despina.models.adapters import Bank
+from despina.models.decoder import Decoder
 
 _SCORED_ROWS = 128  # At a time: each takes a vocabulary's worth of floats, twice.
 
@@ -25,70 +26,81 @@ class Runner:
     - the work of attention
     """
 
-    def __init__(self, model: Llama, info: EngineInfo, mode: Eager, cache: Tensor) -> None:
+    def __init__(self, model: Decoder, info: EngineInfo, mode: Eager, cache: Tensor) -> None:
         self._model, self._mode, self._cache = model, mode, cache
         self._device = device = model.backend.device
         self._slots = Slots(
             info.max_batch_size, info.max_seq_len, info.block_size, info.vocab_size, device
         )
+        shape = info.max_num_tokens, info.hidden_size
+        self._given = torch.empty(shape, dtype=model.backend.dtype, device=device)
+        self._bank = Bank(model, info.max_num_tokens)
+        self._bits = (1 << torch.arange(8, device=device)).to(torch.uint8)
         self._max_batch_size = info.max_batch_size
         self._stride = _aligned(info.max_batch_size)
         self.depth = 1 if device.type == "cpu" else 2
 
-    def launch(self, step: Step) -> Callable[[], StepResult]:
+    def launch(self, step: Step, masks: Masks) -> Callable[[], StepResult]:
         """Queue the step. The function that is returned waits for its result."""
-        self._slots.apply(step.changes)
-        for source, target in step.changes.copies:
-            self._cache[:, target].copy_(self._cache[:, source])
-        num_rows, num_sampled = int(step.spans.counts.sum()), len(step.serials)
+        self._apply(step.changes)
+        num_rows, num_sampled = int(step.spans.counts.sum()), len(step.sampled)
         decode_only = num_rows == len(step.spans.slots)
         rows = self._mode.padded(num_rows, one_each=decode_only)
-        plan, stream = self._forward(step.spans, num_sampled, rows, decode_only)
+        key = Key("forward", rows, decode_only, step.adapted)
+        plan, stream = self._forward(step.spans, step.sampled, key)
         scores = [self._score(stream, scoring) for scoring in step.scorings]
-        wanted = (step.top_logprobs >= 0).nonzero()[0]
-        token_ids, logprobs = plan[:0], None
+        token_ids, reporting = plan[:0], None
         if num_sampled:
             logits = self._logits(plan, stream, self._mode.padded(num_sampled, one_each=True))
-            if len(wanted):
-                indices = upload(wanted, self._device)
-                table = logits[indices].log_softmax(-1)  # Before sampling edits the logits.
+            if step.reports:  # Before masks and sampling edit the logits.
+                reporting = Reporting(step, logits, self._slots)
+            self._restrict(logits, masks)
             token_ids = self._sample(plan, logits)
             if not self._model.group.alone:
                 self._agree(plan, token_ids[:num_sampled])
-            if len(wanted):
-                logprobs = pick_logprobs(table, token_ids[indices], int(step.top_logprobs.max()))
+            if reporting:
+                reporting.pick(token_ids)
         token_ids = token_ids.to("cpu", non_blocking=True)
         done = torch.cuda.current_stream().record_event() if self.depth > 1 else None
 
         def result() -> StepResult:
             if done:
                 done.synchronize()
-            read = logprobs.read(step.top_logprobs[wanted].tolist()) if logprobs else []
             return StepResult(
                 token_ids.numpy()[:num_sampled],
-                dict(zip(wanted.tolist(), read, strict=True)),
-                [_read_scores(*each) for each in zip(step.scorings, scores, strict=True)],
+                reporting.read() if reporting else {},
+                [[each for piece in pieces for each in piece.read()] for pieces in scores],
             )
 
         return result
 
-    def rehearse(self, rows: int, *, decode_only: bool) -> None:
+    def rehearse(self, rows: int, *, decode_only: bool, adapted: bool = False) -> None:
         """Run a step that is all padding, in order to compile or capture it."""
-        nothing = np.zeros(0, np.int32)
-        plan, stream = self._forward(Spans(nothing, nothing, nothing), 0, rows, decode_only)
+        nothing, key = np.zeros(0, np.int32), Key("forward", rows, decode_only, adapted)
+        if adapted:
+            self._bank.cover_all()
+        plan, stream = self._forward(Spans(nothing, nothing, nothing), nothing, key)
         if decode_only:
             self._sample(plan, self._logits(plan, stream, rows))
 
-    def _forward(
-        self, spans: Spans, num_sampled: int, rows: int, decode_only: bool
-    ) -> tuple[Tensor, Residual]:
-        ends = spans.counts.cumsum()
-        samples = np.zeros((3, self._stride), np.int32)
+    def _apply(self, changes: Changes) -> None:
+        self._slots.apply(changes)
+        for source, target in changes.copies:
+            self._cache[:, target].copy_(self._cache[:, source])
+        for load in changes.adapters:
+            if self._bank.load(*load):
+                self._mode.forget_adapted()
+        for rows, values in changes.given:
+            given = upload(values, self._device).view(-1, self._given.shape[1])
+            self._given[upload(rows, self._device)] = given.to(self._given.dtype)
+
+    def _forward(self, spans: Spans, sampled: Int32Array, key: Key) -> tuple[Tensor, Residual]:
+        rows, samples = key.rows, np.zeros((3, self._stride), np.int32)
         samples[1] = -1
-        samples[:, :num_sampled] = (
-            ends[:num_sampled] - 1,
-            spans.slots[:num_sampled],
-            (spans.starts + spans.counts)[:num_sampled],
+        samples[:, : len(sampled)] = (
+            spans.counts.cumsum()[sampled] - 1,
+            spans.slots[sampled],
+            (spans.starts + spans.counts)[sampled],
         )
         places = _row_places(spans, _aligned(rows))
         work = self._model.backend.attention_work(spans, self._model.heads)
@@ -98,13 +110,23 @@ class Runner:
             slots, positions = plan[samples.size :][: places.size].view(2, -1)[:, :rows]
             work = plan[samples.size + places.size :]
             state = self._slots
-            batch = Batch(slots, positions, work, decode_only, state.tokens, state.block_tables)
-            return self._model.forward(batch, self._cache)
+            tables = state.tokens, state.block_tables, self._given
+            model = self._bank.applied(state.adapters[slots]) if key.adapted else self._model
+            return model.forward(
+                Batch(slots, positions, work, key.decode_only, *tables), self._cache
+            )
 
-        return plan, self._mode.run(Key("forward", rows, decode_only), forward)
+        return plan, self._mode.run(key, forward)
 
     def _logits(self, plan: Tensor, stream: Residual, size: int) -> Tensor:
         return self._mode.run(Key("head", size), lambda: self._model.logits(stream, plan[:size]))
+
+    def _restrict(self, logits: Tensor, masks: Masks) -> None:
+        """On a GPU, the masks are worked out while the forward pass runs."""
+        if listed := list(masks):
+            rows, bits = (upload(np.array(x), self._device) for x in zip(*listed, strict=True))
+            banned = (bits[:, :, None] & self._bits).flatten(1)[:, : logits.shape[1]] == 0
+            logits[rows] = logits[rows].masked_fill_(banned, -torch.inf)
 
     def _sample(self, plan: Tensor, logits: Tensor) -> Tensor:
         size, state = logits.shape[0], self._slots
@@ -123,14 +145,14 @@ class Runner:
         self._slots.tokens[slots, positions] = token_ids
 
     def _score(self, stream: Residual, scoring: Scoring) -> list[Logprobs]:
-        top_count = scoring.request.sampling.prompt_logprobs or 0
         next_tokens = upload(scoring.next_tokens, self._device)
         pieces, row = [], scoring.first_row
         for token_ids in next_tokens.split(min(_SCORED_ROWS, self._max_batch_size)):
             size = self._mode.padded(len(token_ids), one_each=True)
             rows = np.minimum(np.arange(size, dtype=np.int32), len(token_ids) - 1) + row
             logits = self._model.logits(stream, upload(rows, self._device))[: len(token_ids)]
-            pieces.append(pick_logprobs(logits.log_softmax(-1), token_ids, top_count))
+            kept = logits.clone() if scoring.logits else None
+            pieces.append(pick_logprobs(logits.log_softmax(-1), token_ids, scoring.top, kept))
             row += len(token_ids)
         return pieces
 
@@ -145,11 +167,6 @@ def _row_places(spans: Spans, rows: int) -> Int32Array:
     places[:, : len(slots)] = slots, positions
     places[0, len(slots) :] = -1
     return places
-
-
-def _read_scores(scoring: Scoring, pieces: list[Logprobs]) -> list[Logprob]:
-    top_count = scoring.request.sampling.prompt_logprobs or 0
-    return [each for piece in pieces for each in piece.read([top_count] * len(piece.values))]
 
 
 def _aligned(words: int) -> int:

@@ -9,19 +9,49 @@ A fetch is not a step, so it must wait for the steps that were planned before it
 """
 
 import secrets
-from collections import OrderedDict, defaultdict
+import time
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from functools import partial
 from itertools import takewhile
 
 import numpy as np
+from numpy.typing import NDArray
 
 from despina.engine.blocks import BlockPool
+from despina.engine.guides import Guide
 from despina.engine.leases import Fetch, Leases
+from despina.engine.news import News
 from despina.engine.pacing import StepCost
+from despina.engine.prompts import given_rows, take_scoring
+from despina.engine.residency import Residency
 from despina.engine.sequences import Request, Sequence, new_sequences
-from despina.engine.steps import Arrival, Changes, Scoring, Step, StepResult
+from despina.engine.speculation import Draft, Speculator
+from despina.engine.steps import Arrival, Changes, Masks, Scoring, Step, StepResult
+from despina.engine.table import Table
 from despina.generation import EngineInfo, EngineStats, GenerateRequest, Ticket
 from despina.kernels.interface import Int32Array, Spans
 from despina.messages import StepOutput
+
+
+@dataclass(slots=True)
+class Planned:
+    """A step, and what is needed to take in its result."""
+
+    step: Step
+    masks: Masks
+    slots: Int32Array  # For each sample, as are the serials.
+    serials: NDArray[np.int64]
+    scored: list[Request]  # For each of the step's scorings.
+    drafts: list[Draft]
+
+
+@dataclass(slots=True)
+class _Planning:
+    changes: Changes = field(default_factory=Changes)
+    scorings: list[Scoring] = field(default_factory=list)
+    scored: list[Request] = field(default_factory=list)
+    fresh_tails: set[bytes] = field(default_factory=set)  # Blocks that this step has yet to fill.
 
 
 class Scheduler:
@@ -32,35 +62,31 @@ class Scheduler:
         *,
         reuse_prefixes: bool = True,
         may_preempt: bool = True,
+        speculate: bool = False,
     ) -> None:
         self._info, self._cost = info, cost
         self._reuse_prefixes, self._may_preempt = reuse_prefixes, may_preempt
-        self._pool = BlockPool(info.num_blocks)
+        self._pool, self._table, self._stats = (
+            BlockPool(info.num_blocks),
+            Table(info),
+            EngineStats(),
+        )
         self.leases = Leases(self._pool)
+        self._speculator = Speculator(self._table, cost, self._stats, looks_up=speculate)
+        self._residency = Residency(info.max_lora_rank)
         self._fetches: set[Fetch] = set()  # Each has a claim on a slot.
         self._new_fetches: list[Fetch] = []
-        self._stats = EngineStats()
         self._sequences: dict[tuple[int, int], Sequence] = {}  # By client and id.
         self._waiting: OrderedDict[Sequence, None] = OrderedDict()
         self._waiting_tokens = 0
         self._paused: set[Sequence] = set()
-        self._running: dict[int, Sequence] = {}  # By slot, oldest first.
+        self._running = self._table.running
         self._reading: Sequence | None = None  # The one whose prompt is partly computed.
-        self._stoppers = np.zeros(info.vocab_size, np.int32)  # Sequences that a token may end.
 
-        slots = info.max_batch_size
-        self._free_slots = list(reversed(range(slots)))
-        self._tokens = np.zeros((slots, info.max_seq_len), np.int32)  # Those confirmed.
-        self._confirmed = np.zeros(slots, np.int32)  # Tokens that the host has seen.
-        self._computed = np.zeros(slots, np.int32)  # Tokens that are in some step.
-        self._limit = np.zeros(slots, np.int32)
-        self._room = np.zeros(slots, np.int32)  # Tokens that its blocks hold.
-        self._decoding = np.zeros(slots, np.bool_)  # One token behind, and short of its limit.
-        self._top_logprobs = np.zeros(slots, np.int32)
-        self._owes_scores = np.zeros(slots, np.bool_)  # The prompt's go with the first token.
-        self._client = np.zeros(slots, np.int32)
-        self._id = np.zeros(slots, np.int64)
-        self._serial = np.zeros(slots, np.int64)
+    @property
+    def needs_news(self) -> bool:
+        """Whether the steps under way must be retired before another is planned."""
+        return bool(self._table.steered) or self._speculator.needs_news
 
     @property
     def idle(self) -> bool:
@@ -76,11 +102,23 @@ class Scheduler:
             stats.scheduled = stats.prefilling = 0
         return stats
 
-    def submit(self, client: int, first_id: int, request: GenerateRequest) -> None:
+    def submit(
+        self, client: int, first_id: int, request: GenerateRequest, guide: Guide | None = None
+    ) -> list[Sequence]:
         salt = b"" if self._reuse_prefixes else secrets.token_bytes(32)
-        for sequence in new_sequences(client, first_id, request, self._info.max_seq_len, salt):
-            self._sequences[client, sequence.id] = sequence
+        sequences = new_sequences(client, first_id, request, self._info.max_seq_len, salt, guide)
+        for sequence in sequences:
             self._enqueue(sequence)
+        return sequences
+
+    def put_first(self, sequences: list[Sequence]) -> None:
+        for sequence in reversed(sequences):
+            self._enqueue(sequence)
+            self._waiting.move_to_end(sequence, last=False)
+
+    def forget(self, keys: list[bytes]) -> None:
+        for key in keys:
+            self._pool.forget(key)
 
     def cancel(self, client: int, ids: list[int] | None = None) -> None:
         """Drop those of the client's sequences that have not ended, or all of them."""
@@ -108,138 +146,135 @@ class Scheduler:
             self._stats.fetched_blocks += len(fetch.keys)
             self._stats.fetch_s += seconds
         self._pool.release(fetch.blocks)
-        for sequence in reversed(fetch.waiting):
-            self._enqueue(sequence)
-            self._waiting.move_to_end(sequence, last=False)
+        self.put_first(fetch.waiting)
 
-    def schedule(self) -> Step | None:
+    def schedule(self) -> Planned | None:
         """The next step, or None if all wait for an earlier one, or for a hand-off to end."""
-        changes, preemptions = Changes(), self._stats.preemptions
+        table, stats, planning = self._table, self._stats, _Planning()
+        changes, preemptions = planning.changes, stats.preemptions
         if not self._grow_streams(changes):
             return None
-        has_room = preemptions == self._stats.preemptions
-        slots = self._decoding.nonzero()[0].astype(np.int32)
-        spans = Spans(slots, self._computed[slots], np.ones(len(slots), np.int32))
-        scorings: list[Scoring] = []
-        if self._reading or (self._waiting and has_room):
-            spans = self._with_prompts(spans, changes, scorings)
-        if not len(spans.slots):
+        streams = table.decoding.nonzero()[0].astype(np.int32)
+        spans = Spans(streams, table.computed[streams], np.ones(len(streams), np.int32))
+        if self._reading or (self._waiting and preemptions == stats.preemptions):
+            spans = self._with_prompts(spans, planning)
+        if not (count := len(spans.slots)):
             return None
-        self._computed[spans.slots] += spans.counts
+        table.computed[spans.slots] += spans.counts
+        stats.steps, stats.scheduled, stats.prefilling = (
+            stats.steps + 1,
+            count,
+            count - len(streams),
+        )
         unfinished = self._reading is not None and spans.slots[-1] == self._reading.slot
-        sampling = spans.slots[: len(spans.slots) - int(unfinished)]
-        self._decoding[sampling] = self._computed[sampling] + 1 < self._limit[sampling]
-        self._stats.steps += 1
-        self._stats.scheduled = len(spans.slots)
-        self._stats.prefilling = len(spans.slots) - len(slots)
-        return Step(changes, spans, self._serial[sampling], self._top_logprobs[sampling], scorings)
+        sampled = np.arange(count - int(unfinished), dtype=np.int32)
+        slots = spans.slots[: len(sampled)]
+        table.decoding[slots] = table.computed[slots] + 1 < table.limit[slots]
+        masks = table.masks(slots)
 
-    def retire(self, step: Step, result: StepResult) -> dict[int, StepOutput]:
+        limits = self._info
+        spare = min(limits.max_batch_size - count, limits.max_num_tokens - int(spans.counts.sum()))
+        if drafts := self._speculator.propose(slots, spare, partial(self._reserve, changes)):
+            changes.drafts = [(x.slot, int(table.computed[x.slot]), x.tokens) for x in drafts]
+            rows = [(slot, at + i, 1) for slot, at, ids in changes.drafts for i in range(len(ids))]
+            spans = _extended(spans, rows)
+            sampled = np.append(sampled, np.arange(count, len(spans.slots), dtype=np.int32))
+            slots = spans.slots[sampled]
+        adapted = self._residency.users > 0
+        step = Step(changes, spans, sampled, table.reports(slots), planning.scorings, adapted)
+        return Planned(step, masks, slots, table.serial[slots], planning.scored, drafts)
+
+    def retire(self, planned: Planned, result: StepResult) -> dict[int, StepOutput]:
         """Take in the oldest step's tokens. Returns the news for each client that has any."""
-        for scoring, scores in zip(step.scorings, result.scores, strict=True):
-            assert scoring.request.prompt_logprobs is not None
-            scoring.request.prompt_logprobs += scores
-        sampled = step.spans.slots[: len(step.serials)]
-        live = self._serial[sampled] == step.serials
-        slots, token_ids = sampled[live], result.token_ids[live]
-        positions = self._confirmed[slots]
-        self._tokens[slots, positions] = token_ids
-        self._confirmed[slots] = lengths = positions + 1
-        self._stats.generated_tokens += len(slots)
-
-        outputs: dict[int, StepOutput] = defaultdict(lambda: StepOutput(self._stats))
-        clients = self._client[slots]
-        for client in set(clients.tolist()):
-            theirs = clients == client
-            outputs[client].ids = self._id[slots[theirs]].tolist()
-            outputs[client].token_ids = token_ids[theirs].tolist()
-        for span, logprob in result.logprobs.items():
-            if live[span]:
-                sequence = self._running[sampled[span]]
-                outputs[sequence.request.client].logprobs[sequence.id] = logprob
-        notable = (self._stoppers[token_ids] > 0) | (lengths == self._limit[slots])
-        for index in (notable | self._owes_scores[slots]).nonzero()[0].tolist():
-            slot = slots[index]
-            sequence = self._running[slot]
-            request, output = sequence.request, outputs[sequence.request.client]
-            self._owes_scores[slot] = False
-            if request.prompt_logprobs is not None:
-                output.prompt_logprobs[sequence.id] = request.prompt_logprobs
-                request.prompt_logprobs = None
-            if reason := request.finish_reason(self._tokens[slot, : lengths[index]]):
-                output.finished[sequence.id] = reason
-                if request.context_only:
-                    output.tickets[sequence.id] = self.leases.grant(sequence)
+        for request, scores in zip(planned.scored, result.scores, strict=True):
+            assert request.prompt_logprobs is not None
+            request.prompt_logprobs += scores
+        serials, news = self._table.serial, News(self._table, self.leases, self._stats)
+        rounds = [np.arange(planned.drafts[0].first if planned.drafts else len(planned.slots))]
+        if planned.drafts:
+            live = [x for x in planned.drafts if serials[x.slot] == planned.serials[x.base]]
+            rounds += map(np.array, self._speculator.verify(live, result.token_ids))
+        for samples in rounds:
+            kept = samples[serials[planned.slots[samples]] == planned.serials[samples]]
+            for sequence in news.confirm(planned.slots[kept], kept, result):
                 self._end(sequence)
-        return outputs
+        self._speculator.look_ahead()
+        return news.by_client
 
     def _grow_streams(self, changes: Changes) -> bool:
         """Give a block to each stream that needs one. False if a lone one must wait for it."""
-        full = (self._decoding & (self._computed == self._room)).nonzero()[0].tolist()
+        table = self._table
+        full = (table.decoding & (table.computed == table.room)).nonzero()[0].tolist()
         while len(full) > self._pool.num_free:
             if len(self._running) == 1:  # The cache holds any one sequence, once hand-offs end.
                 return False
             slot, newest = next(reversed(self._running.items()))
             full = [each for each in full if each != slot]
             self._vacate(newest)
-            self._enqueue(newest)
-            self._waiting.move_to_end(newest, last=False)
+            self.put_first([newest])
             self._paused.add(newest)
             self._stats.preemptions += 1
         for slot in full:
-            blocks = self._running[slot].blocks
-            blocks.append(self._pool.take())
-            changes.new_blocks.append((slot, len(blocks) - 1, blocks[-1]))
-            self._room[slot] += self._info.block_size
+            self._grow(changes, slot)
         return True
 
-    def _with_prompts(self, streams: Spans, changes: Changes, scorings: list[Scoring]) -> Spans:
+    def _grow(self, changes: Changes, slot: int) -> None:
+        blocks = self._running[slot].blocks
+        blocks.append(self._pool.take())
+        changes.new_blocks.append((slot, len(blocks) - 1, blocks[-1]))
+        self._table.room[slot] += self._info.block_size
+
+    def _reserve(self, changes: Changes, slot: int, tokens: int) -> int:
+        """Blocks for guesses, while every stream could still get one."""
+        while self._table.room[slot] < tokens and self._pool.num_free > len(self._running):
+            self._grow(changes, slot)
+        return int(self._table.room[slot])
+
+    def _with_prompts(self, streams: Spans, planning: _Planning) -> Spans:
         """Add prompts to the step in their order of arrival, until its budget is spent."""
-        row = len(streams.slots)
+        row, vocab_size, added = len(streams.slots), self._info.vocab_size, []
         end_row = min(row + self._prompt_budget(streams), self._info.max_num_tokens)
-        fresh_tails: set[bytes] = set()
-        added = []
-        while row < end_row and (sequence := self._reading or self._admit(changes, fresh_tails)):
+        while row < end_row and (sequence := self._reading or self._admit(planning)):
             assert sequence.slot is not None
-            start = int(self._computed[sequence.slot])
+            start = int(self._table.computed[sequence.slot])
             end = min(len(sequence.tokens), start + end_row - row)
             added.append((sequence.slot, start, end - start))
             self._name_blocks(sequence, sequence.tokens[:end], since=start)
             self._reading = sequence if end < len(sequence.tokens) else None
-            tail_key = None if self._reading else sequence.tail_key(self._info.block_size)
-            if tail_key and self._pool.name(sequence.blocks[-1], tail_key):
-                fresh_tails.add(tail_key)
-            unscored = sequence.request.unscored
-            if due := unscored[: max(end - unscored.start, 0)]:
-                following = sequence.tokens[due.start + 1 : due.stop + 1]
-                scorings.append(Scoring(sequence.request, row + due.start - start, following))
-                sequence.request.unscored = unscored[len(due) :]
+            if not self._reading and (tail_key := self._name_tail(sequence)):
+                planning.fresh_tails.add(tail_key)
+            if scoring := take_scoring(sequence, range(start, end), row, vocab_size):
+                planning.scorings.append(scoring)
+                planning.scored.append(sequence.request)
+            if embeddings := sequence.request.embeddings:
+                piece = sequence.tokens[start:end]
+                planning.changes.given.append(given_rows(embeddings, piece, row, vocab_size))
             row += end - start
             self._stats.prompt_tokens += end - start
-        if not added:
-            return streams
-        return Spans(*np.concatenate([streams, np.array(added, np.int32).T], axis=1))
+        return _extended(streams, added)
 
     def _prompt_budget(self, streams: Spans) -> int:
         position, backlog = 0, self._waiting_tokens
         if self._reading:
-            position = int(self._computed[self._reading.slot])
+            position = int(self._table.computed[self._reading.slot])
             backlog += len(self._reading.tokens) - position
         context = int(streams.starts.sum())
         return self._cost.prompt_rows(len(streams.slots), context, backlog, position)
 
-    def _admit(self, changes: Changes, fresh_tails: set[bytes]) -> Sequence | None:
+    def _admit(self, planning: _Planning) -> Sequence | None:
         """Give the first in line a slot and the blocks for all of its tokens, if it can start."""
         pool, block_size = self._pool, self._info.block_size
-        while self._waiting and len(self._free_slots) > len(self._fetches):
+        while self._waiting and len(self._table.free) > len(self._fetches):
             sequence = next(iter(self._waiting))
             request, tokens = sequence.request, sequence.tokens
+            if not self._residency.has_room(request.adapter):
+                return None
             reusable = tokens[: request.unscored.start if request.unscored else -1]
             found = pool.find_leading(sequence.block_keys(reusable, block_size))
             computed, tail = len(found) * block_size, None
             if len(tokens) - computed <= block_size and not request.unscored:
                 # The same prompt came before, as it does for every sample but the first.
-                if (tail_key := sequence.tail_key(block_size)) in fresh_tails:
+                if (tail_key := sequence.tail_key(block_size)) in planning.fresh_tails:
                     return None  # It can be copied after this step.
                 tail = pool.find(tail_key) if tail_key else None
             missing = -(-len(tokens) // block_size) - len(found)
@@ -254,11 +289,9 @@ class Scheduler:
             self._dequeue(sequence)
             sequence.blocks = found + [pool.take() for _ in range(missing)]
             if tail is not None:
-                changes.copies.append((tail, sequence.blocks[-1]))
+                planning.changes.copies.append((tail, sequence.blocks[-1]))
                 computed = len(tokens) - 1
-            self._stats.reused_blocks += len(found)
-            slot, seed = self._occupy(sequence, computed), sequence.seed
-            changes.arrivals.append(Arrival(slot, request, seed, tokens, [*sequence.blocks]))
+            self._seat(sequence, computed, planning.changes)
             return sequence
         return None
 
@@ -280,39 +313,34 @@ class Scheduler:
         if self._may_preempt:
             return min(len(self._running), self._pool.num_blocks // 16)
         size, slots = self._info.block_size, list(self._running)
-        theirs = -((self._room[slots] - self._limit[slots]) // size)
+        theirs = -((self._table.room[slots] - self._table.limit[slots]) // size)
         return (
             int(theirs.sum()) - (-arriving.request.limit // size) + (-len(arriving.tokens) // size)
         )
 
-    def _occupy(self, sequence: Sequence, computed: int) -> int:
-        slot = sequence.slot = self._free_slots.pop()
-        request, top_logprobs = sequence.request, sequence.request.sampling.logprobs
-        self._running[slot] = sequence
-        self._tokens[slot, : len(sequence.tokens)] = sequence.tokens
-        self._confirmed[slot], self._computed[slot] = len(sequence.tokens), computed
-        self._limit[slot] = request.limit
-        self._room[slot] = len(sequence.blocks) * self._info.block_size
-        self._top_logprobs[slot] = -1 if top_logprobs is None else top_logprobs
-        self._owes_scores[slot] = request.prompt_logprobs is not None
-        self._client[slot], self._id[slot] = request.client, sequence.id
-        self._stoppers[request.last_tokens] += 1
-        return slot
+    def _seat(self, sequence: Sequence, computed: int, changes: Changes) -> None:
+        request, slot = sequence.request, self._table.occupy(sequence, computed)
+        adapter = self._residency.take(request.adapter, changes.adapters)
+        state = sequence.seed, sequence.tokens, [*sequence.blocks], adapter
+        changes.arrivals.append(Arrival(slot, request.sampling, request.prompt_len, *state))
+        reused = computed // self._info.block_size
+        self._stats.reused_blocks += reused
+        if (measures := sequence.measures) and not measures.first_scheduled_time_ns:
+            measures.first_scheduled_time_ns = time.time_ns()
+            measures.kv_cache_reused_blocks = reused
 
     def _vacate(self, sequence: Sequence) -> None:
         """Free its slot and blocks. A token that is sampled but not yet read is forgotten."""
-        slot = sequence.slot
-        assert slot is not None
-        named = min(len(sequence.tokens), int(self._computed[slot]))
-        sequence.tokens = self._tokens[slot, : self._confirmed[slot]].copy()
-        self._name_blocks(sequence, sequence.tokens[: self._computed[slot]], since=named)
+        assert sequence.slot is not None
+        computed = int(self._table.computed[sequence.slot])
+        named = min(len(sequence.tokens), computed)
+        self._table.vacate(sequence.slot)
+        self._name_blocks(sequence, sequence.tokens[:computed], since=named)
+        if sequence.request.is_beam and computed + 1 == len(sequence.tokens):
+            self._name_tail(sequence)
         self._pool.release(sequence.blocks)
-        sequence.slot, sequence.blocks = None, []
-        self._stoppers[sequence.request.last_tokens] -= 1
-        self._decoding[slot] = False
-        self._serial[slot] += 1
-        del self._running[slot]
-        self._free_slots.append(slot)
+        self._residency.release(sequence.request.adapter)
+        sequence.blocks = []
         if sequence is self._reading:
             self._reading = None
 
@@ -342,7 +370,14 @@ class Scheduler:
         for index in range(since // block_size, len(keys)):
             self._pool.name(sequence.blocks[index], keys[index])
 
+    def _name_tail(self, sequence: Sequence) -> bytes | None:
+        """Offer the part-filled block before its last token. Gives the key, if that is new."""
+        key, size = sequence.tail_key(self._info.block_size), self._info.block_size
+        is_new = key and self._pool.name(sequence.blocks[(len(sequence.tokens) - 2) // size], key)
+        return key if is_new else None
+
     def _enqueue(self, sequence: Sequence) -> None:
+        self._sequences[sequence.request.client, sequence.id] = sequence
         self._waiting[sequence] = None
         self._waiting_tokens += len(sequence.tokens)
 
@@ -350,3 +385,7 @@ class Scheduler:
         del self._waiting[sequence]
         self._waiting_tokens -= len(sequence.tokens)
         self._paused.discard(sequence)
+
+
+def _extended(spans: Spans, more: list[tuple[int, int, int]]) -> Spans:
+    return Spans(*np.concatenate([spans, np.array(more, np.int32).T], axis=1)) if more else spans

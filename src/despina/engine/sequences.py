@@ -1,12 +1,15 @@
 """A request, and each of its samples, as the engine keeps them."""
 
 import secrets
+import time
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from despina.engine.blocks import chained_key
-from despina.generation import FinishReason, GenerateRequest, Logprob, Sampling, Ticket
+from despina.engine.guides import Guide
+from despina.extras import Adapter, Embeddings
+from despina.generation import FinishReason, GenerateRequest, Logprob, Measures, Sampling, Ticket
 from despina.kernels.interface import Int32Array
 
 
@@ -26,9 +29,13 @@ class Request:
     salt: bytes  # Its blocks are found only by requests with the same.
     context_only: bool
     ticket: Ticket | None  # Until its fetch begins.
+    adapter: Adapter | None
+    embeddings: Embeddings | None
+    draft: list[int] | None
+    is_beam: bool = False  # It gives one token's best choices, and others go on from its blocks.
     granted: Ticket | None = None
 
-    def finish_reason(self, tokens: Int32Array) -> FinishReason | None:
+    def finish_reason(self, tokens: Int32Array, limit: int) -> FinishReason | None:
         """Why a sample with these tokens is over, if it is."""
         last, output = int(tokens[-1]), tokens[self.prompt_len :]
         if last in self.sampling.end_token_ids:
@@ -36,7 +43,7 @@ class Request:
         for word in self.sampling.stop_sequences:
             if word[-1] == last and output[-len(word) :].tolist() == word:
                 return "stop"
-        return "length" if len(tokens) >= self.limit else None
+        return "length" if len(tokens) >= limit else None
 
 
 @dataclass(eq=False, slots=True)
@@ -45,9 +52,17 @@ class Sequence:
     id: int  # The client's.
     seed: int
     tokens: Int32Array  # As of when it last had no slot. A slot's are in the scheduler's table.
+    guide: Guide | None = None
+    measures: Measures | None = None
     slot: int | None = None
     blocks: list[int] = field(default_factory=list)
     _keys: list[bytes] = field(default_factory=list)
+
+    def continued(self, request: Request, sequence_id: int, token: int) -> "Sequence":
+        """A sequence with another token in place of this one's last."""
+        tokens = self.tokens.copy()
+        tokens[-1] = token
+        return Sequence(request, sequence_id, self.seed, tokens, _keys=[*self._keys])
 
     def block_keys(self, tokens: Int32Array, block_size: int) -> list[bytes]:
         """A key for each full block of `tokens`, which are a beginning of this sequence."""
@@ -74,7 +89,12 @@ class Sequence:
 
 
 def new_sequences(
-    client: int, first_id: int, given: GenerateRequest, max_seq_len: int, salt: bytes
+    client: int,
+    first_id: int,
+    given: GenerateRequest,
+    max_seq_len: int,
+    salt: bytes,
+    guide: Guide | None,
 ) -> list[Sequence]:
     sampling, prompt = given.sampling, np.array(given.prompt, np.int32)
     scored = sampling.prompt_logprobs is not None
@@ -92,11 +112,21 @@ def new_sequences(
         last_tokens=[*{*sampling.end_token_ids, *(word[-1] for word in sampling.stop_sequences)}],
         unscored=range(len(prompt) - 1 if scored else 0),
         prompt_logprobs=[] if scored else None,
-        salt=salt,
+        salt=salt + given.flavour,
         context_only=given.context_only,
         ticket=given.ticket,
+        adapter=given.adapter,
+        embeddings=given.embeddings,
+        draft=given.draft,
     )
     return [
-        Sequence(request, first_id + sample, (seed + sample) % 2**64, prompt)
+        Sequence(
+            request,
+            first_id + sample,
+            (seed + sample) % 2**64,
+            prompt,
+            guide and guide.copy(sampling.end_token_ids),
+            Measures(time.time_ns()) if sampling.measure else None,
+        )
         for sample in range(given.num_samples)
     ]

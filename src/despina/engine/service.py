@@ -7,18 +7,18 @@ from contextlib import suppress
 from functools import partial
 
 from despina.engine.engine import Engine
+from despina.engine.guides import Compiler
 from despina.engine.handoff.fetcher import Fetcher
 from despina.engine.handoff.site import Site
 from despina.engine.inbox import Inbox
+from despina.engine.intake import Intake
 from despina.engine.leases import Fetch
 from despina.messages import (
     Address,
-    Cancel,
     FromEngine,
     MessageReader,
     Ready,
     StepOutput,
-    Submit,
     ToEngine,
     encode,
 )
@@ -37,6 +37,8 @@ class Service:
         self._readers: dict[int, MessageReader[ToEngine]] = {}
         self._buffer = memoryview(bytearray(_READ_BYTES))
         self._inbox = Inbox[Callable[[], object]]()
+        self._intakes: dict[int, Intake] = {}
+        self._compiler = Compiler(engine.info.vocab_size)
         self._poll = select.poll()
         self._poll.register(self._inbox, select.POLLIN)
         self._fetcher = Fetcher(site, followers, self._fetched)
@@ -73,25 +75,21 @@ class Service:
     def _add(self, connection: socket.socket) -> None:
         client = connection.fileno()
         self._sockets[client], self._readers[client] = connection, MessageReader(ToEngine)
+        tell = partial(self._tell, client)
+        self._intakes[client] = Intake(self._engine, client, self._compiler, self._inbox.put, tell)
         self._poll.register(client, select.POLLIN)
         self._tell(client, Ready(self._engine.info))
 
     def _receive(self, client: int) -> None:
-        size, scheduler = 0, self._scheduler
+        size, intake = 0, self._intakes[client]
         with suppress(OSError):
             size = self._sockets[client].recv_into(self._buffer)
         if not size:
-            scheduler.cancel(client)
-            scheduler.leases.revoke(client)
+            self._intakes.pop(client).close()
             self._poll.unregister(client)
             self._sockets.pop(client).close()
         for message in self._readers[client].feed(bytes(self._buffer[:size])):
-            if isinstance(message, Submit):
-                scheduler.submit(client, message.first_id, message.request)
-            elif isinstance(message, Cancel):
-                scheduler.cancel(client, message.ids)
-            else:
-                scheduler.leases.revoke(client, message.first_id)
+            intake.take(message)
 
     def _tell(self, client: int, message: FromEngine) -> None:
         try:

@@ -7,8 +7,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from despina.engine.sequences import Request
 from despina.engine.steps import Arrival, Changes
+from despina.generation import Sampling
 from despina.kernels.interface import Int32Array
 from despina.kernels.sampling import RULE, RULE_WORDS, SETTINGS, SETTINGS_WORDS, SamplingState
 
@@ -16,16 +16,16 @@ _FOREVER = 2**31 - 1
 
 
 class Slots:
-    """The three tables share one buffer, so that any changes take one upload and one kernel."""
+    """The tables share one buffer, so that any changes take one upload and one kernel."""
 
     def __init__(
         self, count: int, max_seq_len: int, block_size: int, vocab_size: int, device: torch.device
     ) -> None:
         self._vocab_size, self._device = vocab_size, device
-        widths = [SETTINGS_WORDS, -(-max_seq_len // block_size), max_seq_len]
+        widths = [SETTINGS_WORDS, -(-max_seq_len // block_size), max_seq_len, 1]
         sizes = [count * width for width in widths]
         self._words = torch.zeros(sum(sizes), dtype=torch.int32, device=device)
-        settings, self.block_tables, self.tokens = (
+        settings, self.block_tables, self.tokens, self.adapters = (
             part.view(count, -1) for part in self._words.split(sizes)
         )
         self.sampling = SamplingState(settings, [None] * count)
@@ -37,7 +37,9 @@ class Slots:
                 (_address(self.sampling.settings, arrival.slot), self._settings(arrival)),
                 (_address(self.block_tables, arrival.slot), arrival.blocks),
                 (_address(self.tokens, arrival.slot), arrival.tokens),
+                (_address(self.adapters, arrival.slot), [arrival.adapter]),
             ]
+        runs += [(_address(self.tokens, slot) + at, ids) for slot, at, ids in changes.drafts if ids]
         patches = [np.stack([np.arange(at, at + len(words)), words]) for at, words in runs]
         if changes.new_blocks:
             slots, indices, blocks = np.array(changes.new_blocks).T
@@ -48,8 +50,8 @@ class Slots:
             self._words.index_copy_(0, addresses, words.int())
 
     def _settings(self, arrival: Arrival) -> Int32Array:
-        request, sampling = arrival.request, arrival.request.sampling
-        rules, prefixes = _rules(request)
+        sampling = arrival.sampling
+        rules, prefixes = _rules(sampling, arrival.prompt_len)
         stored = None
         if len(rules):
             stored = upload(np.concatenate([rules.view(np.int32), prefixes]), self._device)
@@ -62,7 +64,7 @@ class Slots:
             sampling.repetition_penalty,
             sampling.presence_penalty,
             sampling.frequency_penalty,
-            request.prompt_len,
+            arrival.prompt_len,
             arrival.seed,
             0 if stored is None else stored.data_ptr(),
             len(rules),
@@ -81,15 +83,14 @@ def _address(table: Tensor, slot: int) -> int:
     return int(table.storage_offset()) + slot * table.shape[1]
 
 
-def _rules(request: Request) -> tuple[NDArray[np.void], Int32Array]:
-    sampling = request.sampling
+def _rules(sampling: Sampling, prompt_len: int) -> tuple[NDArray[np.void], Int32Array]:
     listed: list[tuple[int, float, int, list[int]]] = [
         (token, max(min(bias, 1e30), -1e30), _FOREVER, [])
         for token, bias in sampling.logit_bias.items()
     ]
     listed += [(word[-1], -math.inf, _FOREVER, word[:-1]) for word in sampling.bad_sequences]
     if sampling.min_tokens:
-        until = min(request.prompt_len + sampling.min_tokens, _FOREVER)
+        until = min(prompt_len + sampling.min_tokens, _FOREVER)
         listed += [(token, -math.inf, until, []) for token in sampling.end_token_ids]
     rules = []
     prefixes: list[int] = []

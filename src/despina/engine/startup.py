@@ -1,6 +1,7 @@
 """From a checkpoint's folder to an engine that is ready to step."""
 
 import hashlib
+import math
 from collections.abc import Callable
 from pathlib import Path
 
@@ -16,13 +17,17 @@ from despina.engine.handoff.site import Site
 from despina.engine.runner import Runner
 from despina.engine.scheduler import Scheduler
 from despina.errors import StartupError
+from despina.extras import MAX_LORA_RANK
 from despina.generation import EngineInfo
 from despina.kernels.interface import Backend
 from despina.kernels.quantised import FP8
 from despina.messages import Progress
+from despina.models.adapters import column_bytes
 from despina.models.checkpoint import weights_digest
 from despina.models.config import read_config
+from despina.models.decoder import Decoder
 from despina.models.group import Group
+from despina.models.layout import Layout
 from despina.models.llama import Llama
 from despina.models.loading import Loader
 from despina.models.sharding import check_divisible
@@ -47,6 +52,7 @@ class Startup:
         self._dtype = devices.choose_dtype(self.config, settings, self.device)
         self._limits = sizing.choose_limits(self.config, settings, self.device)
         self._graph_sizes: list[int] = []
+        self._max_lora_rank = 0
         sizing.check_weights_fit(self.config, settings, self._dtype, self.device)
 
     def runner(self, group: Group) -> Runner:
@@ -54,13 +60,19 @@ class Startup:
         limits.max_batch_size = group.least(limits.max_batch_size)  # The cards may differ.
         limits.max_num_tokens = group.least(limits.max_num_tokens)
         try:
-            return self._on_gpu() if self.device.type == "cuda" else self._on_cpu()
+            runner = self._on_gpu() if self.device.type == "cuda" else self._on_cpu()
         except torch.OutOfMemoryError:
             raise StartupError(
                 "The model does not fit: the GPU ran out of memory. Stop other programs there, "
                 "lower --max-num-tokens, --max-batch-size or --kv-cache-tokens, raise --tp-size, "
                 "or serve a smaller model."
             ) from None
+        if not self.config.borrowed:  # Adapters may take half of the memory that is left.
+            room = group.least(sizing.free_memory(self.device, self._settings)) // 2
+            columns = min(room // column_bytes(self._model), MAX_LORA_RANK)
+            self._max_lora_rank = 1 << columns.bit_length() - 1 if columns > 0 else 0
+            self._max_lora_rank = group.least(self._max_lora_rank)
+        return runner
 
     def engine(self, runner: Launcher) -> Engine:
         info, settings = self._info(self._memory.layout.blocks), self._settings
@@ -69,7 +81,11 @@ class Startup:
         context_share = token_bytes(self.config, settings, itemsize) / read
         cost = calibrate(info, runner, self.config, context_share, self._graph_sizes)
         scheduler = Scheduler(
-            info, cost, reuse_prefixes=settings.reuse_prefixes, may_preempt=settings.may_preempt
+            info,
+            cost,
+            reuse_prefixes=settings.reuse_prefixes,
+            may_preempt=settings.may_preempt,
+            speculate=settings.speculate,
         )
         return Engine(info, scheduler, runner)
 
@@ -78,14 +94,15 @@ class Startup:
         layout = model.backend.name, model.backend.block_size, self._memory.cache.dtype
         weights = b"" if dummy else weights_digest(self._checkpoint)
         identity = hashlib.sha256(repr((self.config, layout, weights)).encode()).digest()
-        return Site(self._memory, model.shard.kv_heads, identity, self._settings.kv_transport)
+        return Site(self._memory, model.kv_heads, identity, self._settings.kv_transport)
 
     def _on_cpu(self) -> Runner:
         model = self._load(devices.cpu_backend(self._settings, self._warnings))
         num_blocks = self._num_blocks()
         self._memory: CacheMemory = HostMemory(model.cache_shape(num_blocks), self._kv_dtype)
         self.on_progress(Progress("Preparing kernels"))
-        mode = Recordings() if model.backend.name == "cpu" and self._group.alone else Eager()
+        records = model.backend.name == "cpu" and self._group.alone and model.replayable
+        mode = Recordings() if records else Eager()
         return Runner(model, self._info(num_blocks), mode, self._memory.cache)
 
     def _on_gpu(self) -> Runner:
@@ -107,6 +124,8 @@ class Startup:
         with compiling_ahead():
             for rows, decode_only in steps:
                 trial.rehearse(rows, decode_only=decode_only)
+                if self._settings.lora_modules and not self.config.borrowed:
+                    trial.rehearse(rows, decode_only=decode_only, adapted=True)
         memory.copy(np.array([memory.address]), np.array([memory.address]), 16)  # To compile it.
         torch.cuda.empty_cache()
         trial.rehearse(limits.max_num_tokens, decode_only=False)
@@ -123,6 +142,7 @@ class Startup:
                 "The ranks share a GPU, so they talk through Gloo and replay no CUDA graphs. That "
                 "is slow: give each rank a GPU, or lower the tensor-parallel size."
             )
+        if not (self._group.capturable and model.replayable):
             return runner
         graphs.capturing = True
         for done, (rows, decode_only) in enumerate(steps):
@@ -130,7 +150,24 @@ class Startup:
             runner.rehearse(rows, decode_only=decode_only)
         return runner
 
-    def _load(self, backend: Backend) -> Llama:
+    def _load(self, backend: Backend) -> Decoder:
+        self._kv_dtype = FP8 if self._settings.kv_cache_dtype == "fp8" else backend.dtype
+        self._model = self._borrow(backend) if self.config.borrowed else self._assemble(backend)
+        return self._model
+
+    def _borrow(self, backend: Backend) -> Decoder:
+        from despina.models.borrowed.model import borrow
+
+        self.on_progress(Progress("Loading weights"))
+        self._warnings.append(
+            f"{self.config.borrowed}, so this model runs through its definition in transformers. "
+            "That is slower."
+        )
+        dummy, limits = self._settings.load_format == "dummy", self._limits
+        sizes = limits.max_seq_len, limits.max_num_tokens
+        return borrow(self._checkpoint, backend, self._dtype, *sizes, dummy=dummy)
+
+    def _assemble(self, backend: Backend) -> Decoder:
         def report(layers: int) -> None:
             self.on_progress(Progress("Loading weights", layers, self.config.num_hidden_layers))
 
@@ -143,20 +180,19 @@ class Startup:
             weights = StoredWeights(self._checkpoint, config.scheme, self.device, self._dtype)
             rounding = None if config.scheme else rounding
         loader = Loader(config, weights, backend, self._group, rounding)
-        self._model = Llama(loader, self._limits.max_seq_len, report)
-        self._kv_dtype = FP8 if self._settings.kv_cache_dtype == "fp8" else backend.dtype
+        model = Llama(loader, self._limits.max_seq_len, report)
         if loader.widened:
             self._warnings.append(
                 f"{len(loader.widened)} quantised weights, such as {loader.widened[0]}, are kept "
                 "unpacked, since their groups cannot be split or joined as this needs. That takes "
                 "more memory and time. Try another tensor-parallel size."
             )
-        return self._model
+        return model
 
     def _num_blocks(self) -> int:
         backend, settings = self._model.backend, self._settings
         free = self._group.least(sizing.free_memory(self.device, settings))
-        each = token_bytes(self.config, settings, backend.dtype.itemsize)
+        each = math.prod(self._model.cache_shape(1)) // backend.block_size * self._kv_dtype.itemsize
         return sizing.size_cache(
             settings, self._limits, self.device, backend.block_size, each, free
         )
@@ -175,5 +211,9 @@ class Startup:
             max_num_tokens=self._limits.max_num_tokens,
             block_size=backend.block_size,
             num_blocks=num_blocks,
+            hidden_size=self._model.embedding_size,
+            num_layers=self.config.num_hidden_layers,
+            lora_shapes={} if self.config.borrowed else Layout(self.config, Group()).shapes,
+            max_lora_rank=self._max_lora_rank,
             warnings=self._warnings + self._limits.warnings,
         )

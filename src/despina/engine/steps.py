@@ -1,32 +1,61 @@
 """What the scheduler asks of the device in one step, and what it gets back."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from despina.engine.sequences import Request
-from despina.generation import Logprob
+from despina.extras import Adapter
+from despina.generation import Logprob, Sampling
 from despina.kernels.interface import Int32Array, Spans
+
+# A sample's index, and a bit for each token that it may be. They are worked out as they are read.
+Masks = Iterable[tuple[int, NDArray[np.uint8]]]
 
 
 class Arrival(NamedTuple):
     """A sequence takes over a slot."""
 
     slot: int
-    request: Request
+    sampling: Sampling
+    prompt_len: int
     seed: int
     tokens: Int32Array
     blocks: list[int]
+    adapter: int  # The number under which it was loaded, or 0.
+
+
+class AdapterLoad(NamedTuple):
+    number: int
+    columns: list[int]  # One for each unit of its rank.
+    adapter: Adapter
+
+
+class GivenRows(NamedTuple):
+    """Rows whose embeddings came with their request."""
+
+    rows: Int32Array
+    values: NDArray[np.generic]  # Flat.
 
 
 class Scoring(NamedTuple):
     """Rows whose logits give a prompt's log-probabilities."""
 
-    request: Request
     first_row: int
     next_tokens: Int32Array  # For each row, the token that follows it.
+    top: int
+    logits: bool
+
+
+class Report(NamedTuple):
+    """A sample whose log-probabilities are wanted."""
+
+    sample: int
+    top: int
+    logits: bool
+    edited: bool  # After the penalties and rules, as beam search ranks them.
 
 
 @dataclass(slots=True)
@@ -36,20 +65,22 @@ class Changes:
     arrivals: list[Arrival] = field(default_factory=list)
     new_blocks: list[tuple[int, int, int]] = field(default_factory=list)  # Slot, index, block.
     copies: list[tuple[int, int]] = field(default_factory=list)  # From and to a block, in order.
+    drafts: list[tuple[int, int, list[int]]] = field(default_factory=list)  # Slot, position, ids.
+    adapters: list[AdapterLoad] = field(default_factory=list)
+    given: list[GivenRows] = field(default_factory=list)
 
 
 @dataclass(slots=True)
 class Step:
     changes: Changes
     spans: Spans
-    # The first `len(serials)` spans reach the end of their sequences, and each samples a token.
-    # A slot's serial changes when its sequence leaves, which voids the steps still under way.
-    serials: NDArray[np.int64]
-    top_logprobs: Int32Array  # For each of those, how many alternatives to report; -1 for nothing.
+    sampled: Int32Array  # The spans after which a token is sampled.
+    reports: list[Report]
     scorings: list[Scoring]
+    adapted: bool  # Some row may have an adapter.
 
 
 class StepResult(NamedTuple):
-    token_ids: Int32Array  # For each span that samples.
-    logprobs: dict[int, Logprob]  # By span.
+    token_ids: Int32Array  # For each of `sampled`.
+    logprobs: dict[int, Logprob]  # By sample.
     scores: list[list[Logprob]]  # For each of the step's `scorings`.

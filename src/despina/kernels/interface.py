@@ -22,6 +22,18 @@ Int32Array = NDArray[np.int32]
 
 
 @dataclass(frozen=True, slots=True)
+class LowRank:
+    """Adapters side by side."""
+
+    down: Tensor  # [ranks, in]
+    up: Tensor  # [ranks, out]
+    foreign: Tensor  # [most rows, ranks]: whether it belongs to another adapter than the row's.
+
+    def add(self, x: Tensor, product: Tensor) -> Tensor:
+        return product.addmm_((x @ self.down.T).masked_fill_(self.foreign[: len(x)], 0), self.up)
+
+
+@dataclass(frozen=True, slots=True)
 class Projection:
     """x @ weight.T + bias. An embedding table is one too, so that a tied head shares its weight."""
 
@@ -32,6 +44,7 @@ class Projection:
     # If x is only this rank's columns: adds up the results of all ranks. It may overwrite them.
     reduce: Callable[[Tensor], Tensor] | None = None
     order: Tensor | None = None  # The weight is for x[:, order].
+    low_rank: LowRank | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +63,7 @@ class Heads:
     num_query: int
     num_kv: int
     dim: int
+    cap: float = 0.0  # Unless it is 0, a score becomes cap * tanh(score / cap).
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +92,7 @@ class Batch:
     decode_only: bool  # Every span is one token.
     tokens: Tensor  # [slot, position]
     block_tables: Tensor  # [slot, position // block_size]
+    given: Tensor | None = None  # Floats: the embedding of each row whose id is past the table.
 
 
 class Backend(Protocol):
@@ -115,6 +130,11 @@ class Backend(Protocol):
         Returns the queries, [rows, num_query * dim].
         """
 
+    def place(
+        self, projected: Tensor, heads: Heads, rope: Tensor, cache: Tensor, batch: Batch
+    ) -> Tensor:
+        """The rest of `qkv`, for a product that was made elsewhere. It may be overwritten."""
+
     def attend(
         self, queries: Tensor, heads: Heads, window: int | None, cache: Tensor, batch: Batch
     ) -> Tensor:
@@ -133,6 +153,9 @@ class Backend(Protocol):
 
     def logits(self, stream: Residual, rows: Tensor, head: Projection) -> Tensor:
         """fp32 [len(rows), vocabulary] for the given rows (int32) of the stream."""
+
+    def own_logits(self, logits: Tensor) -> Tensor:
+        """Logits that were made elsewhere, as `logits` would have given them."""
 
     def sample(
         self, logits: Tensor, slots: Tensor, positions: Tensor, tokens: Tensor, state: SamplingState

@@ -1,5 +1,6 @@
 """Plain PyTorch for every operation: what the fast kernels are tested against, and the fallback."""
 
+from collections.abc import Callable
 from typing import Literal
 
 import numpy as np
@@ -40,7 +41,7 @@ class ReferenceBackend:
         return np.stack(spans, axis=1).ravel()
 
     def embed(self, batch: Batch, table: Projection, norm: Norm) -> Residual:
-        values = table.weight[batch.tokens[batch.slots, batch.positions]]
+        values = embedded(batch, table, lambda token_ids: table.weight[token_ids])
         return Residual(values, _rms_norm(values, norm))
 
     def qkv(
@@ -53,8 +54,19 @@ class ReferenceBackend:
         cache: Tensor,
         batch: Batch,
     ) -> Tensor:
-        projected = _project(stream.normed, projection).unflatten(1, (-1, heads.dim))
-        q, k, v = projected.split([heads.num_query, heads.num_kv, heads.num_kv], dim=1)
+        return self.place(_project(stream.normed, projection), heads, rope, cache, batch, qk_norms)
+
+    def place(
+        self,
+        projected: Tensor,
+        heads: Heads,
+        rope: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        qk_norms: tuple[Norm, Norm] | None = None,
+    ) -> Tensor:
+        counts = [heads.num_query, heads.num_kv, heads.num_kv]
+        q, k, v = projected.unflatten(1, (-1, heads.dim)).split(counts, dim=1)
         if qk_norms:
             q, k = _rms_norm(q, qk_norms[0]), _rms_norm(k, qk_norms[1])
         turn = torch.view_as_complex(rope[batch.positions])[:, None]
@@ -81,14 +93,12 @@ class ReferenceBackend:
             positions = torch.arange(end, device=self.device)
             distance = positions[start:, None] - positions
             visible = (distance >= 0) & (distance < (window or end))
-            attended = F.scaled_dot_product_attention(
-                q.transpose(0, 1)[None],
-                k[None, :, :end],
-                v[None, :, :end],
-                visible,
-                enable_gqa=True,
-            )
-            results.append(attended[0].transpose(0, 1).flatten(1))
+            grouped = q.transpose(0, 1).unflatten(0, (heads.num_kv, -1))
+            scores = grouped @ k[:, None, :end].mT * heads.dim**-0.5
+            if heads.cap:
+                scores = heads.cap * (scores / heads.cap).tanh()
+            attended = scores.masked_fill(~visible, -torch.inf).softmax(-1) @ v[:, None, :end]
+            results.append(attended.permute(2, 0, 1, 3).flatten(1))
         return torch.cat(results)
 
     def swiglu(self, stream: Residual, gate_up: Projection) -> Tensor:
@@ -105,6 +115,9 @@ class ReferenceBackend:
     def logits(self, stream: Residual, rows: Tensor, head: Projection) -> Tensor:
         return _project(stream.normed[rows], head)
 
+    def own_logits(self, logits: Tensor) -> Tensor:
+        return logits.float()
+
     def sample(
         self, logits: Tensor, slots: Tensor, positions: Tensor, tokens: Tensor, state: SamplingState
     ) -> Tensor:
@@ -118,14 +131,21 @@ class ReferenceBackend:
         return result
 
 
+def embedded(batch: Batch, table: Projection, look_up: Callable[[Tensor], Tensor]) -> Tensor:
+    token_ids = batch.tokens[batch.slots, batch.positions]
+    if batch.given is None or (is_word := token_ids < table.out_features).all():
+        return look_up(token_ids)
+    return look_up(token_ids * is_word).where(is_word[:, None], batch.given[: len(token_ids)])
+
+
 def edit_logits(logits: Tensor, history: Tensor, settings: np.void, rules: Tensor | None) -> None:
     """Apply one sequence's penalties and rules to its logits, in place."""
     repetition, presence, frequency = (
         float(settings[f"{kind}_penalty"]) for kind in ("repetition", "presence", "frequency")
     )
     if repetition != 1:
-        seen = logits[history]
-        logits[history] = torch.where(seen > 0, seen / repetition, seen * repetition)
+        seen = logits[words_seen := history[history < len(logits)]]
+        logits[words_seen] = torch.where(seen > 0, seen / repetition, seen * repetition)
     if presence or frequency:
         generated, counts = history[int(settings["prompt_len"]) :].unique(return_counts=True)
         logits[generated] -= presence + frequency * counts
@@ -161,7 +181,8 @@ def _draw(logits: Tensor, position: int, settings: np.void) -> int:
 
 
 def _project(x: Tensor, projection: Projection) -> Tensor:
-    return F.linear(x, projection.weight, projection.bias)
+    product = F.linear(x, projection.weight, projection.bias)
+    return projection.low_rank.add(x, product) if projection.low_rank else product
 
 
 def _rms_norm(x: Tensor, norm: Norm) -> Tensor:

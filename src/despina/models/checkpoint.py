@@ -59,6 +59,13 @@ def locate_tokenizer(name: str) -> Path:
     return _download(name, _SMALL_FILES, lambda _: None)
 
 
+def locate_adapter(name: str) -> Path:
+    folder = Path(name).expanduser()
+    if folder.exists() or not is_hub_name(name):
+        return folder
+    return _download(name, ["adapter_config.json", "adapter_model.safetensors"], lambda _: None)
+
+
 def tokenizer_files(folder: Path) -> dict[str, bytes]:
     paths = {path for pattern in _SMALL_FILES for path in folder.glob(pattern) if path.is_file()}
     return {path.name: path.read_bytes() for path in paths if path.name != _INDEX}

@@ -1,4 +1,4 @@
-"""A checkpoint's config.json, read without `transformers`, which takes seconds to import."""
+"""A checkpoint's config.json, read if possible without `transformers`, which is slow to import."""
 
 import json
 from pathlib import Path
@@ -12,7 +12,6 @@ from despina.models.schemes import Scheme, read_scheme
 _Size = Annotated[int, msgspec.Meta(gt=0)]
 _Positive = Annotated[float, msgspec.Meta(gt=0)]
 
-_FAMILIES = "Llama, Mistral, Qwen2 and Qwen3"
 # What `transformers` assumes when config.json is silent.
 _QWEN = {"max_position_embeddings": 32768, "sliding_window": 4096, "max_window_layers": 28}
 _DEFAULTS: dict[str, dict[str, Any]] = {
@@ -26,7 +25,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen3": _QWEN | {"head_dim": 128},
 }
 _ROPE_TYPES = ("default", "linear", "dynamic", "llama3", "yarn")
-_MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 256
 
 
 class Rope(msgspec.Struct, frozen=True, kw_only=True):
@@ -69,6 +68,8 @@ class ModelConfig(msgspec.Struct, frozen=True, kw_only=True):
     max_window_layers: int = 0
     layer_types: list[str] | None = None
     scheme: Scheme | None = None  # If the checkpoint is quantised.
+    borrowed: str | None = None  # Why it runs through `transformers`, if it does.
+    stored_values: int = 0  # Of such a model, if its weights are here.
 
     @property
     def qkv_bias(self) -> bool:
@@ -94,7 +95,7 @@ def count_parameters(config: ModelConfig) -> int:
     heads = 2 * (config.num_attention_heads + config.num_key_value_heads)
     layer = heads * config.head_dim + 3 * config.intermediate_size
     tables = config.vocab_size * (1 if config.tie_word_embeddings else 2)
-    return config.hidden_size * (config.num_hidden_layers * layer + tables)
+    return config.stored_values or config.hidden_size * (config.num_hidden_layers * layer + tables)
 
 
 def read_config(folder: Path) -> ModelConfig:
@@ -102,31 +103,37 @@ def read_config(folder: Path) -> ModelConfig:
     given = read_json(path)
     if "pretrained_config" in given or "build_config" in given or "mapping" in given:
         raise tensorrt_folder(folder)
-    model_type = given.get("model_type")
-    named = given.get("architectures") or [f"{model_type}ForCausalLM"]
-    if not (
-        isinstance(model_type, str) and model_type in _DEFAULTS and "ForCausalLM" in f"{named}"
-    ):
-        name = named[0] if given.get("architectures") and isinstance(named, list) else model_type
-        raise StartupError(
-            f"{path} describes the architecture {name}, which despina cannot run. Serve a causal "
-            f"language model of the {_FAMILIES} families."
-        )
     try:
         stored = given.get("quantization_config") or given.get("compression_config")
-        given["scheme"] = msgspec.to_builtins(read_scheme(stored)) if stored else None
+        scheme = msgspec.to_builtins(read_scheme(stored)) if stored else None
     except ValueError as error:
         raise StartupError(
             f"{path} has a quantization_config that despina cannot load: {error}. Serve the 16-bit "
             "checkpoint that it was made from, with --quantization."
         ) from None
+    model_type, lack = given.get("model_type"), None
+    named = given.get("architectures") or "ForCausalLM"
+    if isinstance(model_type, str) and model_type in _DEFAULTS and "ForCausalLM" in f"{named}":
+        config = _converted(path, given | {"scheme": scheme, "borrowed": None}, model_type)
+        if fault := _contradiction(config):
+            raise StartupError(f"{path} cannot be served: {fault}.")
+        if not (lack := _lack(config)):
+            return config
+    from despina.models.borrowed.config import common_fields
+
+    fields, reason = common_fields(path, given), f"despina has no code for {lack or model_type}"
+    if scheme:
+        raise StartupError(f"{reason}, and so cannot load {path}'s quantised weights. Use 16 bits.")
+    stored_bytes = sum(each.stat().st_size for each in folder.glob("model*.safetensors"))
+    stored_values = stored_bytes // (4 if fields["dtype"] in (None, "float32") else 2)
+    return _converted(path, fields | {"borrowed": reason, "stored_values": stored_values}, "")
+
+
+def _converted(path: Path, fields: dict[str, Any], family: str) -> ModelConfig:
     try:
-        config = msgspec.convert(_completed(given, _DEFAULTS[model_type]), ModelConfig)
+        return msgspec.convert(_completed(fields, _DEFAULTS.get(family, {})), ModelConfig)
     except msgspec.ValidationError as error:
         raise StartupError(f"{path} is not valid: {error}. Correct it.") from None
-    if fault := _unsupported(config):
-        raise StartupError(f"{path} cannot be served: {fault}.")
-    return config
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -171,15 +178,17 @@ def _completed(given: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any
     return fields | {"rope": rope}
 
 
-def _unsupported(config: ModelConfig) -> str | None:
+def _lack(config: ModelConfig) -> str | None:
     if config.hidden_act not in ("silu", "swish"):
-        return f"hidden_act is {config.hidden_act!r}, and despina has only silu"
+        return f"the hidden_act {config.hidden_act!r}"
     if config.rope.rope_type not in _ROPE_TYPES:
-        return f"rope_type is {config.rope.rope_type!r}, and despina has {', '.join(_ROPE_TYPES)}"
-    if config.rope.partial_rotary_factor != 1:
-        return "partial_rotary_factor must be 1"
-    if config.head_dim % 2 or config.head_dim > _MAX_HEAD_DIM:
-        return f"head_dim is {config.head_dim}, and must be even and at most {_MAX_HEAD_DIM}"
+        return f"the rope_type {config.rope.rope_type!r}"
+    return "a partial_rotary_factor" if config.rope.partial_rotary_factor != 1 else None
+
+
+def _contradiction(config: ModelConfig) -> str | None:
+    if config.head_dim % 2 or config.head_dim > MAX_HEAD_DIM:
+        return f"head_dim is {config.head_dim}, and must be even and at most {MAX_HEAD_DIM}"
     if config.num_attention_heads % config.num_key_value_heads:
         return "num_attention_heads must be a multiple of num_key_value_heads"
     if config.layer_types and len(config.layer_types) < config.num_hidden_layers:

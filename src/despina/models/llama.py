@@ -7,19 +7,21 @@ from typing import Self
 from torch import Tensor
 
 from despina.kernels.interface import Batch, Heads, Residual
+from despina.models.decoder import Decoder
 from despina.models.loading import Loader
 from despina.models.rope import rope_table
 
 
-class Llama:
-    """One rank's share of it. Each rank has all of the stream, and gets all of the logits."""
+class Llama(Decoder):
+    replayable = True
 
     def __init__(
         self, load: Loader, max_seq_len: int, on_layer: Callable[[int], None] = lambda _: None
     ) -> None:
         config, backend, group = load.config, load.backend, load.group
         self.backend, self.group, self._vocab_size = backend, group, config.vocab_size
-        self.shard = shard = load.shard
+        self.layout, shard = load.layout, load.layout.shard
+        self.kv_heads, self.embedding_size = shard.kv_heads, config.hidden_size
         self.heads = Heads(len(shard.query_heads), len(shard.kv_heads), config.head_dim)
         self.rope = rope_table(config.rope, config.head_dim, max_seq_len, backend.device)
         self.embedding = load.embedding()
@@ -31,16 +33,14 @@ class Llama:
             self.layers.append(load.layer(index))
             on_layer(index + 1)
 
+    @property
+    def num_layers(self) -> int:
+        return len(self.layers)
+
     def first_layers(self, count: int) -> Self:
-        """A shallower model on the same weights. It launches the same kernels."""
         shallow = copy.copy(self)
         shallow.layers = self.layers[:count]
         return shallow
-
-    def cache_shape(self, num_blocks: int) -> tuple[int, ...]:
-        """[layer, block, (key, value), kv head, block_size * dim]"""
-        page = self.backend.block_size * self.heads.dim
-        return len(self.layers), num_blocks, 2, self.heads.num_kv, page
 
     def forward(self, batch: Batch, cache: Tensor) -> Residual:
         ops, heads = self.backend, self.heads

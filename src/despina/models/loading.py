@@ -1,9 +1,7 @@
 """From a checkpoint's tensors to one rank's layers, in the fused layouts of the kernels."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -11,7 +9,7 @@ from despina.kernels.interface import Backend, Norm, Projection
 from despina.kernels.quantised import Matrix, fused, quantise
 from despina.models.config import ModelConfig
 from despina.models.group import Group
-from despina.models.sharding import shard_of
+from despina.models.layout import Axis, Fusion, Layout
 from despina.models.weights import Weights
 from despina.settings import Quantization
 
@@ -28,12 +26,6 @@ class Layer:
     next_norm: Norm  # Of the next layer's input, or of the last layer's output.
 
 
-@dataclass(frozen=True)
-class _Axis:
-    size: int
-    ours: range
-
-
 class Loader:
     """`rounding` is for the weights that are not stored quantised."""
 
@@ -48,18 +40,8 @@ class Loader:
         self.backend, self.group, self._rounding = backend, group, rounding
         self.widened: list[str] = []  # Quantised modules that had to be kept in 16 bits.
         self.config, self._weights = config, weights
-        self.shard = shard = shard_of(config, group.rank, group.size)
-        dim = config.head_dim
-        self._queries, self._keys = (
-            _Axis(count * dim, range(ours.start * dim, ours.stop * dim))
-            for count, ours in (
-                (config.num_attention_heads, shard.query_heads),
-                (config.num_key_value_heads, shard.kv_heads),
-            )
-        )
-        self._hidden = _Axis(config.hidden_size, range(config.hidden_size))
-        self._inner = _Axis(config.intermediate_size, shard.inner)
-        self._words = _Axis(config.vocab_size, shard.vocabulary)
+        self.layout = Layout(config, group)
+        self._hidden, self._words = self.layout.hidden, self.layout.words
 
     def embedding(self) -> Projection:
         """All of it, which saves the ranks an exchange in every step."""
@@ -84,45 +66,30 @@ class Loader:
 
     def layer(self, index: int) -> Layer:
         config, at = self.config, f"model.layers.{index}"
-        qkv = {"q": self._queries, "k": self._keys, "v": self._keys}
-        last = index + 1 == config.num_hidden_layers
+        last, fusions = index + 1 == config.num_hidden_layers, self.layout.fusions
         return Layer(
-            qkv=self._projection(
-                {f"{at}.self_attn.{x}_proj": outputs for x, outputs in qkv.items()},
-                self._hidden,
-                config.qkv_bias,
-                lambda q, k, v: torch.cat([self._paired(q), self._paired(k), v]),
-            ),
+            qkv=self._projection(at, fusions["qkv"], config.qkv_bias),
             qk_norms=(self._head_norm(at, "q"), self._head_norm(at, "k"))
             if config.qk_norm
             else None,
             window=config.window(index),
-            out=self._summed(f"{at}.self_attn.o_proj", self._queries, config.attention_bias),
+            out=self._summed(at, fusions["out"], config.attention_bias),
             mlp_norm=self.norm(f"{at}.post_attention_layernorm"),
-            gate_up=self._projection(
-                {f"{at}.mlp.{x}_proj": self._inner for x in ("gate", "up")},
-                self._hidden,
-                config.mlp_bias,
-                lambda gate, up: torch.stack([gate, up], dim=1).flatten(0, 1),
-            ),
-            down=self._summed(f"{at}.mlp.down_proj", self._inner, config.mlp_bias),
+            gate_up=self._projection(at, fusions["gate_up"], config.mlp_bias),
+            down=self._summed(at, fusions["down"], config.mlp_bias),
             next_norm=self.norm(
                 "model.norm" if last else f"model.layers.{index + 1}.input_layernorm"
             ),
         )
 
-    def _summed(self, name: str, inputs: _Axis, biased: bool) -> Projection:
+    def _summed(self, layer: str, fusion: Fusion, biased: bool) -> Projection:
         """Each rank has some of the inputs, and only the first has the bias."""
-        part = self._projection({name: self._hidden}, inputs, biased and not self.group.rank)
+        part = self._projection(layer, fusion, biased and not self.group.rank)
         return part if self.group.alone else replace(part, reduce=self.group.sum)
 
-    def _projection(
-        self,
-        parts: dict[str, _Axis],  # Each part's name and outputs.
-        inputs: _Axis,
-        biased: bool,
-        fuse: Callable[..., Tensor] = lambda only: only,
-    ) -> Projection:
+    def _projection(self, layer: str, fusion: Fusion, biased: bool) -> Projection:
+        parts = {f"{layer}.{fusion.block}.{name}": axis for name, axis in fusion.parts.items()}
+        inputs, fuse = fusion.inputs, fusion.fuse
         matrices = [self._matrix(name, outputs, inputs) for name, outputs in parts.items()]
         if (weight := fused(fuse, matrices)) is None:
             weight = fuse(*map(self._plain, matrices))
@@ -134,7 +101,7 @@ class Loader:
             bias = fuse(*(get(f"{name}.bias", (x.size,), (x.ours,)) for name, x in parts.items()))
         return self.backend.projection(weight, bias)
 
-    def _matrix(self, name: str, outputs: _Axis, inputs: _Axis) -> Matrix:
+    def _matrix(self, name: str, outputs: Axis, inputs: Axis) -> Matrix:
         shape, rows, columns = (outputs.size, inputs.size), outputs.ours, inputs.ours
         if (whole := self._weights.quantised(name, shape)) is None:
             return self._weights.get(f"{name}.weight", shape, (rows, columns))
@@ -149,9 +116,4 @@ class Loader:
     def _head_norm(self, layer: str, kind: str) -> Norm:
         name = f"{layer}.self_attn.{kind}_norm.weight"
         weight = self._weights.get(name, (self.config.head_dim,))
-        return self.backend.norm(self._paired(weight), self.config.rms_norm_eps)
-
-    def _paired(self, rows: Tensor) -> Tensor:
-        """A checkpoint's RoPE turns row i of a head with row i + dim / 2. Make them neighbours."""
-        halves: Tensor = rows.unflatten(0, (-1, 2, self.config.head_dim // 2))
-        return halves.transpose(1, 2).flatten(0, 2)
+        return self.backend.norm(self.layout.paired(weight), self.config.rms_norm_eps)

@@ -17,6 +17,11 @@ class Shard:
 
 
 def check_divisible(config: ModelConfig, size: int) -> None:
+    if config.borrowed and size > 1:
+        raise StartupError(
+            f"{config.borrowed}, and so no tensor parallelism for this model. Use a "
+            "tensor-parallel size of 1, with replicas."
+        )
     queries, kv = config.num_attention_heads, config.num_key_value_heads
     sizes = [n for n in range(1, queries + 1) if queries % n == 0 and not (kv % n and n % kv)]
     if size not in sizes:

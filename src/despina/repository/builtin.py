@@ -1,5 +1,6 @@
 """The repository that stands for a lone checkpoint."""
 
+from despina.repository.llm.features import Features
 from despina.repository.llm.models import BuiltInTokenModel, TextModel
 from despina.repository.registry import Repository
 from despina.repository.served import ServedModel
@@ -10,10 +11,11 @@ def checkpoint_repository(name: str, llm: TextGenerator, gate_port: int = 0) -> 
     """Its models have the names and tensors of TensorRT-LLM's stock repository."""
     repository = Repository()
     repository.llms[name], repository.gate_port = llm, gate_port
+    features = Features(llm.tokens, llm.tokenizer)
     for model in (
-        BuiltInTokenModel("tensorrt_llm", llm.tokens),
-        TextModel("ensemble", llm),
-        TextModel("tensorrt_llm_bls", llm),
+        BuiltInTokenModel("tensorrt_llm", llm.tokens, features),
+        TextModel("ensemble", llm, features),
+        TextModel("tensorrt_llm_bls", llm, features),
     ):
         repository.models[model.config.name] = [ServedModel(model)]
     return repository

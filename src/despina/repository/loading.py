@@ -14,6 +14,7 @@ from despina.errors import StartupError
 from despina.models.checkpoint import config_of
 from despina.repository.ensemble.model import Ensemble
 from despina.repository.ensemble.plan import plan, stages_for
+from despina.repository.llm.features import Features
 from despina.repository.llm.models import TokenModel
 from despina.repository.llm.parameters import read_llm_options
 from despina.repository.model import Model
@@ -23,7 +24,7 @@ from despina.repository.registry import Repository
 from despina.repository.served import ServedModel, wait_until_idle
 from despina.repository.sources import Source
 from despina.repository.validation import check_tensors
-from despina.text.deployed import start_with_tokenizer
+from despina.text.deployed import start_with_tokenizer, text_generator
 from despina.text.generator import TextGenerator
 
 logger = logging.getLogger(__name__)
@@ -102,14 +103,15 @@ class Loader:
             part = Part(host=self._host, neighbours=await asyncio.to_thread(self._tenants, others))
             plan = options.plan(source.name, self._overrides)
             deployment = Deployment(plan, part, loaded.resources, self.stages)
-            tokenizer = await start_with_tokenizer(deployment, optional=not options.tokenizer)
+            needed = options.tokenizer or plan.workers[0].settings.lora_modules
+            tokenizer = await start_with_tokenizer(deployment, optional=not needed)
             self._started_llms.add(source.name)
             loaded.resources.callback(self._started_llms.discard, source.name)
         engine = deployment.fleet()
         for warning in engine.info.warnings:
             logger.warning("Model '%s': %s", source.name, warning)
-        loaded.llm = TextGenerator(tokenizer, engine) if tokenizer else None
-        return TokenModel(source.config, engine, options)
+        loaded.llm = await text_generator(tokenizer, engine) if tokenizer else None
+        return TokenModel(source.config, engine, Features(engine, tokenizer), options)
 
     def _tenants(self, llms: list[Source]) -> list[Tenant]:
         """Those on GPUs count only until they have taken their memory."""

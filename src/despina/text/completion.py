@@ -1,25 +1,42 @@
 """Completing a batch of prompts as `Options` ask."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Literal
 
-from despina.errors import naming_fields
-from despina.generation import FinishReason, GenerateRequest, Sampling
-from despina.text.batch import Batch
-from despina.text.generator import TextDelta, TextGenerator, TextOptions
-from despina.text.options import Options, sampling_fields
+from msgspec.structs import replace
 
-FINISH_REASONS: dict[FinishReason | None, Literal["stop", "length"] | None] = {
-    None: None,
-    "end": "stop",
-    "stop": "stop",
-    "length": "length",
-}
+from despina.errors import naming_fields
+from despina.extras import Adapter, Embeddings
+from despina.generation import GenerateRequest, Sampling
+from despina.text import grammars
+from despina.text.batch import Batch
+from despina.text.chat import Chat
+from despina.text.generator import TextDelta, TextGenerator, TextOptions
+from despina.text.options import Options, beams_of, sampling_fields
+
+Outcome = Literal["stop", "length", "tool_calls"]
+
 _OPTION_NAMES = {
     "num_samples": "n",
     "end_token_ids": "stop_token_ids",
     "bad_sequences": "bad_words",
+    "beam_width": "best_of",
 }
+
+
+@dataclass(frozen=True, kw_only=True)
+class Besides:
+    """What each interface asks for in its own way."""
+
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    logits: bool = False
+    prompt_logits: bool = False
+    chat: Chat | None = None
+    adapter: Adapter | None = None
+    embeddings: Embeddings | None = None
+    phase: Callable[[GenerateRequest], GenerateRequest] | None = None
 
 
 def num_samples(options: Options) -> int:
@@ -27,35 +44,55 @@ def num_samples(options: Options) -> int:
     return 1 if n is None else n
 
 
+def outcome(delta: TextDelta) -> Outcome | None:
+    if delta.finish_reason is None or delta.finish_reason == "length":
+        return delta.finish_reason
+    return "tool_calls" if delta.num_tool_calls else "stop"
+
+
 async def start(
-    llm: TextGenerator,
-    prompts: Sequence[list[int]],
-    options: Options,
-    *,
-    logprobs: int | None = None,
-    prompt_logprobs: int | None = None,
-    phase: Callable[[GenerateRequest], GenerateRequest] = lambda whole: whole,
-) -> Batch[TextDelta]:
+    llm: TextGenerator, prompts: Sequence[list[int]], options: Options, besides: Besides
+) -> tuple[list[GenerateRequest], Batch[TextDelta]]:
     """Start all of the prompts, or none. `options` have been `checked`."""
     eos_token_ids = [] if options.get("ignore_eos") else llm.eos_token_ids
     sampling = Sampling(
         **sampling_fields(options),
         end_token_ids=eos_token_ids + (options.get("stop_token_ids") or []),
         bad_sequences=await llm.encode_bad_words(options.get("bad_words") or ()),
-        logprobs=logprobs,
-        prompt_logprobs=prompt_logprobs,
+        logprobs=besides.logprobs,
+        prompt_logprobs=besides.prompt_logprobs,
+        logits=besides.logits,
+        prompt_logits=besides.prompt_logits,
     )
     stop = options.get("stop") or ()
     include_stop = bool(options.get("include_stop_str_in_output"))
-    text_options = TextOptions(
+    shared = TextOptions(
         stop=[stop] if isinstance(stop, str) else stop,
         include_stop=include_stop,
         include_end=include_stop,
         skip_special_tokens=options.get("skip_special_tokens") is not False,
     )
-    requests = [phase(GenerateRequest(each, sampling, num_samples(options))) for each in prompts]
-    with naming_fields(_OPTION_NAMES):
-        return Batch(len(requests), lambda row: llm.generate(requests[row], text_options))
+    n, chat, constraint = num_samples(options), besides.chat, grammars.requested(options)
+    beams, requests, texts = beams_of(options, n), [], []
+    for prompt in prompts:
+        if chat:
+            grammar = await chat.grammar(prompt, constraint)
+        else:
+            grammar = await grammars.compiled(constraint) if constraint else None
+        request = GenerateRequest(
+            prompt,
+            sampling,
+            n,
+            grammar=grammar,
+            lexicon=llm.tokenizer.lexicon if grammar else None,
+            beams=beams,
+            adapter=besides.adapter,
+            embeddings=besides.embeddings,
+        )
+        requests.append(besides.phase(request) if besides.phase else request)
+        texts.append(replace(shared, reader=chat.reader(prompt)) if chat else shared)
+    with naming_fields(_OPTION_NAMES | {"grammar": constraint.param if constraint else "tools"}):
+        return requests, Batch(len(requests), lambda row: llm.generate(requests[row], texts[row]))
 
 
 async def collect(batch: Batch[TextDelta]) -> list[tuple[int, TextDelta]]:
@@ -77,4 +114,8 @@ def _joined(deltas: list[TextDelta]) -> TextDelta:
         last.finish_reason,
         last.stop_reason,
         last.ticket,
+        last.measures,
+        "".join(delta.reasoning for delta in deltas),
+        [call for delta in deltas for call in delta.tool_calls],
+        last.num_tool_calls,
     )

@@ -4,6 +4,11 @@ import asyncio
 from collections.abc import Callable
 
 from despina.cluster.deployment import Deployment
+from despina.cluster.fleet import Fleet
+from despina.errors import StartupError
+from despina.models.checkpoint import locate_adapter
+from despina.models.lora import read_peft
+from despina.text.generator import TextGenerator
 from despina.text.tokenizer import Tokenizer, has_tokenizer
 
 
@@ -32,3 +37,18 @@ async def start_with_tokenizer(
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None
     return loading.result()
+
+
+async def text_generator(tokenizer: Tokenizer, fleet: Fleet) -> TextGenerator:
+    """With the adapters that the workers' settings name. Raises `StartupError`."""
+    llm, info = TextGenerator(tokenizer, fleet), fleet.info
+    paths = {name: x for each in fleet.plan.workers for name, x in each.settings.adapters.items()}
+    for name, path in paths.items():
+        folder = await asyncio.to_thread(locate_adapter, path)
+        adapter = llm.adapters[name] = await asyncio.to_thread(read_peft, folder, info)
+        if adapter.rank > info.max_lora_rank:
+            raise StartupError(
+                f"The adapter {name} has rank {adapter.rank}, but there is room for "
+                f"{info.max_lora_rank}. On a GPU, a lower --kv-cache-tokens leaves more."
+            )
+    return llm

@@ -19,6 +19,7 @@ _BYTE_OF_CHAR = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + rank): byte for rank, byte in enumerate(_UNPRINTABLE)
 }
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_MARKERS = re.compile(r"</?(think|tool_call)>|\[(TOOL_CALLS|ARGS|CALL_ID)\]|<\|python_tag\|>")
 
 
 class _Memo(dict[int, bytes]):
@@ -45,9 +46,14 @@ class Vocabulary:
         self.special_ids: dict[str, int] = {
             token.content: token_id for token_id, token in self._added.items() if token.special
         }
+        self.added_ids = {token.content: token_id for token_id, token in self._added.items()}
         self.all_bytes = _Memo(self._bytes_of)
         self.plain_bytes = _Memo(self._bytes_of)  # Special tokens add nothing.
         self.plain_bytes.update(dict.fromkeys(self.special_ids.values(), b""))
+        self.marked_bytes = _Memo(self._bytes_of)  # But for those that divide a chat reply.
+        self.marked_bytes.update(
+            {each: b"" for text, each in self.special_ids.items() if not _MARKERS.fullmatch(text)}
+        )
 
     @cached_property
     def special_pattern(self) -> re.Pattern[str]:
@@ -87,9 +93,15 @@ class Detokenizer:
     __slots__ = ("_bytes_of", "_unfinished")
 
     def __init__(
-        self, vocabulary: Vocabulary, prompt: Sequence[int], *, skip_special_tokens: bool
+        self,
+        vocabulary: Vocabulary,
+        prompt: Sequence[int],
+        *,
+        skip_special_tokens: bool,
+        keep_markers: bool = False,
     ) -> None:
-        table = vocabulary.plain_bytes if skip_special_tokens else vocabulary.all_bytes
+        plain = vocabulary.marked_bytes if keep_markers else vocabulary.plain_bytes
+        table = plain if skip_special_tokens else vocabulary.all_bytes
         self._bytes_of = table.__getitem__
         self._unfinished = b""
         self.add(prompt[-3:])  # A prompt of ids may end up to three bytes into a character.

@@ -1,22 +1,25 @@
 """A token generator whose deltas also carry text, and that ends at stop strings."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Self
 
 import msgspec
 
 from despina.errors import InvalidRequest
+from despina.extras import Adapter
 from despina.generation import (
     FinishReason,
     GenerateRequest,
     Generation,
     Logprob,
+    Measures,
     Ticket,
     TokenDelta,
     TokenGenerator,
 )
 from despina.text.detokenizer import Detokenizer
+from despina.text.replies import ReplyReader, ToolCall
 from despina.text.stops import StopStrings
 from despina.text.tokenizer import Tokenizer
 
@@ -30,6 +33,7 @@ class TextOptions(msgspec.Struct, frozen=True, kw_only=True):
     include_stop: bool = False  # Keep the stop string in the text.
     include_end: bool = False  # Keep the end token in the text.
     skip_special_tokens: bool = True
+    reader: Callable[[], ReplyReader] | None = None  # Makes one for each sample.
 
 
 class TextDelta(msgspec.Struct, gc=False):
@@ -46,12 +50,17 @@ class TextDelta(msgspec.Struct, gc=False):
     finish_reason: FinishReason | None = None  # "stop" for a stop string, too.
     stop_reason: str | int | None = None  # The stop string, or an end token that is not an EOS.
     ticket: Ticket | None = None
+    measures: Measures | None = None
+    reasoning: str = ""
+    tool_calls: Sequence[ToolCall] = ()
+    num_tool_calls: int = 0  # So far, these included.
 
 
 class TextGenerator:
     def __init__(self, tokenizer: Tokenizer, tokens: TokenGenerator) -> None:
         self.tokenizer = tokenizer
         self.tokens = tokens
+        self.adapters: dict[str, Adapter] = {}
 
     @property
     def eos_token_ids(self) -> list[int]:
@@ -124,8 +133,12 @@ class _Sample:
         options: TextOptions,
         stops: StopStrings | None,
     ) -> None:
+        self._reader = options.reader() if options.reader else None
         self._detokenizer = Detokenizer(
-            tokenizer.vocabulary, request.prompt, skip_special_tokens=options.skip_special_tokens
+            tokenizer.vocabulary,
+            request.prompt,
+            skip_special_tokens=options.skip_special_tokens,
+            keep_markers=self._reader is not None,
         )
         self._eos_token_ids = tokenizer.eos_token_ids
         self._include_stop, self._include_end = options.include_stop, options.include_end
@@ -138,7 +151,7 @@ class _Sample:
         delta = TextDelta(
             tokens.sample, "", spoken, tokens.logprobs, tokens.prompt_logprobs, tokens.finish_reason
         )
-        delta.ticket = tokens.ticket
+        delta.ticket, delta.measures = tokens.ticket, tokens.measures
         if tokens.finish_reason == "end":
             if spoken[-1] not in self._eos_token_ids:
                 delta.stop_reason = spoken[-1]
@@ -148,6 +161,10 @@ class _Sample:
             delta.text = self._detokenizer.add(spoken)
         else:
             delta.text = self._stops.unmarked(self._text_before_stop(self._stops, spoken, delta))
+        if self._reader:
+            parts = self._reader.add(delta.text, last=delta.finish_reason is not None)
+            delta.reasoning, delta.text = parts.reasoning, parts.content
+            delta.tool_calls, delta.num_tool_calls = parts.tool_calls, self._reader.num_calls
         return delta
 
     def _text_before_stop(self, stops: StopStrings, spoken: list[int], delta: TextDelta) -> str:

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any, TypedDict, TypeVar, cast
+from typing import Any, Literal, TypedDict, TypeVar, cast
 
 import msgspec
 
 from despina.errors import InvalidRequest
+from despina.extras import Beams
 from despina.generation import Sampling
 from despina.spelling import did_you_mean
 
@@ -33,11 +34,24 @@ class Options(TypedDict, total=False):
     include_stop_str_in_output: bool | None
     skip_special_tokens: bool | None
     add_special_tokens: bool | None
+    use_beam_search: bool | None
+    best_of: int | None
+    length_penalty: float | None
+    early_stopping: bool | Literal["never"] | None
+    response_format: dict[str, Any] | None
+    structured_outputs: dict[str, Any] | None
+    guided_json: dict[str, Any] | str | None
+    guided_regex: str | None
+    guided_grammar: str | None
+    guided_choice: list[str] | None
 
 
 class ChatOptions(Options, total=False):
     add_generation_prompt: bool | None
     chat_template_kwargs: dict[str, Any] | None
+    tools: list[dict[str, Any]] | None
+    tool_choice: str | dict[str, Any] | None
+    parallel_tool_calls: bool | None
 
 
 Schema = TypeVar("Schema", bound=Options)
@@ -61,7 +75,7 @@ def checked(fields: Mapping[str, Any], schema: type[Schema]) -> Schema:
     if missing := required - given.keys():
         raise InvalidRequest("is required.", param=min(missing))
     try:
-        return msgspec.convert(given, schema, strict=False, str_keys=True)
+        return cast(Schema, msgspec.convert(given, schema, strict=False, str_keys=True))
     except msgspec.ValidationError as error:
         if not (found := _COMPLAINT.fullmatch(str(error))):
             raise InvalidRequest(f"The request is not valid: {error}.") from None
@@ -76,6 +90,25 @@ def sampling_fields(options: Mapping[str, Any]) -> dict[str, Any]:
     if fields.get("top_k") == -1:  # vLLM's way of saying "no limit".
         fields["top_k"] = 0
     return fields
+
+
+def beams_of(options: Mapping[str, Any], n: int) -> Beams | None:
+    """Refuses the options that would have no effect."""
+    searches = options.get("use_beam_search")
+    unused: dict[str, tuple[object, ...]] = (
+        {"temperature": (0, 1), "top_p": (1,), "top_k": (-1, 0, 1), "min_p": (0,)}
+        if searches
+        else {"best_of": (1, n), "length_penalty": (0, 1), "early_stopping": (False,)}
+    )
+    for name, neutral in unused.items():
+        if options.get(name, neutral[0]) not in neutral:
+            raise InvalidRequest(
+                f"is not supported {'with' if searches else 'without'} use_beam_search. Leave it "
+                "out.",
+                param=name,
+            )
+    settings = options.get("length_penalty", 1.0), options.get("early_stopping", False)
+    return Beams(options.get("best_of", n), *settings) if searches else None
 
 
 _SAMPLING_NAMES = Options.__optional_keys__ & set(Sampling.__struct_fields__)

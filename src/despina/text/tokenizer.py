@@ -1,15 +1,18 @@
 """A checkpoint's tokenizer: `transformers` loads it, and its Rust backend does the work."""
 
 import asyncio
+import hashlib
 import inspect
 import json
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 from despina.errors import InvalidRequest, StartupError
+from despina.extras import Lexicon
 from despina.models.config import read_json
 from despina.text.detokenizer import Vocabulary
 
@@ -51,9 +54,17 @@ class Tokenizer:
             raise StartupError(f"The tokenizer in {folder} needs a tokenizer.json. Add that file.")
         return cls(pretrained, _eos_token_ids(folder, pretrained.eos_token_id))
 
-    @property
-    def can_chat(self) -> bool:
-        return bool(self._pretrained.chat_template)
+    @cached_property
+    def chat_template(self) -> str:
+        """Its source, or that of all if there are several. Empty if there is none."""
+        template = self._pretrained.chat_template or ""
+        return "".join(template.values()) if isinstance(template, dict) else str(template)
+
+    @cached_property
+    def lexicon(self) -> Lexicon:
+        source: str = self._backend.to_str()
+        digest = hashlib.sha256(f"{self.eos_token_ids}{source}".encode()).digest()
+        return Lexicon(digest, source, self.eos_token_ids)
 
     async def encode(
         self, text: str, *, add_special_tokens: bool = True, max_seq_len: int | None = None
@@ -84,11 +95,12 @@ class Tokenizer:
         self,
         messages: Sequence[Mapping[str, Any]],
         *,
+        tools: list[dict[str, Any]] | None = None,
         add_generation_prompt: bool = True,
         template_kwargs: Mapping[str, Any] | None = None,
     ) -> str:
         """The prompt for a conversation. It holds its special tokens already."""
-        if not self.can_chat:
+        if not self.chat_template:
             raise InvalidRequest(
                 "This model has no chat template, so it cannot chat. Send it a plain prompt "
                 "(/v1/completions), or add a chat_template.jinja file to the checkpoint."
@@ -106,6 +118,7 @@ class Tokenizer:
             text: str = await asyncio.to_thread(
                 apply,
                 list(messages),
+                tools=tools,
                 tokenize=False,
                 add_generation_prompt=add_generation_prompt,
                 **variables,

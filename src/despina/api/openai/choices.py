@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import msgspec
 
 from despina.generation import Logprob
-from despina.text.completion import FINISH_REASONS
+from despina.text.completion import outcome
 from despina.text.detokenizer import Detokenizer, Vocabulary
 from despina.text.generator import TextDelta
 from despina.text.prompts import Prompt
@@ -143,11 +143,11 @@ class ChatChoices(Choices):
         self._vocabulary = vocabulary
 
     def whole(self, index: int, delta: TextDelta) -> Choice:
-        message = {"role": "assistant", "content": delta.text}
+        message = {"role": "assistant", **_message(delta)}
         return _choice(index, {"message": message}, self._logprobs(delta), delta)
 
     def chunk(self, index: int, delta: TextDelta) -> Choice:
-        return _choice(index, {"delta": {"content": delta.text}}, self._logprobs(delta), delta)
+        return _choice(index, {"delta": _message(delta)}, self._logprobs(delta), delta)
 
     def opening(self) -> list[Choice]:
         role = {"delta": {"role": "assistant"}}
@@ -183,12 +183,32 @@ class _TextOffsets:
         return starts
 
 
+def _message(delta: TextDelta) -> Choice:
+    message: Choice = {"content": delta.text}
+    if delta.reasoning:  # Clients know it by either name.
+        message["reasoning"] = message["reasoning_content"] = delta.reasoning
+    if delta.tool_calls:
+        message["content"] = delta.text or None
+        message["tool_calls"] = [
+            {
+                "index": index,
+                "id": call.id,
+                "type": "function",
+                "function": {"name": call.name, "arguments": call.arguments},
+            }
+            for index, call in enumerate(
+                delta.tool_calls, delta.num_tool_calls - len(delta.tool_calls)
+            )
+        ]
+    return message
+
+
 def _choice(index: int, content: Choice, logprobs: Any, delta: TextDelta) -> Choice:
     return {
         "index": index,
         **content,
         "logprobs": logprobs,
-        "finish_reason": FINISH_REASONS[delta.finish_reason],
+        "finish_reason": outcome(delta),
         "stop_reason": delta.stop_reason,
     }
 

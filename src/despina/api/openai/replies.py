@@ -11,6 +11,7 @@ from despina.api.openai.errors import error_body
 from despina.api.openai.requests import StreamOptions
 from despina.cluster.tickets import seal
 from despina.errors import DespinaError
+from despina.generation import GenerateRequest
 from despina.text.batch import Batch
 from despina.text.completion import collect
 from despina.text.generator import TextDelta
@@ -19,7 +20,9 @@ _DONE = b"data: [DONE]\n\n"
 _USAGE = b'],"usage":{"prompt_tokens":%d,"completion_tokens":%d,"total_tokens":%d}}\n\n'
 
 
-async def whole_reply(model: str, choices: Choices, batch: Batch[TextDelta]) -> Response:
+async def whole_reply(
+    model: str, choices: Choices, requests: list[GenerateRequest], batch: Batch[TextDelta]
+) -> Response:
     samples = await collect(batch)
     prompt_tokens = sum(map(len, choices.prompts))
     completion_tokens = sum(choices.count(delta) for _, delta in samples)
@@ -34,7 +37,7 @@ async def whole_reply(model: str, choices: Choices, batch: Batch[TextDelta]) -> 
                 "request_type": "context_only",
                 "first_gen_tokens": delta.token_ids,
                 "ctx_request_id": secrets.randbits(48),
-                "encoded_opaque_state": seal(delta.ticket, choices.prompts[row]),
+                "encoded_opaque_state": seal(delta.ticket, requests[row]),
                 "draft_tokens": None,
             }
     body["usage"] = {
@@ -84,7 +87,7 @@ class _Events:
         self._around_text: dict[int, tuple[bytes, bytes]] = {}  # By choice.
 
     def of_delta(self, index: int, delta: TextDelta) -> bytes:
-        if delta.finish_reason or not self._choices.plain:
+        if delta.finish_reason or delta.reasoning or delta.tool_calls or not self._choices.plain:
             self._completion_tokens += self._choices.count(delta)
             return self.of_choice(self._choices.chunk(index, delta))
         self._completion_tokens += len(delta.token_ids)

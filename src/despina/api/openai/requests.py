@@ -55,32 +55,28 @@ class ChatRequest(Request, ChatOptions, total=False):
 # Features that despina lacks, each with the values, besides null, that do not ask for it.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "audio": (),
-    "best_of": (1,),
     "chat_template": (),
     "detokenize": (True,),
     "documents": ([],),
-    "early_stopping": (False,),
     "echo": (False,),  # In chat.
     "function_call": ("none", "auto"),
     "functions": ([],),
-    "length_penalty": (1, 0),
     "lora_request": (),
     "metadata": ({},),
     "modalities": (["text"],),
     "parallel_tool_calls": (True, False),
     "prediction": (),
+    "prompt_embeds": (),
     "reasoning_effort": (),
-    "response_format": ({"type": "text"},),
     "return_context_logits": (False,),
     "service_tier": ("auto", "default"),
     "spaces_between_special_tokens": (True, False),
     "store": (False,),
     "suffix": ("",),
-    "tool_choice": ("none", "auto"),
+    "tool_choice": ("none", "auto"),  # In completions, as are tools.
     "tools": ([],),
     "top_p_min": (0,),
     "truncate_prompt_tokens": (),
-    "use_beam_search": (False,),
 }
 
 Schema = TypeVar("Schema", bound=Request)
@@ -88,8 +84,6 @@ Schema = TypeVar("Schema", bound=Request)
 
 def parse(body: bytes, schema: type[Schema]) -> Schema:
     fields = json_object(body)
-    if fields.get("best_of") == fields.get("n"):
-        fields.pop("best_of", None)
     for name in sorted((fields.keys() & _NEUTRAL.keys()) - option_names(schema)):
         value = fields.pop(name)
         if value is not None and value not in _NEUTRAL[name]:

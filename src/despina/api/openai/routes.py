@@ -14,6 +14,7 @@ from despina.errors import InvalidRequest, NotFound, Unavailable, naming_fields
 from despina.generation import GenerateRequest
 from despina.text import completion
 from despina.text.batch import Batch
+from despina.text.chat import Chat
 from despina.text.generator import TextDelta, TextGenerator
 from despina.text.prompts import encode_chats, encode_prompts, split_prompts
 from despina.version import __version__
@@ -61,15 +62,14 @@ class _Routes:
             echo=sent if echo else None,
             echo_only=echo_only,
         )
-        with await completion.start(
-            llm,
-            prompts,
-            body,
+        besides = completion.Besides(
             logprobs=logprobs,
             prompt_logprobs=logprobs if echo else None,
+            adapter=llm.adapters.get(name),
             phase=_phase(body),
-        ) as batch:
-            return await _reply(request, body, name, choices, batch)
+        )
+        started = await completion.start(llm, prompts, body, besides)
+        return await _reply(request, body, name, choices, *started)
 
     async def chat(self, request: http.Request) -> http.Reply:
         body = parse(await request.read(), ChatRequest)
@@ -85,20 +85,23 @@ class _Routes:
             raise InvalidRequest("needs logprobs set to true.", param="top_logprobs")
         logprobs = body.get("top_logprobs", 0) if body.get("logprobs") else None
         with naming_fields(names):
-            prompt = await _chat_prompt(llm, body)
-            batch = await completion.start(
-                llm, [prompt], body, logprobs=logprobs, phase=_phase(body)
+            chat = Chat(llm.tokenizer, body)
+            prompt = body.get("prompt_token_ids")
+            if prompt is None:
+                (prompt,) = await encode_chats(llm, chat, [body["messages"]], body)
+            besides = completion.Besides(
+                logprobs=logprobs, chat=chat, adapter=llm.adapters.get(name), phase=_phase(body)
             )
-        with batch:
-            vocabulary, n = llm.tokenizer.vocabulary, completion.num_samples(body)
-            choices = ChatChoices(vocabulary, prompt, n, logprobs=logprobs is not None)
-            return await _reply(request, body, name, choices, batch)
+            started = await completion.start(llm, [prompt], body, besides)
+        vocabulary, n = llm.tokenizer.vocabulary, completion.num_samples(body)
+        choices = ChatChoices(vocabulary, prompt, n, logprobs=logprobs is not None)
+        return await _reply(request, body, name, choices, *started)
 
     async def models(self, _: http.Request) -> http.Response:
-        return json_reply({"object": "list", "data": [self._card(name) for name in self._llms]})
+        return json_reply({"object": "list", "data": [self._card(name) for name in self._named]})
 
     async def model(self, request: http.Request) -> http.Response:
-        if (name := request.names["name"]) not in self._llms:
+        if (name := request.names["name"]) not in self._named:
             raise self._not_found(name)
         return json_reply(self._card(name))
 
@@ -110,18 +113,24 @@ class _Routes:
     async def version(self, _: http.Request) -> http.Response:
         return json_reply({"version": __version__})
 
+    @property
+    def _named(self) -> dict[str, TextGenerator]:
+        """The models, and then their adapters."""
+        adapted = {name: llm for llm in self._llms.values() for name in llm.adapters}
+        return {**self._llms, **adapted}
+
     def _choose(self, name: str | None) -> tuple[str, TextGenerator]:
         """A lone model answers to any name, because clients of `trtllm-serve` send any."""
-        if len(self._llms) == 1:
-            return next(iter(self._llms.items()))
+        if len(named := self._named) == 1 or (name is None and len(self._llms) == 1):
+            return next(iter(named.items()))
         if name is None:
             raise InvalidRequest("is required. /v1/models lists the names.", param="model")
-        if name not in self._llms:
+        if name not in named:
             raise self._not_found(name)
-        return name, self._llms[name]
+        return name, named[name]
 
     def _not_found(self, name: str) -> NotFound:
-        served = ", ".join(self._llms) or "no language model"
+        served = ", ".join(self._named) or "no language model"
         return NotFound(f"There is no model named {name[:200]!r}. This server has {served}.")
 
     def _card(self, name: str) -> dict[str, Any]:
@@ -136,18 +145,16 @@ def _phase(body: Request) -> Callable[[GenerateRequest], GenerateRequest]:
     return hand_off.apply
 
 
-async def _chat_prompt(llm: TextGenerator, body: ChatRequest) -> list[int]:
-    if "prompt_token_ids" in body:
-        return body["prompt_token_ids"]
-    (prompt,) = await encode_chats(llm, [body["messages"]], body)
-    return prompt
-
-
 async def _reply(
-    request: http.Request, body: Request, model: str, choices: Choices, batch: Batch[TextDelta]
+    request: http.Request,
+    body: Request,
+    model: str,
+    choices: Choices,
+    requests: list[GenerateRequest],
+    batch: Batch[TextDelta],
 ) -> http.Reply:
-    if body.get("stream"):
-        return await streamed_reply(
-            request.events, model, choices, batch, body.get("stream_options")
-        )
-    return await whole_reply(model, choices, batch)
+    with batch:
+        if body.get("stream"):
+            options = body.get("stream_options")
+            return await streamed_reply(request.events, model, choices, batch, options)
+        return await whole_reply(model, choices, requests, batch)

@@ -121,6 +121,7 @@ def attend(
         heads.num_kv,
         heads.dim,
         window or 1 << 31,
+        heads.cap,
     )
     tasks = batch.work.data_ptr() + 4 * _HEADER_WORDS
     _attend.launch(*common, tasks, num_first, parallel=True)
@@ -142,6 +143,7 @@ class Attention(NamedTuple):
     num_kv: int
     dim: int
     window: int
+    cap: float
     tasks: Ints
     num_tasks: int
 
@@ -211,6 +213,8 @@ def _attend(shared: Pointer[Attention]) -> None:
                     )
             for line in range(lines):
                 own = span_start + (task.first_line + line) // group - base
+                if job.cap:
+                    _cap(scores + line * SCORES_STRIDE, begin, end, job.cap)
                 summary = partials + (line * size + width)
                 _weigh(
                     scores + line * SCORES_STRIDE, begin, end, own + 1 - job.window, own, summary
@@ -263,6 +267,15 @@ def _clear(partial: Floats, size: int) -> None:
     for at in range(0, size - LANES, LANES):
         store(partial + at, 0.0)
     store(partial + (size - LANES), LOWEST)
+
+
+@helper
+def _cap(scores: Floats, begin: int, end: int, cap: float) -> None:
+    for at in range(begin - begin % LANES, end, LANES):
+        score = load(scores + at)
+        decay = exp(maximum(score, 0.0 - score) * (-2.0 / cap))
+        size = (1.0 - decay) / (1.0 + decay) * cap
+        store(scores + at, where(score >= 0.0, size, 0.0 - size))
 
 
 @helper

@@ -1,6 +1,7 @@
 """The kernel seam on a CPU."""
 
 import platform
+from functools import partial
 from typing import Literal
 
 import torch
@@ -16,6 +17,7 @@ from despina.kernels.cpu.rowwise import place_heads, rms_norm
 from despina.kernels.cpu.vectors import CPU_FEATURES
 from despina.kernels.interface import Batch, Heads, Int32Array, Norm, Projection, Residual, Spans
 from despina.kernels.quantised import Matrix
+from despina.kernels.reference import embedded
 from despina.kernels.sampling import SamplingState
 
 
@@ -55,9 +57,7 @@ class CpuBackend:
         assert batch.slots.is_contiguous() and batch.positions.is_contiguous()
         shape = len(batch.slots), table.in_features
         values, normed = scratch("values", *shape), scratch("normed", *shape)
-        perform(
-            lambda: values.copy_(weight_rows(table, batch.tokens[batch.slots, batch.positions]))
-        )
+        perform(lambda: values.copy_(embedded(batch, table, partial(weight_rows, table))))
         return Residual(values, rms_norm(values, norm, normed))
 
     def qkv(
@@ -74,7 +74,18 @@ class CpuBackend:
         projected = project(
             x, projection, scratch("qkv", len(x), projection.out_features), Finish.STORE
         )
-        queries = scratch("queries", len(x), heads.num_query * heads.dim)
+        return self.place(projected, heads, rope, cache, batch, qk_norms)
+
+    def place(
+        self,
+        projected: Tensor,
+        heads: Heads,
+        rope: Tensor,
+        cache: Tensor,
+        batch: Batch,
+        qk_norms: tuple[Norm, Norm] | None = None,
+    ) -> Tensor:
+        queries = scratch("queries", len(projected), heads.num_query * heads.dim)
         return place_heads(projected, qk_norms, heads, rope, cache, batch, queries)
 
     def attend(
@@ -105,6 +116,9 @@ class CpuBackend:
     def logits(self, stream: Residual, rows: Tensor, head: Projection) -> Tensor:
         x = stream.normed.index_select(0, rows)
         return project(x, head, x.new_empty(len(x), head.out_features), Finish.STORE)
+
+    def own_logits(self, logits: Tensor) -> Tensor:
+        return logits.float().contiguous()
 
     def sample(
         self, logits: Tensor, slots: Tensor, positions: Tensor, tokens: Tensor, state: SamplingState

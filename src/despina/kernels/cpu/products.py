@@ -48,15 +48,16 @@ def project(x: Tensor, projection: Projection, out: Tensor, finish: Finish) -> T
     rows, depth = x.shape
     assert depth == projection.in_features and x.is_contiguous()
     assert isinstance(projection, Panels)
+    bias = _row_biases(x, projection) if projection.low_rank else projection.bias
     if projection.order is not None:
         given, x = x, scratch("reordered", rows, depth)
         perform(partial(torch.index_select, given, 1, projection.order, out=x))
-    weight, bias, gains = projection.weight, projection.bias, projection.gains
-    columns = projection.out_features
+    weight, gains, columns = projection.weight, projection.gains, projection.out_features
     _KERNELS[projection.format].launch(
         x.data_ptr(),
         weight.data_ptr(),
         None if bias is None else bias.data_ptr(),
+        bias.stride(0) if bias is not None and projection.low_rank else 0,
         None if gains is None else gains.data_ptr(),
         out.data_ptr(),
         projection.group,
@@ -70,11 +71,21 @@ def project(x: Tensor, projection: Projection, out: Tensor, finish: Finish) -> T
     return out
 
 
+def _row_biases(x: Tensor, projection: Projection) -> Tensor:
+    """What the adapters add. For a row without one it is exactly the bias, so no bit changes."""
+    assert projection.low_rank
+    columns = projection.out_features
+    biases = x.new_zeros(len(x), columns + -columns % PANEL)
+    projection.low_rank.add(x, biases[:, :columns])
+    return biases if projection.bias is None else biases.add_(projection.bias)
+
+
 class Product(NamedTuple):
     x: Floats  # [rows, depth]
     weight: Bytes
     bias: Floats  # Or null.
-    gains: Floats  # Likewise.
+    bias_stride: int  # From one row's to the next's.
+    gains: Floats  # Or null.
     out: Floats
     group: int
     rows: int
@@ -152,7 +163,8 @@ def _finish(job: Product, sums: Floats, row: int, column: int) -> None:
     if not is_null(job.gains):
         low, high = low * load(job.gains + column), high * load(job.gains + (column + LANES))
     if not is_null(job.bias):
-        low, high = low + load(job.bias + column), high + load(job.bias + (column + LANES))
+        bias = job.bias + (row * job.bias_stride + column)
+        low, high = low + load(bias), high + load(bias + LANES)
     at, count = row * job.columns + column, job.columns - column
     if job.finish == Finish.SWIGLU:
         gate, up = even_lanes(low, high), odd_lanes(low, high)

@@ -114,6 +114,7 @@ def attend(
             ),
             *(batch.block_tables.stride(0), partials, arrivals, window),
             SCALE=math.log2(math.e) / math.sqrt(heads.dim),
+            CAP=heads.cap * math.sqrt(heads.dim),
             NUM_KV=heads.num_kv,
             GROUP=group,
             DIM=heads.dim,
@@ -147,6 +148,7 @@ def _attend(
     arrivals: tl.tensor,
     window: "tl.tensor | None",
     SCALE: tl.constexpr,
+    CAP: tl.constexpr,  # On the scores before they are scaled.
     NUM_KV: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
@@ -197,9 +199,11 @@ def _attend(
         context = cache, table, head, positions, length, window
         if not STREAMS and window is None:
             whole = (position + 1) // _BLOCK  # Every line sees all of the blocks before this.
-            state = _fold(state, q, context, 0, whole, SCALE, NUM_KV, DIM, MASKED=False)
+            state = _fold(state, q, context, 0, whole, SCALE, CAP, NUM_KV, DIM, MASKED=False)
             first = whole
-        total, top, mass = _fold(state, q, context, first, end, SCALE, NUM_KV, DIM, MASKED=True)
+        total, top, mass = _fold(
+            state, q, context, first, end, SCALE, CAP, NUM_KV, DIM, MASKED=True
+        )
 
         if not STREAMS or parts == 1:
             tl.store(out + places, total / mass[:, None], is_real)
@@ -234,6 +238,7 @@ def _fold(
     first: tl.tensor,
     end: tl.tensor,
     SCALE: tl.constexpr,
+    CAP: tl.constexpr,
     NUM_KV: tl.constexpr,
     DIM: tl.constexpr,
     MASKED: tl.constexpr,
@@ -252,6 +257,8 @@ def _fold(
             k = widen(k, None, None, "fp8", None, q.dtype)
             v = widen(v, None, None, "fp8", None, q.dtype)
         scores = tl.dot(q, k.T)
+        if CAP > 0:
+            scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
         if MASKED:
             distance = positions[:, None] - keyed[None, :]
             visible = distance >= 0 if window is None else (distance >= 0) & (distance < window)

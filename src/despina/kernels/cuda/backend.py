@@ -67,26 +67,22 @@ class CudaBackend:
         batch: Batch,
     ) -> Tensor:
         assert isinstance(stream, Stream)
-        x, norms = stream.normed, None
-        queries = x.new_empty(len(x), heads.num_query * heads.dim)
+        x = stream.normed
+        queries, epilogue = self._placing(x, qk_norms, heads, rope, cache, batch)
         if qk_norms:
-            query, key = qk_norms
-            norms = HeadNorms(query.weight, key.weight, query.eps, query.gain, key.gain)
-        tables = batch.block_tables
-        sizes = map(tl.constexpr, (heads.num_query, heads.num_kv, heads.dim, self.block_size))
-        epilogue = epilogues.placed(
-            Placement(
-                *(queries, cache, rope, batch.slots, batch.positions, tables, tables.stride(0)),
-                *(norms, *sizes),
-            )
-        )
-        if norms:
             product = self._product(x, projection, x.new_empty(len(x), projection.out_features))
             products.finish(
                 self._launch, product, stream.scale, projection.bias, epilogue, heads.dim
             )
         else:
             self._project(x, stream.scale, projection, epilogue)
+        return queries
+
+    def place(
+        self, projected: Tensor, heads: Heads, rope: Tensor, cache: Tensor, batch: Batch
+    ) -> Tensor:
+        queries, epilogue = self._placing(projected, None, heads, rope, cache, batch)
+        products.finish(self._launch, projected, None, None, epilogue)
         return queries
 
     def attend(
@@ -117,18 +113,46 @@ class CudaBackend:
 
     def logits(self, stream: Residual, rows: Tensor, head: Projection) -> Tensor:
         assert isinstance(stream, Stream)
-        out = self._launch.buffer("logits", torch.float32, self._max_logit_rows, head.out_features)
-        return self._product(normed_rows(self._launch, stream, rows), head, out[: len(rows)])
+        out = self._logits_buffer(len(rows), head.out_features)
+        return self._product(normed_rows(self._launch, stream, rows), head, out)
+
+    def own_logits(self, logits: Tensor) -> Tensor:
+        return self._logits_buffer(*logits.shape).copy_(logits)
 
     def sample(
         self, logits: Tensor, slots: Tensor, positions: Tensor, tokens: Tensor, state: SamplingState
     ) -> Tensor:
         return sampling.sample(self._launch, logits, slots, positions, tokens, state)
 
+    def _logits_buffer(self, rows: int, columns: int) -> Tensor:
+        return self._launch.buffer("logits", torch.float32, self._max_logit_rows, columns)[:rows]
+
+    def _placing(
+        self,
+        x: Tensor,
+        qk_norms: tuple[Norm, Norm] | None,
+        heads: Heads,
+        rope: Tensor,
+        cache: Tensor,
+        batch: Batch,
+    ) -> tuple[Tensor, Epilogue]:
+        """Room for the queries, and the epilogue that fills it and the cache."""
+        queries, norms = x.new_empty(len(x), heads.num_query * heads.dim), None
+        if qk_norms:
+            query, key = qk_norms
+            norms = HeadNorms(query.weight, key.weight, query.eps, query.gain, key.gain)
+        tables = batch.block_tables
+        sizes = map(tl.constexpr, (heads.num_query, heads.num_kv, heads.dim, self.block_size))
+        places = queries, cache, rope, batch.slots, batch.positions, tables, tables.stride(0)
+        return queries, epilogues.placed(Placement(*places, norms, *sizes))
+
     def _project(
         self, x: Tensor, scale: Scale | None, projection: Projection, epilogue: Epilogue
     ) -> None:
-        if isinstance(projection, Packed):
+        if projection.low_rank:
+            product = self._product(x, projection, x.new_empty(len(x), projection.out_features))
+            products.finish(self._launch, product, scale, projection.bias, epilogue)
+        elif isinstance(projection, Packed):
             self._project_packed(x, scale, projection, epilogue)
         elif tile := tiles.choose_tile(self._card, len(x), *projection.weight.shape):
             products.multiply(self._launch, x, scale, projection, epilogue, tile)
@@ -158,10 +182,14 @@ class CudaBackend:
     def _product(self, x: Tensor, projection: Projection, out: Tensor) -> Tensor:
         """Without the bias."""
         shape = len(x), projection.out_features, projection.in_features
-        if isinstance(projection, Packed) or tiles.choose_tile(self._card, *shape):
-            self._project(x, None, replace(projection, bias=None), epilogues.stored(out))
+        low_rank = projection.low_rank  # With one, cuBLAS saves compiling a kernel for each size.
+        if isinstance(projection, Packed) or (
+            not low_rank and tiles.choose_tile(self._card, *shape)
+        ):
+            bare = replace(projection, bias=None, low_rank=None)
+            self._project(x, None, bare, epilogues.stored(out))
         elif out.dtype == x.dtype:
             torch.mm(x, projection.weight.T, out=out)
         else:
             torch.mm(x, projection.weight.T, out_dtype=out.dtype, out=out)
-        return out
+        return low_rank.add(x, out) if low_rank else out

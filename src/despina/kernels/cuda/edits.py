@@ -61,7 +61,7 @@ def _edit(
     slot, position = tl.load(slots + row), tl.load(positions + row)
     if slot >= 0:
         history, ours = tokens + slot.to(tl.int64) * tokens_stride, logits + row * vocab_size
-        _penalise(ours, history, position, counts + row * vocab_size, settings, slot)
+        _penalise(ours, history, position, counts + row * vocab_size, vocab_size, settings, slot)
         _apply_rules(ours, history, position, settings, slot)
 
 
@@ -71,6 +71,7 @@ def _penalise(
     history: tl.tensor,
     position: tl.tensor,
     counts: tl.tensor,  # Zero before and after.
+    vocab_size: tl.tensor,  # A prompt's higher ids stand for given embeddings.
     settings: tl.tensor,
     slot: tl.tensor,
 ) -> None:
@@ -82,16 +83,17 @@ def _penalise(
         first = tl.where(repetition != 1, 0, prompt_len)
         for start in range(first, position, _AT_ONCE):
             at = start + tl.arange(0, _AT_ONCE)
-            token = tl.load(history + at, at < position, 0)
-            tl.atomic_add(counts + token, 1, (at >= prompt_len) & (at < position), sem="relaxed")
-            tl.atomic_or(counts + token, _IN_PROMPT, (at < prompt_len) & (at < position), "relaxed")
+            token = tl.load(history + at, at < position, vocab_size)
+            is_word = token < vocab_size
+            tl.atomic_add(counts + token, 1, (at >= prompt_len) & is_word, sem="relaxed")
+            tl.atomic_or(counts + token, _IN_PROMPT, (at < prompt_len) & is_word, "relaxed")
         tl.debug_barrier()
         for start in range(first, position, _AT_ONCE):
             at = start + tl.arange(0, _AT_ONCE)
-            token = tl.load(history + at, at < position, 0)
+            token = tl.load(history + at, at < position, vocab_size)
             # Of a token's occurrences, only the one that takes its count goes on.
-            count = tl.atomic_xchg(counts + token, 0, at < position, sem="relaxed")
-            taken, uses = (at < position) & (count != 0), count & (_IN_PROMPT - 1)
+            count = tl.atomic_xchg(counts + token, 0, token < vocab_size, sem="relaxed")
+            taken, uses = (token < vocab_size) & (count != 0), count & (_IN_PROMPT - 1)
             x = tl.load(logits + token, taken, 0.0)
             x = tl.where(x > 0, x / repetition, x * repetition)
             tl.store(

@@ -41,6 +41,7 @@ def embed(launch: Launcher, batch: Batch, table: Tensor, norm: Norm, max_rows: i
         _embed,
         (rows,),
         *(batch.slots, batch.positions, batch.tokens, batch.tokens.stride(0), table, norm.weight),
+        *(values if batch.given is None else batch.given, len(table)),
         *(values, normed, squares, spare, width),
         PADDED=triton.next_power_of_2(width),
     )
@@ -68,6 +69,8 @@ def _embed(
     tokens_stride: tl.tensor,
     table: tl.tensor,
     weight: tl.tensor,
+    given: tl.tensor,
+    vocab_size: tl.tensor,
     values: tl.tensor,
     normed: tl.tensor,
     squares: tl.tensor,
@@ -81,8 +84,9 @@ def _embed(
     gains = tl.load(weight + n, n < WIDTH)
     slot = tl.load(slots + row).to(tl.int64)
     token = tl.load(tokens + slot * tokens_stride + tl.load(positions + row), slot >= 0, 0)
-    x = tl.load(table + token.to(tl.int64) * WIDTH + n, (n < WIDTH) & (slot >= 0), 0.0)
-    x = x.to(tl.float32)
+    wanted, is_word = (n < WIDTH) & (slot >= 0), token < vocab_size
+    x = tl.load(table + token.to(tl.int64) * WIDTH + n, wanted & is_word, 0.0).to(tl.float32)
+    x += tl.load(given + row * WIDTH + n, wanted & (token >= vocab_size), 0.0).to(tl.float32)
     tl.store(values + row * WIDTH + n, x, n < WIDTH)
     tl.store(normed + row * WIDTH + n, x * gains, n < WIDTH)
     tl.store(squares + row, tl.sum(x * x))

@@ -4,10 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from despina.cluster.tickets import seal
-from despina.generation import GenerateRequest, TokenDelta
+from despina.generation import GenerateRequest, Logprob, Measures, TokenDelta
 from despina.repository.model import InferResponse, Responses
 from despina.tensors import Array
 from despina.text.batch import Batch
@@ -15,36 +13,57 @@ from despina.text.generator import TextDelta
 
 
 @dataclass(slots=True)
-class Answer:
-    """One sample of one row."""
+class Beam:
+    """Without beam search, an answer has one."""
 
     unsent: list[Any]  # Token ids, or pieces of text.
-    logprobs: list[float] | None  # Of all new tokens so far.
-    labels: dict[str, int] = field(default_factory=dict)  # What tells it from the others.
+    logprobs: list[float] = field(default_factory=list)  # Of all new tokens so far.
+    unsent_logits: list[bytes] = field(default_factory=list)
+    num_tokens: int = 0
+
+
+@dataclass(slots=True)
+class Answer:
+    """One sample of one row, or all of its beams."""
+
+    request: GenerateRequest
+    beams: list[Beam]
+    labels: dict[str, int]  # What tells it from the others.
+    num_finished: int = 0
+    unsent_context_logits: list[bytes] = field(default_factory=list)
+    measures: Measures | None = None
     ticket: bytes = b""
 
     def add(self, delta: TokenDelta | TextDelta) -> None:
+        beam = self.beams[delta.sample % len(self.beams)]
         kept = len(delta.token_ids) - (delta.finish_reason == "end")  # The end token never shows.
         if isinstance(delta, TokenDelta):
-            self.unsent += delta.token_ids[:kept]
+            beam.unsent += delta.token_ids[:kept]
         elif delta.text:
-            self.unsent.append(delta.text)
-        if self.logprobs is not None and delta.logprobs:
-            self.logprobs += [each.value for each in delta.logprobs[:kept]]
+            beam.unsent.append(delta.text)
+        beam.num_tokens += kept
+        self.num_finished += delta.finish_reason is not None
+        self.measures = delta.measures
+        if delta.logprobs:
+            self._add_logprobs(beam, delta.logprobs[:kept])
+            if delta.prompt_logprobs is not None:
+                positions = *delta.prompt_logprobs, delta.logprobs[0]
+                self.unsent_context_logits = [each.logits for each in positions]
+        if delta.ticket:
+            self.ticket = seal(delta.ticket, self.request)
+
+    def mark_sent(self) -> None:
+        self.unsent_context_logits = []
+        for beam in self.beams:
+            beam.unsent, beam.unsent_logits = [], []
+
+    def _add_logprobs(self, beam: Beam, logprobs: list[Logprob]) -> None:
+        beam.logprobs += [each.value for each in logprobs]
+        if self.request.sampling.logits:
+            beam.unsent_logits += [each.logits for each in logprobs]
 
 
 Render = Callable[[Sequence[Answer]], dict[str, Array]]
-
-
-def token_tensors(answers: Sequence[Answer]) -> dict[str, Array]:
-    return {
-        "output_ids": _padded([each.unsent for each in answers], np.int32),
-        "sequence_length": np.array([[len(each.unsent)] for each in answers], np.int32),
-    }
-
-
-def text_tensors(answers: Sequence[Answer]) -> dict[str, Array]:
-    return {"text_output": np.array(["".join(each.unsent).encode() for each in answers], object)}
 
 
 async def respond(
@@ -60,56 +79,34 @@ async def respond(
 
     A row's answers begin with its echo. If the batch is cancelled, they end as they are.
     """
-    answers, sampled = {}, any(each.num_samples > 1 for each in requests)
+    answers, sampled = {}, any(each.num_samples > 1 and not each.beams for each in requests)
     for row, request in enumerate(requests):
-        for sample in range(request.num_samples):
-            logprobs: list[float] | None = None if request.sampling.logprobs is None else []
-            answer = answers[row, sample] = Answer([*echoes[row]], logprobs)
-            if len(requests) > 1:
-                answer.labels["batch_index"] = row
-            if sampled:
-                answer.labels["sequence_index"] = sample
+        width = request.num_samples if request.beams else 1
+        for index in range(request.num_samples // width):
+            labels = {"batch_index": row} if len(requests) > 1 else {}
+            labels |= {"sequence_index": index} if sampled else {}
+            answers[row, index] = Answer(
+                request, [Beam([*echoes[row]]) for _ in range(width)], labels
+            )
 
     def response(shown: Sequence[Answer], final: bool) -> InferResponse:
-        outputs = render(shown) | _details(shown)
+        outputs = render(shown)
         for each in shown:
-            each.unsent = []
+            each.mark_sent()
         return InferResponse(outputs, final)
 
     async for row, delta in batch:
-        answer = answers[row, delta.sample]
+        answer = answers[key := (row, 0 if requests[row].beams else delta.sample)]
         answer.add(delta)
-        if delta.ticket:
-            answer.ticket = seal(delta.ticket, requests[row].prompt)
         if unary:
             continue
-        if delta.finish_reason:
-            del answers[row, delta.sample]
+        if answer.num_finished == len(answer.beams):
+            del answers[key]
             yield response([answer], final=not answers)
-        elif streaming and answer.unsent:
+        elif streaming and not delta.finish_reason and answer.beams[0].unsent:
             yield response([answer], final=False)
     if unary:
         yield response(list(answers.values()), final=True)
     else:
         for count, answer in enumerate(answers.values(), 1):
             yield response([answer], final=count == len(answers))
-
-
-def _details(answers: Sequence[Answer]) -> dict[str, Array]:
-    outputs = {}
-    if any(each.logprobs is not None for each in answers):
-        logprobs = [each.logprobs or [] for each in answers]
-        outputs["cum_log_probs"] = np.array([[sum(each)] for each in logprobs], np.float32)
-        outputs["output_log_probs"] = _padded(logprobs, np.float32)
-    if longest := max(len(each.ticket) for each in answers):
-        sealed = [list(each.ticket.ljust(longest, b"\0")) for each in answers]
-        outputs["context_phase_params"] = np.array(sealed, np.uint8)
-    for name in answers[0].labels:
-        outputs[name] = np.array([[each.labels[name]] for each in answers], np.int32)
-    return outputs
-
-
-def _padded(lists: list[list[Any]], dtype: type) -> Array:
-    """[answer, 1 beam, longest], padded with -1."""
-    longest = max(map(len, lists))
-    return np.array([[each + [-1] * (longest - len(each))] for each in lists], dtype)

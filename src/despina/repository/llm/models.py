@@ -7,8 +7,11 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 from despina.cluster import tickets
 from despina.errors import InvalidRequest, Unavailable, naming_fields
 from despina.generation import GenerateRequest, TokenDelta, TokenGenerator
+from despina.repository.config import WIRE_TYPES
 from despina.repository.llm import signatures
-from despina.repository.llm.answers import respond, text_tensors, token_tensors
+from despina.repository.llm.answers import respond
+from despina.repository.llm.features import Features
+from despina.repository.llm.outputs import renderer, text_tensors, token_tensors
 from despina.repository.llm.parameters import LlmOptions
 from despina.repository.llm.rows import TEXT_NAMES, TOKEN_NAMES, Row, rows_of
 from despina.repository.model import InferRequest, InferResponse, Model, Responses
@@ -22,8 +25,11 @@ class TokenModel(Model):
     engine: TokenGenerator
     merges_responses = True
 
-    def __init__(self, config: ModelConfig, engine: TokenGenerator, options: LlmOptions) -> None:
-        self.config, self.engine, self._options = config, engine, options
+    def __init__(
+        self, config: ModelConfig, engine: TokenGenerator, features: Features, options: LlmOptions
+    ) -> None:
+        self.config, self.engine, self._features, self._options = config, engine, features, options
+        self._datatypes = {each.name: WIRE_TYPES[each.data_type] for each in config.output}
         self._decoupled = config.model_transaction_policy.decoupled
         self._max_queue_size = config.dynamic_batching.default_queue_policy.max_queue_size
         self._running: dict[Batch[TokenDelta], str] = {}  # With their requests' ids.
@@ -42,7 +48,10 @@ class TokenModel(Model):
         phase, param = request.parameters.get("request_type", tickets.WHOLE), "context_phase_params"
         requests = [
             tickets.in_phase(
-                self._read(row, padded=len(rows) > 1), phase, row.array(param).tobytes(), param
+                await self._read(row, padded=len(rows) > 1),
+                phase,
+                row.array(param).tobytes(),
+                param,
             )
             for row in rows
         ]
@@ -56,9 +65,10 @@ class TokenModel(Model):
         with naming_fields(TOKEN_NAMES):
             batch = Batch(len(rows), lambda row: self.engine.generate(requests[row]))
         self._running[batch] = request.id
+        render = renderer(token_tensors, rows, self.engine.info.vocab_size, self._datatypes)
         try:
             async for response in respond(
-                batch, requests, echoes, token_tensors, unary=unary, streaming=streaming
+                batch, requests, echoes, render, unary=unary, streaming=streaming
             ):
                 yield response
         finally:
@@ -74,7 +84,7 @@ class TokenModel(Model):
         if (most := self._max_queue_size) and self.engine.stats.waiting >= most:
             raise Unavailable(f"Maximum queue size of {most} has been reached. Try again later.")
 
-    def _read(self, row: Row, *, padded: bool) -> GenerateRequest:
+    async def _read(self, row: Row, *, padded: bool) -> GenerateRequest:
         prompt = row.array("input_ids").tolist()
         if padded:
             if not 0 <= (length := row.value("input_lengths", len(prompt))) <= len(prompt):
@@ -83,7 +93,9 @@ class TokenModel(Model):
                     param="input_lengths",
                 )
             prompt = prompt[:length]
-        vocab_size = self.engine.info.vocab_size
+        features = await self._features.read(row)
+        given_rows = features["embeddings"].rows if "embeddings" in features else 0
+        vocab_size = self.engine.info.vocab_size + given_rows
         if self._options.fold_token_ids:
             prompt = [token % vocab_size for token in prompt]
         elif max(prompt, default=0) >= vocab_size:
@@ -98,6 +110,7 @@ class TokenModel(Model):
             prompt,
             TOKEN_NAMES,
             eos_token_ids=[],
+            features=features,
             logit_bias=dict(zip(biased.tolist(), bias[biased].tolist(), strict=True)),
             stop_sequences=row.words("stop_words_list"),
             bad_sequences=row.words("bad_words_list"),
@@ -114,17 +127,17 @@ class TokenModel(Model):
 class BuiltInTokenModel(TokenModel):
     needs_stream = False
 
-    def __init__(self, name: str, engine: TokenGenerator) -> None:
+    def __init__(self, name: str, engine: TokenGenerator, features: Features) -> None:
         config = signatures.model_config(name, signatures.TOKEN_INPUTS, signatures.TOKEN_OUTPUTS)
-        super().__init__(config, engine, LlmOptions())
+        super().__init__(config, engine, features, LlmOptions())
 
 
 class TextModel(Model):
     needs_stream = False
 
-    def __init__(self, name: str, llm: TextGenerator) -> None:
+    def __init__(self, name: str, llm: TextGenerator, features: Features) -> None:
         self.config = signatures.model_config(name, signatures.TEXT_INPUTS, signatures.TEXT_OUTPUTS)
-        self._llm = llm
+        self._llm, self._features = llm, features
 
     @property
     def ready(self) -> bool:
@@ -142,9 +155,10 @@ class TextModel(Model):
         with naming_fields(TEXT_NAMES):
             requests = [await self._read(row) for row in rows]
             batch = Batch(len(rows), lambda row: self._llm.generate(requests[row], options[row]))
+        render = renderer(text_tensors, rows, self._llm.tokens.info.vocab_size, {})
         with batch:
             async for response in respond(
-                batch, requests, echoes, text_tensors, unary=request.unary, streaming=streaming
+                batch, requests, echoes, render, unary=request.unary, streaming=streaming
             ):
                 yield response
 
@@ -154,6 +168,7 @@ class TextModel(Model):
             await self._llm.encode(text),
             TEXT_NAMES,
             self._llm.eos_token_ids,
+            await self._features.read(row),
             logit_bias=await self._bias(row),
             bad_sequences=await self._llm.encode_bad_words(row.texts("bad_words")),
         )

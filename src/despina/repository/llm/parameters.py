@@ -65,6 +65,8 @@ _ENGINE: dict[str, tuple[str, Callable[[str], Any]]] = {
     "batch_scheduler_policy": ("may_preempt", _may_preempt),
     # What a TensorRT engine would have had built in.
     "max_concurrent_sequences": ("max_batch_size", int),
+    "speculate": ("speculate", _boolean),
+    "lora_modules": ("lora_modules", lambda text: tuple(text.split(","))),
     "tensor_parallel_size": ("tp_size", int),
     **{name: (name, int) for name in ("max_seq_len", "max_num_tokens", "tp_size")},
     **{name: (name, str.lower) for name in ("device", "dtype", "load_format")},
@@ -72,9 +74,9 @@ _ENGINE: dict[str, tuple[str, Callable[[str], Any]]] = {
 }
 _RANK_LISTS = "gpu_device_ids", "participant_ids"
 _READ_HERE = """gpt_model_path tokenizer_dir exclude_input_in_output fold_token_ids gpu_device_ids
-    max_beam_width participant_ids pipeline_parallel_size pp_size"""
+    participant_ids pipeline_parallel_size pp_size"""
 _LACKING = """max_attention_window_size sink_token_length normalize_log_probs cuda_graph_mode
-    kv_cache_host_memory_bytes guided_decoding_backend encoder_model_path decoding_mode
+    kv_cache_host_memory_bytes encoder_model_path decoding_mode
     lora_prefetch_dir lora_cache_optimal_adapter_size lora_cache_max_adapter_size
     lora_cache_gpu_memory_fraction lora_cache_host_memory_bytes"""
 _OF_NO_EFFECT = """enable_chunked_context gpt_model_type num_nodes eagle_choices
@@ -83,7 +85,7 @@ _OF_NO_EFFECT = """enable_chunked_context gpt_model_type num_nodes eagle_choices
     iter_stats_max_iterations request_stats_max_iterations lookahead_window_size multi_block_mode
     lookahead_ngram_size lookahead_verification_set_size gpu_weights_percent cuda_graph_cache_size
     enable_context_fmha_fp32_acc speculative_decoding_fast_logits xgrammar_tokenizer_info_path
-    enable_trt_overlap"""
+    enable_trt_overlap max_beam_width guided_decoding_backend"""
 
 
 def read_llm_options(source: Source) -> LlmOptions:
@@ -113,8 +115,6 @@ def read_llm_options(source: Source) -> LlmOptions:
     for name in ("pipeline_parallel_size", "pp_size"):
         if (read(name, int) or 1) != 1:
             source.fault(f"{name} must be 1: no other value is supported.", name)
-    if (read("max_beam_width", int) or 1) > 1:
-        source.ignore("max_beam_width is ignored: there is no beam search.", "max_beam_width")
     _report_unread(source, given)
     return LlmOptions(
         _checkpoint(source, given.get("gpt_model_path"), engine.get("tp_size", 1)),

@@ -22,8 +22,12 @@ MAX_SEQUENCES = 4096  # Rows times samples, in one request.
 
 # For each kind of model, its tensors' names for the fields of a `GenerateRequest`.
 _NAMES = {"num_samples": "num_return_sequences", "end_token_ids": "end_id"}
+_NAMES |= {"grammar": "guided_decoding_guide_type", "adapter": "lora_weights"}
+_NAMES |= {"logits": "return_generation_logits", "prompt_logits": "return_context_logits"}
 TOKEN_NAMES = _NAMES | {
     "prompt": "input_ids",
+    "draft": "draft_input_ids",
+    "length_penalty": "len_penalty",
     "max_tokens": "request_output_len",
     "top_k": "runtime_top_k",
     "top_p": "runtime_top_p",
@@ -53,6 +57,9 @@ class Row:
     def __init__(self, inputs: Mapping[str, Array], index: int) -> None:
         self._inputs, self._index = inputs, index
 
+    def has(self, name: str) -> bool:
+        return name in self._inputs
+
     def value(self, name: str, default: Any = None) -> Any:
         tensor = self._inputs.get(name)
         return default if tensor is None else tensor.item(self._index)
@@ -81,7 +88,12 @@ class Row:
         return [token_ids[start:end] for start, end in pairwise(bounds) if end > start]
 
     def request(
-        self, prompt: list[int], names: Mapping[str, str], eos_token_ids: list[int], **more: Any
+        self,
+        prompt: list[int],
+        names: Mapping[str, str],
+        eos_token_ids: list[int],
+        features: Mapping[str, Any],
+        **more: Any,
     ) -> GenerateRequest:
         """`eos_token_ids` end the output unless the row has an end_id."""
         top_k, top_p = (self.value(names.get(name, name), 0) for name in ("top_k", "top_p"))
@@ -89,7 +101,12 @@ class Row:
         if temperature > 0 and (top_k == 1 or (top_k == 0 and top_p <= 0)):
             temperature = 0.0
         max_tokens = self.value(names.get("max_tokens", "max_tokens"))
-        min_tokens = max(self.value("min_tokens", self.value("min_length", 1)), 0)
+        # A request with a draft continues an output, which may end at once.
+        least = self.value("min_length", int("draft" not in features))
+        min_tokens = max(self.value("min_tokens", least), 0)
+        logits, prompt_logits = (
+            bool(self.value(f"return_{part}_logits")) for part in ("generation", "context")
+        )
         sampling = Sampling(
             max_tokens=max_tokens,
             min_tokens=min(min_tokens, max_tokens or min_tokens),
@@ -101,10 +118,18 @@ class Row:
             frequency_penalty=self.value("frequency_penalty", 0.0),
             end_token_ids=eos_token_ids if end_id is None else [] if end_id == -1 else [end_id],
             seed=self.value("seed", self.value("random_seed")),
-            logprobs=0 if self.value("return_log_probs") else None,
+            logprobs=0 if self.value("return_log_probs") or logits or prompt_logits else None,
+            prompt_logprobs=0 if prompt_logits else None,
+            logits=logits,
+            prompt_logits=prompt_logits,
+            measure=bool(self.value("return_perf_metrics")),
             **more,
         )
-        return GenerateRequest(prompt, sampling, self.value("num_return_sequences", 1))
+        return GenerateRequest(prompt, sampling, self.num_sequences, **features)
+
+    @property
+    def num_sequences(self) -> int:
+        return int(self.value("num_return_sequences", max(self.value("beam_width", 1), 1)))
 
 
 def rows_of(request: InferRequest, known: Mapping[str, str]) -> list[Row]:
@@ -122,9 +147,9 @@ def rows_of(request: InferRequest, known: Mapping[str, str]) -> list[Row]:
         raise Unsupported(f"request_type must be {WHOLE} here. Use the model tensorrt_llm.")
     unread = [name for name in request.parameters if not name.startswith(_EXPECTED_PARAMETERS)]
     for name in unread[:_WARNINGS_PER_REQUEST]:
-        _warn_once(f"Request parameter {quoted(name)} is ignored.{did_you_mean(name, known)}")
+        warn_once(f"Request parameter {quoted(name)} is ignored.{did_you_mean(name, known)}")
     rows = [Row(inputs, index) for index in range(len(next(iter(inputs.values()))))]
-    sequences = sum(row.value("num_return_sequences", 1) for row in rows)
+    sequences = sum(row.num_sequences for row in rows)
     if len(rows) > 1 and sequences > MAX_SEQUENCES:
         raise InvalidRequest(
             f"adds up to {sequences} sequences; the limit is {MAX_SEQUENCES}. Split the batch.",
@@ -134,5 +159,5 @@ def rows_of(request: InferRequest, known: Mapping[str, str]) -> list[Row]:
 
 
 @lru_cache(maxsize=256)
-def _warn_once(message: str) -> None:
+def warn_once(message: str) -> None:
     logger.warning("%s", message)

@@ -2,6 +2,7 @@
 
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
+from despina.generation import Measures
 from despina.repository.config import CONFIG_TYPES
 
 MAX_ROWS = 1024
@@ -13,6 +14,17 @@ _SAMPLING = {
     "num_return_sequences": "INT32",
     "temperature": "FP32",
     **{f"{kind}_penalty": "FP32" for kind in ("repetition", "presence", "frequency")},
+    "beam_width": "INT32",
+    **dict.fromkeys(["len_penalty", "length_penalty", "beam_search_diversity_rate"], "FP32"),
+    "early_stopping": "BOOL",
+    **{
+        f"return_{what}": "BOOL" for what in ("context_logits", "generation_logits", "perf_metrics")
+    },
+    **{f"return_num_{what}_tokens": "BOOL" for what in ("input", "output")},
+    "lora_task_id": "UINT64",
+    "lora_weights": "FP16 -1 -1",
+    "lora_config": "INT32 -1 3",
+    **dict.fromkeys(["guided_decoding_guide_type", "guided_decoding_guide"], "BYTES"),
 }
 TOKEN_INPUTS = {
     "input_ids": "INT32 -1",
@@ -26,6 +38,12 @@ TOKEN_INPUTS = {
     "bad_words_list": "INT32 2 -1",
     "embedding_bias": "FP32 -1",
     "context_phase_params": "UINT8 -1",
+    "prompt_embedding_table": "FP16 -1 -1",
+    "prompt_vocab_size": "INT32",
+    "prompt_table_extra_ids": "UINT64 -1",  # Not needed: a table is known by its contents.
+    "draft_input_ids": "INT32 -1",
+    "draft_logits": "FP32 -1 -1",
+    "draft_acceptance_threshold": "FP32",
     **_SAMPLING,
 }
 TEXT_INPUTS = {
@@ -42,13 +60,11 @@ TEXT_INPUTS = {
 }
 _REQUIRED = {"input_ids", "request_output_len", "text_input"}
 
-# Inputs that mean nothing to a decoder without beams, or that are only hints.
+# Inputs that mean nothing to a decoder, or that are only hints.
 IGNORED = {
     "decoder_input_ids": "INT32 -1",
     "decoder_input_lengths": "INT32",
     "decoder_text_input": "BYTES",
-    **dict.fromkeys(["len_penalty", "length_penalty", "beam_search_diversity_rate"], "FP32"),
-    "early_stopping": "BOOL",
     **{
         f"retention_token_range_{part}": "INT32 -1"
         for part in ("starts", "ends", "priorities", "durations_ms")
@@ -58,23 +74,11 @@ IGNORED = {
 }
 # Features that despina lacks, each with the value that does not ask for it, if there is one.
 UNSUPPORTED: dict[str, tuple[str, object]] = {
-    "beam_width": ("INT32", 1),
-    **{
-        f"return_{what}": ("BOOL", False)
-        for what in ("context_logits", "generation_logits", "perf_metrics")
-    },
-    **{f"return_num_{what}_tokens": ("BOOL", False) for what in ("input", "output")},
     "runtime_top_p_min": ("FP32", None),
     "runtime_top_p_decay": ("FP32", 1),
     "runtime_top_p_reset_ids": ("INT32", -1),
-    "prompt_embedding_table": ("FP16 -1 -1", None),
+    "prompt_embedding_table": ("FP16 -1 -1", None),  # With text, which has no ids for its rows.
     "prompt_vocab_size": ("INT32", 0),
-    "lora_task_id": ("UINT64", None),
-    "lora_weights": ("FP16 -1 -1", None),
-    "lora_config": ("INT32 -1 3", None),
-    "guided_decoding_guide_type": ("BYTES", b""),
-    "guided_decoding_guide": ("BYTES", b""),
-    "draft_input_ids": ("INT32 -1", None),
     "num_draft_tokens": ("INT32", 0),
     "use_draft_logits": ("BOOL", False),
 }
@@ -90,11 +94,17 @@ _OTHER_OUTPUTS = {
     "output_log_probs": "FP32 -1 -1",
     "batch_index": "INT32",
     "sequence_index": "INT32",
+    "context_logits": "FP32 -1 -1",
+    "generation_logits": "FP32 -1 -1 -1",
+    **{f"num_{what}_tokens": "INT32" for what in ("input", "output")},
+    **{name: "INT64" if name.endswith("_ns") else "INT32" for name in Measures.__struct_fields__},
+    "kv_cache_alloc_new_blocks": "INT32",
+    "acceptance_rate": "FP32",
 }
 
 
 def model_config(name: str, inputs: dict[str, str], outputs: dict[str, str]) -> ModelConfig:
-    inputs = inputs | IGNORED | {key: form for key, (form, _) in UNSUPPORTED.items()}
+    inputs = {key: form for key, (form, _) in UNSUPPORTED.items()} | IGNORED | inputs
     return ModelConfig(
         name=name,
         backend="tensorrtllm",

@@ -1,0 +1,81 @@
+"""Guesses change nothing but the number of steps."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+from checkpoints import SMOLLM
+from engines import engine_for, run
+from msgspec.structs import replace
+from scipy import stats
+
+from despina.engine.speculation import look_up
+from despina.generation import GenerateRequest, Sampling
+from despina.models.checkpoint import locate
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+ALLOWED = [7, 8, 9]
+
+
+def test_the_longest_and_latest_match_is_continued():
+    assert look_up(np.int32([1, 2, 3, 4, 5, 6, 9, 2, 3, 7, 1, 2, 3])) == [4, 5, 6]
+    assert look_up(np.int32([2, 3, 4, 5, 2, 3, 6, 7, 8, 2, 3])) == [6, 7]
+    assert look_up(np.int32([1, 5, 1, 5, 1, 5])) == [1, 5, 1, 5]
+    assert look_up(np.int32([1, 2, 3, 2])) == look_up(np.int32([4])) == []
+
+
+def test_an_edit_gives_the_same_bits_in_fewer_steps():
+    from expected import tokenizer
+
+    text = "The quick brown fox jumps over the lazy dog, and then it runs far into the forest. " * 2
+    prompt = tokenizer().encode(f"Text: {text}\nThe same text again: The quick")
+    samplings = [
+        Sampling(max_tokens=30, temperature=0, logprobs=2),
+        Sampling(max_tokens=30, temperature=0.7, seed=3, frequency_penalty=0.1),
+    ]
+    folder, found = locate(SMOLLM, with_weights=True, on_progress=lambda _: None), []
+    for speculate in (False, True):
+        engine = engine_for(folder, max_seq_len=256, speculate=speculate)
+        outputs = [run(engine, [GenerateRequest(prompt, each)]) for each in samplings]
+        found.append((outputs, engine.scheduler.stats.steps))
+    assert found[0][0] == found[1][0] and found[1][1] < 0.75 * found[0][1]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_drafts_leave_the_distribution_alone(small, device):
+    """Each output is built as the stock BLS builds it, from drafts that are always 7, 7."""
+    engine = engine_for(small.folder, device, max_batch_size=64, kv_cache_tokens=8192)
+    sampling = Sampling(temperature=2, logit_bias=dict.fromkeys(ALLOWED, 100))
+    outputs = [[] for _ in range(2500)]
+    while short := [(seed, each) for seed, each in enumerate(outputs) if len(each) < 3]:
+        requests = [
+            GenerateRequest([5, *each], replace(sampling, seed=seed, max_tokens=3), draft=[7, 7])
+            for seed, each in short
+        ]
+        for (_, each), more in zip(short, run(engine, requests), strict=True):
+            assert more.token_ids[:-1] == [7] * (len(more.token_ids) - 1)
+            each += more.token_ids
+    counted = engine.scheduler.stats
+    assert 0 < counted.accepted_draft_tokens < counted.draft_tokens
+
+    triples = list(itertools.product(ALLOWED, repeat=3))
+    logits = small.model(torch.tensor([[5, *each] for each in triples])).logits[:, :3, ALLOWED]
+    chosen = (logits.double() / 2).softmax(-1).gather(2, torch.tensor(triples)[..., None] - 7)
+    counts = [sum(tuple(each[:3]) == triple for each in outputs) for triple in triples]
+    assert stats.chisquare(counts, chosen.prod(1)[:, 0] * len(outputs)).pvalue > 0.001
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_lookups_go_on_while_they_pay_and_back_off_if_not(small, device):
+    engine = engine_for(small.folder, device, speculate=True)
+    counted = engine.scheduler.stats
+    # Among 30 equally likely tokens, pairs soon recur, and what follows them does not.
+    noise = Sampling(
+        max_tokens=900, seed=0, temperature=50, logit_bias=dict.fromkeys(range(30), 1e4)
+    )
+    run(engine, [GenerateRequest([5], noise)])
+    assert 0 < counted.draft_tokens < 0.25 * 900
+    before = counted.steps
+    run(engine, [GenerateRequest([5], Sampling(max_tokens=900, logit_bias={7: 100}))])
+    assert counted.steps - before < 450
