@@ -1,5 +1,6 @@
 """The scheduler and block pool, driving a stand-in device that checks every block it reads."""
 
+import dataclasses
 import zlib
 from collections import defaultdict
 from functools import partial
@@ -287,3 +288,10 @@ def test_the_budget_is_time():
     assert rows(position=20000) == 256
     assert rows(backlog=70000) == 1024
     assert rows(position=10**7) == 32 + 32
+
+
+def test_a_crowd_is_admitted_at_once_only_to_a_large_batch():
+    cost = dataclasses.replace(COST, efficient_rows=512)
+    assert cost.prompt_rows(200, 0, 8000, 0, waiting=60) == 8000
+    assert cost.prompt_rows(200, 0, 8000, 0, waiting=10) == 512 - 200
+    assert cost.prompt_rows(20, 0, 8000, 0, waiting=60) == 512 - 20

@@ -1,5 +1,7 @@
 """Architectures that run through their definition in `transformers`."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -33,7 +35,7 @@ def test_logits_match_transformers(name, device, tmp_path):
     model = random_model(name, **ARCHITECTURES[name])
     model.save_pretrained(tmp_path)
     model.set_attn_implementation("eager")  # The others leave out Gemma 2's cap.
-    dtype, tolerance = ("float16", 0.05) if device == "cuda" else ("auto", 2e-4)
+    dtype = "float16" if device == "cuda" else "auto"
     engine = engine_for(tmp_path, device, dtype=dtype, max_num_tokens=48, max_batch_size=4)
     assert "through its definition in transformers. That is slower" in engine.info.warnings[0]
 
@@ -51,9 +53,14 @@ def test_logits_match_transformers(name, device, tmp_path):
         wanted = model(torch.tensor([prompt + output.token_ids])).logits[0, :-1].numpy()
         found = [np.frombuffer(x.logits, "f") for x in output.prompt_logprobs + output.logprobs]
         errors = np.abs(found - wanted).max(1)
-        # In 16 bits, a token may go to another expert where two are nearly tied.
-        share = 0.95 if device == "cuda" and name in ("qwen3_moe", "mixtral") else 1
-        assert np.quantile(errors, share) < tolerance
+        if device == "cpu":
+            assert errors.max() < 2e-4
+            continue
+        # Not the worst: in 16 bits, a token may go to another expert where two are nearly tied.
+        narrow = copy.deepcopy(model).to(device, torch.float16)
+        theirs = narrow(torch.tensor([prompt + output.token_ids], device=device)).logits[0, :-1]
+        own_errors = np.abs(theirs.float().cpu().numpy() - wanted).max(1)
+        assert np.quantile(errors, 0.9) < 2 * np.quantile(own_errors, 0.9)
 
 
 def test_gpt2_gives_the_text_of_transformers():

@@ -76,6 +76,6 @@ def test_lookups_go_on_while_they_pay_and_back_off_if_not(small, device):
     )
     run(engine, [GenerateRequest([5], noise)])
     assert 0 < counted.draft_tokens < 0.25 * 900
-    before = counted.steps
+    engine = engine_for(small.folder, device, speculate=True)
     run(engine, [GenerateRequest([5], Sampling(max_tokens=900, logit_bias={7: 100}))])
-    assert counted.steps - before < 450
+    assert engine.scheduler.stats.steps < 450

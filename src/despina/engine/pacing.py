@@ -8,7 +8,10 @@ _STRETCH = 2.0  # With streams running, a step may take this many times a decode
 _UNNOTICED_S = 0.006  # or this long, or as long as an efficient step, if those are more.
 _BACKLOG_PER_STREAM = 1024  # When more prompt tokens than this wait for each stream, steps grow,
 _MOST_GROWTH = 4.0  # up to this many times.
+_CROWD = 8  # Waiting sequences, and at least one
+_STREAMS_PER_WAITING = 16  # for so many streams.
 _ROOM_FOR_ATTENTION = 1.1
+_ARITHMETIC_SHARE = 0.75
 _LEAST_CHUNK = 32  # So that prompts never starve.
 
 
@@ -27,12 +30,14 @@ class StepCost:
     def decode_s(self, streams: int, context: int) -> float:
         return max(self.least_s, streams * self.row_s) + context * self.context_s
 
-    def prompt_rows(self, streams: int, context: int, backlog: int, position: int) -> int:
+    def prompt_rows(
+        self, streams: int, context: int, backlog: int, position: int, waiting: int = 1
+    ) -> int:
         """The rows to spend on prompts beside `streams`, whose lengths add up to `context`.
 
-        `backlog` prompt tokens wait, and the next of them stands at `position`.
+        `backlog` tokens of `waiting` prompts wait, and the next of them stands at `position`.
         """
-        if not streams:
+        if not streams or self._admits_at_once(streams, waiting):
             return backlog
         reading_s, decode_s = context * self.context_s, self.decode_s(streams, context)
         growth = min(max(backlog / (_BACKLOG_PER_STREAM * streams), 1), _MOST_GROWTH)
@@ -43,3 +48,12 @@ class StepCost:
         if index := bisect.bisect_right(self.sizes, rows):
             rows = self.sizes[index - 1]
         return max(rows - streams, _LEAST_CHUNK)
+
+    def _admits_at_once(self, streams: int, waiting: int) -> bool:
+        """In a batch that is bound by arithmetic, prompts no longer ride free on the streams.
+
+        Spreading a crowd over many steps would then only make all of it wait.
+        """
+        is_crowd = waiting >= max(_CROWD, streams / _STREAMS_PER_WAITING)
+        is_large = (streams + waiting) * self.row_s >= _ARITHMETIC_SHARE * self.least_s
+        return is_crowd and is_large and self.efficient_rows > 0

@@ -259,7 +259,8 @@ class Scheduler:
             position = int(self._table.computed[self._reading.slot])
             backlog += len(self._reading.tokens) - position
         context = int(streams.starts.sum())
-        return self._cost.prompt_rows(len(streams.slots), context, backlog, position)
+        waiting = min(len(self._waiting), len(self._table.free))
+        return self._cost.prompt_rows(len(streams.slots), context, backlog, position, waiting)
 
     def _admit(self, planning: _Planning) -> Sequence | None:
         """Give the first in line a slot and the blocks for all of its tokens, if it can start."""

@@ -104,7 +104,8 @@ class Speculator:
 
     def look_ahead(self) -> None:
         """After each step's tokens have been taken in."""
-        table, cost, self._leads = self._table, self._cost, {}
+        table, cost = self._table, self._cost
+        has_paid, self._leads = bool(self._leads), {}  # For the pause, in which this step ended.
         streams = len(table.running)
         if not (self._looks_up and 0 < streams <= min(_MOST_STREAMS, cost.least_s / cost.row_s)):
             return
@@ -114,11 +115,12 @@ class Speculator:
             step_s / streams,
             cost.row_s + context / streams * cost.context_s,
         )
-        self._credit_s = min(self._credit_s + _ALLOWANCE * step_s, _MOST_CREDIT_STEPS * step_s)
-        if self._credit_s < 0:
+        most_s = _MOST_CREDIT_STEPS * (step_s + cost.pause_s)
+        self._credit_s = min(self._credit_s + _ALLOWANCE * step_s, most_s)
+        if self._credit_s < 0 and not has_paid:
             return
         # A step may grow to a few times its length, so that neighbours do not wait long.
-        rows = _ROWS_ON_TRUST + int(min(self._credit_s, 2 * step_s) / self._row_s)
+        rows = _ROWS_ON_TRUST + int(min(max(self._credit_s, 0), 2 * step_s) / self._row_s)
         for slot in table.decoding.nonzero()[0].tolist():
             if (
                 rows
@@ -127,4 +129,4 @@ class Speculator:
             ):
                 self._leads[slot] = int(table.serial[slot]), guesses
                 rows -= len(guesses)
-        self._credit_s -= cost.pause_s * bool(self._leads)
+        self._credit_s -= cost.pause_s * (bool(self._leads) and not has_paid)

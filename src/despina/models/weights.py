@@ -16,7 +16,6 @@ from despina.models.schemes import Scheme
 Shape = tuple[int, ...]
 Part = tuple[range, ...]
 
-_STAGED_BYTES = 2**27
 _SCALES = "scales", "weight_scale", "weight_scale_inv"
 
 
@@ -59,12 +58,12 @@ class StoredWeights:
                 f"implies floats of shape {list(shape)}. Check that they belong together."
             )
         wanted = tensor[tuple(slice(each.start, each.stop) for each in part)]
-        return self._moved(wanted).to(self._dtype)
+        return wanted.to(self._device).to(self._dtype)
 
     def quantised(self, module: str, shape: Shape) -> Quantised | None:
         def read(suffix: str) -> Tensor | None:
             file = self._files.get(name := f"{module}.{suffix}")
-            return self._moved(file.get_tensor(name)) if file else None
+            return file.get_tensor(name).to(self._device) if file else None
 
         if not self._scheme or not any(f"{module}.{each}" in self._files for each in _SCALES):
             return None
@@ -75,19 +74,6 @@ class StoredWeights:
                 f"{module} in {self._folder} cannot be read: {error}. Check that the weights "
                 "match config.json."
             ) from None
-
-    def _moved(self, mapped: Tensor) -> Tensor:
-        if self._device.type == "cpu":
-            return mapped
-        moved = torch.empty(mapped.shape, dtype=mapped.dtype, device=self._device)
-        pieces = -(-mapped.nbytes // _STAGED_BYTES) or 1
-        for source, target in zip(
-            *(torch.atleast_1d(x).chunk(pieces) for x in (mapped, moved)), strict=True
-        ):
-            # All of PyTorch's threads fill it, so the disk has many reads to work on at once.
-            staged = torch.empty(source.shape, dtype=source.dtype, pin_memory=True).copy_(source)
-            target.copy_(staged, non_blocking=True)
-        return moved
 
 
 class DummyWeights:
