@@ -23,6 +23,7 @@ import uvloop
 from shapes import END, tokenizer
 
 from despina import messages
+from despina.api.policy import Policy
 from despina.api.ports import Endpoint, Endpoints, claim_ports
 from despina.api.server import serve
 from despina.cluster.client import EngineClient
@@ -76,14 +77,15 @@ async def measure(words: Tokenizer, streams: int, step_ms: float) -> None:
     spawn = multiprocessing.get_context("spawn")
     engine = spawn.Process(target=fake_engine, args=(theirs, step_ms / 1000), daemon=True)
     engine.start()
-    client, latencies = EngineClient(messages.Address("", 0)), Latencies()
+    client, latencies = EngineClient(messages.Address("", 0), 0), Latencies()
     await client.connect(ours)
-    worker = Worker("fake", lambda: nullcontext(client), latencies)
+    plan = replicated("fake", EngineSettings())
+    worker = Worker(plan.workers[0], lambda: nullcontext(client), latencies)
     with claim_ports(Endpoints(*[Endpoint("127.0.0.1", 0)] * 2)) as ports:
         async with worker.running(), AsyncExitStack() as stack:
-            fleet = Fleet(replicated("fake", EngineSettings()), [worker], latencies)
+            fleet = Fleet(plan, [worker], latencies)
             repository = checkpoint_repository("fake", TextGenerator(words, fleet))
-            await stack.enter_async_context(serve(repository, ports))
+            await stack.enter_async_context(serve(repository, ports, Policy()))
             urls = {"SSE": f"http://{ports.http.address}", "gRPC": f"grpc://{ports.grpc.address}"}
             for name, url in urls.items():
                 cpu_s = time.process_time()

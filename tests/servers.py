@@ -94,7 +94,7 @@ class Server:
     def wait_until_ready(self):
         self.wait_for_output("Ctrl-C stops the server.")
         self.http, self.grpc, self.metrics = (
-            (re.findall(rf"^  {label} +(?:http://)?([^/\s]+)", self.output(), re.M) or [None])[0]
+            (re.findall(rf"^  {label} +(?:https?://)?([^/\s]+)", self.output(), re.M) or [None])[0]
             for label in ("KServe HTTP", "KServe gRPC", "Metrics")
         )
 

@@ -27,18 +27,10 @@ def free_bytes(gpu: int) -> int:
     bus, total = ctypes.create_string_buffer(32), ctypes.c_size_t()
     _call("cuDeviceTotalMem_v2", ctypes.byref(total), gpu)
     _call("cuDeviceGetPCIBusId", bus, len(bus), gpu)
-    try:
-        nvml = ctypes.CDLL("libnvidia-ml.so.1")
-    except OSError:
-        return total.value
-    handle, memory = ctypes.c_void_p(), (ctypes.c_uint64 * 3)()  # Total, free and used.
-    failed = (
-        nvml.nvmlInit_v2()
-        or nvml.nvmlDeviceGetHandleByPciBusId_v2(bus, ctypes.byref(handle))
-        or nvml.nvmlDeviceGetMemoryInfo(handle, memory)
-    )
-    nvml.nvmlShutdown()
-    return total.value if failed else min(int(memory[1]), total.value)
+    from despina import gpus
+
+    free = gpus.free_bytes(bus.value)
+    return total.value if free is None else min(free, total.value)
 
 
 def export_memory(address: int) -> tuple[bytes, int]:

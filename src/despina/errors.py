@@ -7,7 +7,9 @@ DespinaError
 ├── AlreadyExists     the request would register a name twice
 ├── Cancelled, Unknown  a Python model chose these codes
 ├── Unsupported       the request needs something that despina does not do
+├── Unauthenticated   the request lacks the server's API key
 └── Unavailable       the engine has stopped, or the server is shutting down
+    └── Overloaded    a queue is full
 """
 
 from collections.abc import Iterator, Mapping
@@ -57,6 +59,14 @@ class Unsupported(DespinaError):
 
 class Unavailable(DespinaError):
     code = "UNAVAILABLE"
+
+
+class Overloaded(Unavailable):
+    pass
+
+
+class Unauthenticated(DespinaError):
+    code = "UNAUTHENTICATED"
 
 
 def error_with_code(code: str, message: str) -> DespinaError:

@@ -150,6 +150,8 @@ class EngineStats(msgspec.Struct, array_like=True, gc=False):
 
 class WorkerState(NamedTuple):
     name: str
+    ranks: int
+    decodes: bool  # Or else it only reads prompts.
     ready: bool
     restarts: int
     stats: EngineStats

@@ -20,6 +20,7 @@ from despina.generation import (
     Measures,
     Ticket,
 )
+from despina.logs import Logging
 from despina.settings import EngineSettings
 
 
@@ -37,7 +38,7 @@ class RankSpec(msgspec.Struct, frozen=True, kw_only=True):
     name: str
     checkpoint: str
     settings: EngineSettings
-    logging: tuple[int, str | None]
+    logging: Logging
     rank: int = 0
     leader: Address | None = None  # Where rank 0 listens.
 

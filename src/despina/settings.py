@@ -34,6 +34,8 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     may_preempt: bool = True  # Or else a sequence starts only when all that it may need is free.
     speculate: bool = False  # Guess tokens by looking up the latest ones in the sequence.
     lora_modules: tuple[str, ...] = ()  # Each is NAME=PATH, of a PEFT adapter.
+    max_queue_size: int = 8192  # Sequences that may wait, beyond those that can run.
+    watchdog_seconds: float = 120.0  # 0 is no limit.
     tp_size: int = 1  # Ranks that share the work of each step.
     kv_transport: KvTransport = "auto"
     # Each rank's place, which is worked out before any starts:
@@ -78,10 +80,12 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
             raise StartupError(
                 f"tp_size must be from 1 to {MAX_RANKS}, not {quoted(self.tp_size)}."
             )
+        if type(self.watchdog_seconds) not in (int, float) or not 0 <= self.watchdog_seconds < 1e6:
+            raise StartupError("watchdog_seconds must be seconds, or 0 for no limit.")
         fraction = self.gpu_memory_fraction
         if type(fraction) not in (int, float) or not 0 < fraction <= 1:
             raise StartupError("gpu_memory_fraction must be above 0 and at most 1.")
-        for name, minimum in (least | {"max_kv_cache_tokens": 2}).items():
+        for name, minimum in (least | {"max_kv_cache_tokens": 2, "max_queue_size": 0}).items():
             value = getattr(self, name)
             if value is not None and (type(value) is not int or value < minimum):
                 raise StartupError(

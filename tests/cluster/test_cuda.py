@@ -73,3 +73,12 @@ def test_cuda_graphs_capture_nccl(model):
         assert ours.token_ids == theirs.token_ids
         values = [[each.value for each in output.logprobs] for output in (ours, theirs)]
         assert values[0] == pytest.approx(values[1], abs=0.05)
+
+
+def test_the_gpu_has_metrics_by_tritons_names(tmp_path):
+    with running_server(small_qwen(tmp_path), "--device=cuda", "--kv-cache-tokens=1024") as server:
+        used, total = (server.metric(f"nv_gpu_memory_{x}_bytes") for x in ("used", "total"))
+        assert 2**27 < used < total and 0 <= server.metric("nv_gpu_utilization") <= 1
+        assert (
+            server.metric("nv_gpu_power_usage") > 0 and server.metric("nv_energy_consumption") > 0
+        )

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from servers import running_triton
 
-from despina.api.http.messages import MAX_BODY_BYTES
+from despina.api.policy import MAX_BODY_BYTES
 
 TENSOR = {"name": "IN_FP32", "datatype": "FP32", "shape": [1, 2], "data": [1.5, 2]}
 BODY = json.dumps({"inputs": [TENSOR], "outputs": [{"name": "OUT_FP32"}]}).encode()

@@ -48,7 +48,7 @@ def test_idle_processes_sleep(server):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_leaves_no_process(small, number):
-    with running_server(small) as server:
+    with running_server(small, "--drain-seconds=1") as server:
         stream = openai_client(server).completions.create(
             model="any", prompt="aa", stream=True, extra_body={"ignore_eos": True}
         )
@@ -103,7 +103,7 @@ def test_flags_reach_the_engine(small):
         (
             {"model_type": "bert", "architectures": ["BertModel"]},
             "",
-            "architecture BertModel, which",
+            "architecture BertModel is not",
         ),
         ({"pretrained_config": {}, "build_config": {}}, "", "needs no engine"),
         ({"hidden_size": 2**20, "intermediate_size": 2**20}, "", "The model does not fit"),

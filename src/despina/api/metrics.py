@@ -1,5 +1,6 @@
 """Prometheus metrics: Triton's, TensorRT-LLM's, and despina's own."""
 
+import asyncio
 from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate, starmap
 
@@ -7,6 +8,7 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.core import HistogramMetricFamily
 from prometheus_client.registry import Collector
 
+from despina import gpus
 from despina.api.http import Request, Response, Route, Router
 from despina.generation import TokenGenerator, WorkerState
 from despina.latency import BOUNDS_S, Histogram
@@ -30,7 +32,8 @@ _BY_WORKER: dict[str, tuple[str, Callable[[WorkerState], float]]] = {
 
 def add_routes(router: Router, repository: Repository) -> None:
     async def metrics(_: Request) -> Response:
-        body = generate_latest(_Collector(repository)).replace(b" untyped\n", b" counter\n")
+        collector = _Collector(repository, await asyncio.to_thread(gpus.read_all))
+        body = generate_latest(collector).replace(b" untyped\n", b" counter\n")
         headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
         return Response(body, headers=headers)
 
@@ -38,8 +41,8 @@ def add_routes(router: Router, repository: Repository) -> None:
 
 
 class _Collector(Collector):
-    def __init__(self, repository: Repository) -> None:
-        self._repository = repository
+    def __init__(self, repository: Repository, readings: dict[str, dict[str, float]]) -> None:
+        self._repository, self._readings = repository, readings
 
     def collect(self) -> Iterator[Metric]:
         families: dict[str, Metric] = {}
@@ -52,6 +55,9 @@ class _Collector(Collector):
                 for sample in metric.samples:
                     family.add_sample(sample.name, labels | sample.labels, sample.value)
         yield from families.values()
+        for name, by_gpu in self._readings.items():
+            kind = _TRITON_COUNTER if name == "nv_energy_consumption" else "gauge"
+            yield _labelled(name, gpus.READINGS[name][0], kind, "gpu_uuid", by_gpu)
         yield from starmap(_custom, self._repository.custom_metrics.families.items())
 
 

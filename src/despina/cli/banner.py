@@ -1,20 +1,34 @@
 """What the server says to the person who started it."""
 
 import json
+import logging
 import shlex
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from rich.console import Console
 
+from despina.logs import current_logging
+
 if TYPE_CHECKING:
+    from despina.api.policy import Policy
     from despina.api.ports import Ports
     from despina.cluster.plan import WorkerPlan
     from despina.repository.registry import Repository
     from despina.text.generator import TextGenerator
 
 
+class Banner(NamedTuple):
+    heading: str
+    route: str  # Of a request to try.
+    body: dict[str, object]
+
+
 def say(message: str, style: str | None = None) -> None:
-    Console(stderr=True).out(message, style=style, highlight=False)
+    if current_logging().as_json:
+        level = {"red": logging.ERROR, "yellow": logging.WARNING}.get(style or "", logging.INFO)
+        logging.getLogger(__name__).log(level, "%s", message)
+    else:
+        Console(stderr=True).out(message, style=style, highlight=False)
 
 
 def fail(message: str) -> NoReturn:
@@ -23,8 +37,8 @@ def fail(message: str) -> NoReturn:
 
 
 def of_checkpoint(
-    name: str, llm: "TextGenerator", workers: list["WorkerPlan"], ports: "Ports", elapsed_s: float
-) -> None:
+    name: str, llm: "TextGenerator", workers: list["WorkerPlan"], elapsed_s: float
+) -> Banner:
     info = llm.tokens.info
     for warning in info.warnings:
         say(f"Warning: {warning}", "yellow")
@@ -38,12 +52,12 @@ def of_checkpoint(
     if len(workers) > 1 or workers[0].url:
         heading += "\n"
         for each in workers:
-            ranks, url = each.settings.tp_size, f", also at http://{each.url}" * bool(each.url)
+            ranks, url = each.settings.tp_size, f", also at {each.url}" * bool(each.url)
             heading += f"\n  {each.name:13} {ranks} rank{'s' * (ranks > 1)}{url}"
-    _print(heading, ports, *_openai_request(name, llm))
+    return Banner(heading, *_openai_request(name, llm))
 
 
-def of_repository(repository: "Repository", ports: "Ports", elapsed_s: float) -> None:
+def of_repository(repository: "Repository", elapsed_s: float) -> Banner:
     rows = []
     for each in repository.index():
         detail = each.reason.partition("\n")[0] or "not loaded"
@@ -60,9 +74,8 @@ def of_repository(repository: "Repository", ports: "Ports", elapsed_s: float) ->
     table = [f"  {name:{width}}  {version:2} {detail}" for name, version, detail in rows]
     heading = "\n".join([f"Serving the repository, ready in {elapsed_s:.1f} s.\n", *table])
     if repository.llms:
-        _print(heading, ports, *_openai_request(*next(iter(repository.llms.items()))))
-    else:
-        _print(heading, ports, "v2/repository/index", {})
+        return Banner(heading, *_openai_request(*next(iter(repository.llms.items()))))
+    return Banner(heading, "v2/repository/index", {})
 
 
 def _openai_request(name: str, llm: "TextGenerator") -> tuple[str, dict[str, object]]:
@@ -72,22 +85,26 @@ def _openai_request(name: str, llm: "TextGenerator") -> tuple[str, dict[str, obj
     return "v1/completions", {"model": name, "prompt": "Once upon a time", "max_tokens": 64}
 
 
-def _print(heading: str, ports: "Ports", route: str, body: dict[str, object]) -> None:
-    lines = ["", heading, ""]
+def show(banner: Banner, ports: "Ports", policy: "Policy") -> None:
+    lines, scheme = ["", banner.heading, ""], "https" if policy.http_tls else "http"
     for label, port, form in (
-        ("OpenAI", ports.http, "http://{}/v1"),
-        ("KServe HTTP", ports.http, "http://{}/v2"),
-        ("KServe gRPC", ports.grpc, "{}"),
-        ("Metrics", ports.metrics, "http://{}/metrics"),
+        ("Status page", ports.http, f"{scheme}://{{}}/"),
+        ("OpenAI", ports.http, f"{scheme}://{{}}/v1"),
+        ("KServe HTTP", ports.http, f"{scheme}://{{}}/v2"),
+        ("KServe gRPC", ports.grpc, "{} (TLS)" if policy.grpc_tls else "{}"),
+        ("Metrics", ports.metrics, f"{scheme}://{{}}/metrics"),
     ):
         if port:
             moved = f"  (a worker's url has port {port.moved_from})" * bool(port.moved_from)
             lines.append(f"  {label:13}{form.format(port.address)}{moved}")
+    if current_logging().as_json:
+        return say("\n".join(lines).strip())
     if ports.http:
         address = ports.http.address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
-        url, data = shlex.quote(f"http://{address}/{route}"), shlex.quote(json.dumps(body))
+        url = shlex.quote(f"{scheme}://{address}/{banner.route}")
         lines += ["", "Try it:", "", f"  curl {url} -H 'Content-Type: application/json' \\"]
-        lines.append(f"    -d {data}")
+        lines += ['    -H "Authorization: Bearer $DESPINA_API_KEY" \\'] * bool(policy.api_key)
+        lines.append(f"    -d {shlex.quote(json.dumps(banner.body))}")
     print(
         *lines[: None if any(ports) else -1], "", "Ctrl-C stops the server.", sep="\n", flush=True
     )

@@ -42,6 +42,18 @@ def bench(
     timeout: Annotated[
         float, typer.Option(help="Seconds after which a request counts as failed.")
     ] = 600,
+    sweeps: Annotated[
+        bool, typer.Option("--sweep", help="Try rising rates, and name the highest that works.")
+    ] = False,
+    max_first_token_ms: Annotated[
+        float | None, typer.Option(help="A limit for the sweep, on the 99th percentile.")
+    ] = None,
+    max_token_ms: Annotated[
+        float | None, typer.Option(help="Likewise, for the time per output token.")
+    ] = None,
+    sweep_seconds: Annotated[
+        float | None, typer.Option(help="Seconds of arrivals at each rate.", show_default="10")
+    ] = None,
     api_key: Annotated[
         str | None, typer.Option(envvar="DESPINA_API_KEY", help="Sent as a bearer token.")
     ] = None,
@@ -57,9 +69,16 @@ def bench(
     import uvloop
     from rich.console import Console
 
+    from despina.bench.curve import print_sweep
     from despina.bench.display import plain, print_report, progress_bar
-    from despina.bench.plan import BenchError, parse_url, plan_load
+    from despina.bench.plan import BenchError, Load, parse_url, plan_load
+    from despina.bench.report import Report
     from despina.bench.run import run
+    from despina.bench.sweep import Limits, Sweep, sweep
+
+    async def measure(load: Load) -> Report:
+        with progress_bar(stderr, load.requests) as on_tick:
+            return await run(address, load, model=model, api_key=api_key, on_tick=on_tick)
 
     stderr = Console(stderr=True)
     try:
@@ -75,9 +94,21 @@ def bench(
         )
         if json_path not in (None, _STANDARD_OUTPUT) and not _can_write(json_path):
             raise BenchError(f"--json cannot write {json_path}. Name a file in a writable folder.")
-        with progress_bar(stderr, load.requests) as on_tick:
-            report = uvloop.run(run(address, load, model=model, api_key=api_key, on_tick=on_tick))
-        print_report(stderr if json_path == _STANDARD_OUTPUT else Console(), report)
+        console = stderr if json_path == _STANDARD_OUTPUT else Console()
+        report: Report | Sweep
+        if sweeps or (max_first_token_ms, max_token_ms, sweep_seconds) != (None,) * 3:
+            if (concurrency, rate, requests) != (None,) * 3:
+                raise BenchError("A sweep sets --concurrency, --rate and --requests by itself.")
+            limits = Limits(
+                max_first_token_ms, max_token_ms, 10 if sweep_seconds is None else sweep_seconds
+            )
+            report = swept = uvloop.run(sweep(measure, load, limits))
+            print_sweep(console, swept)
+            failed = swept.highest_rate is None
+        else:
+            report = single = uvloop.run(measure(load))
+            print_report(console, single)
+            failed = single.failed > 0
         document = msgspec.json.format(msgspec.json.encode(report)) + b"\n"
         if json_path == _STANDARD_OUTPUT:
             sys.stdout.buffer.write(document)
@@ -89,7 +120,7 @@ def bench(
     except BenchError as error:
         stderr.print(plain(f"Error: {error}", "red"), soft_wrap=True)
         raise typer.Exit(1) from None
-    raise typer.Exit(130 if report.interrupted else 1 if report.failed else 0)
+    raise typer.Exit(130 if report.interrupted else int(failed))
 
 
 def _can_write(path: Path) -> bool:

@@ -7,15 +7,16 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AsyncExitStack, suppress
-from dataclasses import dataclass
-from typing import NoReturn
+from dataclasses import dataclass, field, replace
+from typing import Any, NoReturn
 
 import uvloop
 
 from despina.api.ports import Endpoints, claim_ports
-from despina.cli.banner import say
+from despina.cli.banner import say, show
+from despina.cli.operating import Operating
 from despina.cli.targets import Target
 from despina.cluster.progress import Stages
 from despina.descriptors import allow_many_connections
@@ -27,11 +28,9 @@ from despina.logs import configure_logging
 class ServerSettings:
     target: Target
     endpoints: Endpoints
-    allow_client_shm: bool = False
-    drain_s: float = 0.0  # How long a first signal waits for running KServe requests.
+    operating: Operating = field(default_factory=Operating)
     log_level: int = logging.INFO
-    log_file: str | None = None
-    name: str = "triton"  # In the server's metadata, where clients look for this.
+    own_policy: Mapping[str, Any] = field(default_factory=dict)  # Instead of the flags' fields.
     announce_as_triton: bool = False  # Print the lines that scripts wait for.
 
 
@@ -57,9 +56,10 @@ class _Server:
         self._serving = self._closing = False
         self._signal = 0
         try:
-            configure_logging(settings.log_level, settings.log_file)
+            configure_logging(settings.operating.logging(settings.log_level))
         except OSError as error:
             raise StartupError(f"--log-file cannot be written: {error.strerror}.") from None
+        self._policy = replace(settings.operating.policy(), **settings.own_policy)
 
     async def exit_status(self) -> int:
         work = asyncio.create_task(self._serve())
@@ -82,13 +82,11 @@ class _Server:
         async with AsyncExitStack() as stack:
             ports = stack.enter_context(claim_ports(settings.endpoints))
             with Stages() as stages:
-                repository = await target.start(stack, stages)
+                repository = await target.start(stack, stages, self._policy)
             from despina.api.server import serve
 
             gc.freeze()  # Or each full collection would pause the streams to walk every module.
-            await stack.enter_async_context(
-                serve(repository, ports, name=settings.name, allow_shm=settings.allow_client_shm)
-            )
+            await stack.enter_async_context(serve(repository, ports, self._policy))
             stack.push_async_callback(target.stop)  # First, so that open requests are told why.
             self._serving = True
             if settings.announce_as_triton:
@@ -104,11 +102,12 @@ class _Server:
                             service,
                             port.address,
                         )
-            target.print_banner(ports, time.monotonic() - self._began)
+            show(target.describe(time.monotonic() - self._began), ports, self._policy)
             try:
                 await asyncio.Event().wait()
             except asyncio.CancelledError:
-                await repository.drain(settings.drain_s)
+                if self._signal == signal.SIGTERM or settings.announce_as_triton:
+                    await repository.drain(settings.operating.drain_seconds)
             finally:
                 self._closing = True
 

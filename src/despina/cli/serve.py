@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from despina.api.ports import Endpoint, Endpoints
+from despina.cli.operating import Operating, add_to_command
 from despina.errors import StartupError
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ def _engine(description: str, **details: Any) -> Any:
     return typer.Option(help=description, rich_help_panel="Engine", **details)
 
 
+@add_to_command
 def serve(
     model: Annotated[
         str,
@@ -92,14 +94,13 @@ def serve(
     load_format: Annotated[
         str, _engine("auto, safetensors, or dummy for random weights.")
     ] = "auto",
-    allow_client_shm: Annotated[
-        bool,
-        typer.Option(
-            "--allow-client-shm",
-            help="Let KServe clients pass tensors in this machine's shared memory.",
-            rich_help_panel="Network",
-        ),
-    ] = False,
+    max_queue_size: Annotated[
+        int | None, _engine("Most sequences that wait. More are refused.", show_default="8192")
+    ] = None,
+    watchdog_seconds: Annotated[
+        float | None, _engine("Restart an engine that is silent this long.", show_default="120")
+    ] = None,
+    **operating: Any,
 ) -> None:
     """Serve a checkpoint, a Triton model repository or a cluster to OpenAI and Triton clients."""
     from despina.cli.lifecycle import run
@@ -115,12 +116,14 @@ def serve(
         "kv_cache_tokens": kv_cache_tokens,
         "tp_size": tp_size,
         "load_format": load_format,
+        "max_queue_size": max_queue_size,
+        "watchdog_seconds": watchdog_seconds,
         "speculate": speculate or None,
         "lora_modules": tuple(lora_modules or ()) or None,
     }
     given = {field: value for field, value in engine.items() if value not in (None, "auto")}
     flags = _Flags(model, served_model_name, host, [port, grpc_port, metrics_port], given, replicas)
-    run(lambda: replace(_settings(flags), allow_client_shm=allow_client_shm))
+    run(lambda: _settings(flags, Operating(**operating)))
 
 
 @dataclass(frozen=True)
@@ -142,7 +145,11 @@ class _Flags:
         ]
 
 
-def _settings(flags: _Flags) -> "ServerSettings":
+def _settings(flags: _Flags, operating: Operating) -> "ServerSettings":
+    return replace(_of_model(flags), operating=operating)
+
+
+def _of_model(flags: _Flags) -> "ServerSettings":
     from despina.cli.targets import engine_settings
     from despina.cli.tasks import server_for
     from despina.cluster.file import is_cluster_file

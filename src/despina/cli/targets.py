@@ -5,7 +5,8 @@ from contextlib import AsyncExitStack
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Protocol
 
-from despina.api.ports import Endpoint, Endpoints, Ports, claim_ports
+from despina.api.policy import Policy
+from despina.api.ports import Endpoint, Endpoints, claim_ports
 from despina.cli import banner
 from despina.cluster.deployment import Deployment, Part
 from despina.cluster.plan import Plan
@@ -20,9 +21,11 @@ if TYPE_CHECKING:
 
 
 class Target(Protocol):
-    async def start(self, stack: AsyncExitStack, stages: Stages) -> "Repository": ...
+    async def start(
+        self, stack: AsyncExitStack, stages: Stages, policy: Policy
+    ) -> "Repository": ...
 
-    def print_banner(self, ports: Ports, elapsed_s: float) -> None: ...
+    def describe(self, elapsed_s: float) -> banner.Banner: ...
 
     async def stop(self) -> None: ...
 
@@ -36,7 +39,7 @@ class Workers:
         self._plan, self._part = plan, part
         self._name = name and name.encode(errors="replace").decode()
 
-    async def start(self, stack: AsyncExitStack, stages: Stages) -> "Repository":
+    async def start(self, stack: AsyncExitStack, stages: Stages, policy: Policy) -> "Repository":
         urls = {index: self._plan.workers[index].url for index in self._part.led(self._plan)}
         own_ports = {
             index: stack.enter_context(claim_ports(Endpoints(Endpoint(*url, "urls", "urls"))))
@@ -55,15 +58,15 @@ class Workers:
         for index, ports in own_ports.items():
             alone = await text_generator(tokenizer, deployment.alone(index))
             await stack.enter_async_context(
-                serve(checkpoint_repository(name, alone, gates[index].port), ports)
+                serve(checkpoint_repository(name, alone, gates[index].port), ports, policy)
             )
         self._served = name, await text_generator(tokenizer, deployment.fleet())
         lone_gate = gates[0].port if gates and len(self._plan.workers) == 1 else 0
         return checkpoint_repository(*self._served, lone_gate)
 
-    def print_banner(self, ports: Ports, elapsed_s: float) -> None:
+    def describe(self, elapsed_s: float) -> banner.Banner:
         shown = [self._plan.workers[index] for index in self._deployment.workers]
-        banner.of_checkpoint(*self._served, shown, ports, elapsed_s)
+        return banner.of_checkpoint(*self._served, shown, elapsed_s)
 
     async def stop(self) -> None:
         self._deployment.close()
@@ -73,7 +76,7 @@ class ModelRepository:
     def __init__(self, settings: "RepositorySettings") -> None:
         self._settings = settings
 
-    async def start(self, stack: AsyncExitStack, stages: Stages) -> "Repository":
+    async def start(self, stack: AsyncExitStack, stages: Stages, policy: Policy) -> "Repository":
         from despina.repository.managed import ManagedRepository
 
         self._repository = ManagedRepository(self._settings)
@@ -81,8 +84,8 @@ class ModelRepository:
         await self._repository.start(stages)
         return self._repository
 
-    def print_banner(self, ports: Ports, elapsed_s: float) -> None:
-        banner.of_repository(self._repository, ports, elapsed_s)
+    def describe(self, elapsed_s: float) -> banner.Banner:
+        return banner.of_repository(self._repository, elapsed_s)
 
     async def stop(self) -> None:
         await self._repository.close()

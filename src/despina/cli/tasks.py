@@ -1,7 +1,6 @@
 """What a process does, when it is one of several that a launcher has started."""
 
 import asyncio
-import logging
 import os
 import signal
 from contextlib import suppress
@@ -22,9 +21,7 @@ from despina.messages import Address
 _STOPS = {signal.SIGINT, signal.SIGTERM}
 
 
-def server_for(
-    plan: Plan, endpoints: Endpoints | None, name: str | None = None, log_level: int = logging.INFO
-) -> ServerSettings:
+def server_for(plan: Plan, endpoints: Endpoints | None, name: str | None = None) -> ServerSettings:
     """The first task serves the plan at `endpoints`. A task that leads no worker never returns."""
     if task := current_task():
         task.check_fits(plan)
@@ -37,7 +34,6 @@ def server_for(
     return ServerSettings(
         target=Workers(plan, part, name),
         endpoints=endpoints if endpoints and routes else Endpoints(),
-        log_level=log_level,
     )
 
 

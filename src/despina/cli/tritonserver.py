@@ -1,12 +1,15 @@
 """`despina tritonserver`: Triton's flags and defaults, as despina's settings."""
 
 import logging
-import math
 from pathlib import Path
+from typing import Any
 
+from despina.api.policy import tls_context
 from despina.api.ports import Endpoint, Endpoints
+from despina.cli.banner import say
 from despina.cli.foreign_flags import Parser, boolean
 from despina.cli.lifecycle import ServerSettings
+from despina.cli.operating import Operating, add_to_parser
 from despina.cli.targets import ModelRepository
 from despina.cli.tasks import sleep_unless_first
 from despina.errors import StartupError
@@ -15,10 +18,10 @@ from despina.repository.managed import RepositorySettings
 _SERVICES = {"http": 8000, "grpc": 8001, "metrics": 8002}
 _IGNORED = """backend-config backend-directory strict-model-config pinned-memory-pool-byte-size
     cuda-memory-pool-byte-size enable-peer-access model-load-thread-count http-thread-count log-info
-    log-warning log-error log-format allow-gpu-metrics allow-cpu-metrics metrics-config
+    log-warning log-error allow-gpu-metrics allow-cpu-metrics metrics-config
     metrics-interval-ms"""
 _LACKING = """repository-poll-secs reuse-http-port reuse-grpc-port http-header-forward-pattern
-    grpc-header-forward-pattern http-max-input-size trace-config trace-file trace-level trace-rate
+    grpc-header-forward-pattern trace-config trace-file trace-level trace-rate
     trace-count trace-log-frequency cache-config cache-directory response-cache-byte-size rate-limit
     rate-limit-resource host-policy repoagent-directory buffer-manager-thread-count
     model-load-retry-count model-load-gpu-limit min-supported-compute-capability
@@ -27,8 +30,8 @@ _LACKING = """repository-poll-secs reuse-http-port reuse-grpc-port http-header-f
     grpc-keepalive-timeout grpc-keepalive-permit-without-calls grpc-http2-max-pings-without-data
     grpc-http2-min-recv-ping-interval-without-data grpc-http2-max-ping-strikes
     grpc-max-connection-age grpc-max-connection-age-grace"""
-_SECURITY = """grpc-use-ssl grpc-use-ssl-mutual grpc-server-cert grpc-server-key grpc-root-cert
-    http-restricted-api grpc-restricted-protocol"""
+_SECURITY = "http-restricted-api grpc-restricted-protocol"
+_TLS_FILES = "--grpc-server-cert", "--grpc-server-key", "--grpc-root-cert"
 _OTHER_MODELS = "model-config-name model-namespacing allow-sagemaker allow-vertex-ai"
 
 
@@ -48,17 +51,23 @@ def _parser() -> Parser:
         add(f"--{service}-port", type=int, default=port)
         add(f"--{service}-address", help="default: 0.0.0.0")
         add(f"--allow-{service}", type=boolean, default=True)
-    add("--allow-client-shm", type=boolean, nargs="?", const=True, default=False)
+    for flag in ("--grpc-use-ssl", "--grpc-use-ssl-mutual"):
+        add(flag, type=boolean, nargs="?", const=True, default=False)
+    for flag in _TLS_FILES:
+        add(flag, type=Path)
     add("--exit-on-error", type=boolean, default=True)
     add("--strict-readiness", type=boolean, default=True)
-    add("--exit-timeout-secs", type=float, default=30.0, help="how long to wait for requests")
     add("--disable-auto-complete-config", action="store_true")
     add("--log-verbose", nargs="?", const="1", default="0")
-    add("--log-file")
+    aliases = {
+        "drain_seconds": ["--exit-timeout-secs"],
+        "max_body_bytes": ["--http-max-input-size"],
+    }
+    add_to_parser(parser, aliases)
     add("--id", default="triton", help="the server's name in its metadata")
     parser.ignore(_flags(_IGNORED))
     parser.object_to(_flags(_LACKING), "despina lacks that feature.", fatal=False)
-    parser.object_to(_flags(_SECURITY), "put a proxy that does this before despina.", fatal=True)
+    parser.object_to(_flags(_SECURITY), "use --api-key, which guards all but health.", fatal=True)
     parser.object_to(_flags(_OTHER_MODELS), "leave it out.", fatal=True)
     return parser
 
@@ -72,8 +81,7 @@ def read_settings(arguments: list[str]) -> ServerSettings:
         )
     if given.load_model and given.model_control_mode != "explicit":
         raise StartupError("--load-model needs --model-control-mode=explicit.")
-    if not 0 <= given.exit_timeout_secs < math.inf:
-        raise StartupError("--exit-timeout-secs must be 0 or more.")
+    operating = Operating.of(given)
     given.metrics_address = given.metrics_address or given.http_address
     endpoints = {
         service: Endpoint(
@@ -92,17 +100,27 @@ def read_settings(arguments: list[str]) -> ServerSettings:
         auto_complete=not given.disable_auto_complete_config,
         exit_on_error=given.exit_on_error,
         strict_readiness=given.strict_readiness,
-        drain_s=given.exit_timeout_secs,
+        drain_s=operating.drain_seconds,
         host=given.grpc_address or given.http_address or "0.0.0.0",
     )
     quiet = given.log_verbose.lower() in ("0", "false", "off")
     return ServerSettings(
         target=ModelRepository(repository),
         endpoints=Endpoints(**endpoints),
-        allow_client_shm=given.allow_client_shm,
-        drain_s=given.exit_timeout_secs,
+        operating=operating,
         log_level=logging.INFO if quiet else logging.DEBUG,
-        log_file=given.log_file,
-        name=given.id,
+        own_policy={"name": given.id} | _grpc_tls(given),
         announce_as_triton=True,
     )
+
+
+def _grpc_tls(given: Any) -> dict[str, Any]:
+    certificate, mutual = given.grpc_server_cert, given.grpc_use_ssl_mutual
+    if not (given.grpc_use_ssl or mutual):
+        if certificate or given.grpc_server_key or given.grpc_root_cert:
+            say("Warning: the --grpc certificates are ignored without --grpc-use-ssl.", "yellow")
+        return {}
+    if not certificate or (mutual and not given.grpc_root_cert):
+        raise StartupError(f"TLS for gRPC needs {_TLS_FILES[2 if certificate else 0]}.")
+    files = certificate, given.grpc_server_key, given.grpc_root_cert if mutual else None
+    return {"grpc_tls": tls_context("h2", *files, ", ".join(_TLS_FILES))}

@@ -5,12 +5,14 @@ import math
 import os
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from despina import peers
 from despina.api.ports import Endpoint, Endpoints
 from despina.cli import clusters
 from despina.cli.foreign_flags import Parser
 from despina.cli.lifecycle import ServerSettings
+from despina.cli.operating import Operating, add_to_parser
 from despina.cli.targets import Workers, engine_settings
 from despina.cli.tasks import server_for
 from despina.cluster.deployment import Part
@@ -72,7 +74,6 @@ def _one_worker(arguments: list[str]) -> ServerSettings:
         add(*same, dest=same[0], type=int, default=1, metavar="1")
     add("--config", "--extra_llm_api_options", type=Path, help="YAML that overrides the flags")
     add("--server_role", type=str.upper, choices=["CONTEXT", "GENERATION"], help="it takes both")
-    add("--trust_remote_code", action="store_true", help="no checkpoint's code is ever run")
     add(
         "--fail_fast_on_attention_window_too_large", "--enable_chunked_prefill", action="store_true"
     )
@@ -89,11 +90,11 @@ def _one_worker(arguments: list[str]) -> ServerSettings:
     engine = engine_settings(
         fields | options.engine, {name: flags[0] for name, (flags, _) in _ENGINE.items()}
     )
-    return server_for(
+    settings = server_for(
         replicated(options.model or given.model, engine, 1, options.tokenizer or given.tokenizer),
         Endpoints(http=Endpoint(given.host, given.port)),
-        log_level=_LOG_LEVELS[given.log_level],
     )
+    return _operated(settings, given)
 
 
 def _read_config(path: Path) -> EngineOptions:
@@ -115,7 +116,7 @@ def _workers(arguments: list[str]) -> ServerSettings:
             f"{given.config_file} needs urls in both sections, for the proxy to find the workers "
             "by. Or run it all with `despina serve`."
         )
-    return server_for(file.plan, None, log_level=_LOG_LEVELS[given.log_level])
+    return _operated(server_for(file.plan, None), given)
 
 
 def _proxy(arguments: list[str]) -> ServerSettings:
@@ -133,14 +134,19 @@ def _proxy(arguments: list[str]) -> ServerSettings:
     file = clusters.load(given.config_file, {}, proxy_only=True)
     plan = replace(file.plan, first_token_timeout_s=given.request_timeout)
     port = 8000 if file.port is None else file.port
-    return ServerSettings(
+    settings = ServerSettings(
         target=Workers(plan, Part(leads=False, start_timeout_s=given.server_start_timeout)),
         endpoints=Endpoints(Endpoint(file.hostname or "localhost", port, "hostname", "port")),
-        log_level=_LOG_LEVELS[given.log_level],
     )
+    return _operated(settings, given)
+
+
+def _operated(settings: ServerSettings, given: Any) -> ServerSettings:
+    return replace(settings, operating=Operating.of(given), log_level=_LOG_LEVELS[given.log_level])
 
 
 def _parser(command: str, description: str) -> Parser:
     parser = Parser(f"despina trtllm-serve{command}", description)
     parser.add_argument("-l", "--log_level", type=str.lower, choices=_LOG_LEVELS, default="info")
+    add_to_parser(parser, {"trust_remote_code": ["--trust_remote_code"]})
     return parser

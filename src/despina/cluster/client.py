@@ -10,6 +10,7 @@ from typing import Self
 
 from msgspec.structs import replace
 
+from despina.cluster.watchdog import Watchdog
 from despina.errors import DespinaError, InvalidRequest, StartupError, Unavailable
 from despina.extras import Attachment
 from despina.generation import (
@@ -50,7 +51,10 @@ class EngineClient(asyncio.Protocol):
     info: EngineInfo
 
     def __init__(
-        self, address: Address, on_progress: Callable[[Progress], None] = lambda _: None
+        self,
+        address: Address,
+        watchdog_s: float,
+        on_progress: Callable[[Progress], None] = lambda _: None,
     ) -> None:
         self.address = address  # Where other engines find this one.
         self.stats = EngineStats()
@@ -63,6 +67,14 @@ class EngineClient(asyncio.Protocol):
         self._started, self._closed = asyncio.Event(), asyncio.Event()
         self._generations: dict[int, _Generation] = {}  # By sequence id, until it ends.
         self._kept: OrderedDict[bytes, int] = OrderedDict()  # Their sizes, least recent first.
+        self.open_prompt_tokens = 0  # Counted for each open sequence.
+        self.hung = False
+        self.watchdog = Watchdog(
+            watchdog_s,
+            ping=lambda: self._send(Cancel([])),  # An engine reports after any message.
+            is_busy=lambda: bool(self._generations),
+            on_hang=self._give_up,
+        )
 
     async def connect(self, engine: socket.socket) -> None:
         """Wait until the engine is ready, or raise `StartupError`."""
@@ -79,10 +91,6 @@ class EngineClient(asyncio.Protocol):
     @property
     def open_sequences(self) -> int:
         return len(self._generations)
-
-    @property
-    def open_prompt_tokens(self) -> int:
-        return sum(each.prompt_len for each in set(self._generations.values()))
 
     def generate(self, request: GenerateRequest, since: float | None = None) -> Generation:
         """The request has been validated. Its first token is timed from `since`, if at all."""
@@ -101,6 +109,8 @@ class EngineClient(asyncio.Protocol):
         if request.context_only:
             generation.end_lease = partial(self._end_lease, first, request.lease_s)
         self._generations.update(dict.fromkeys(ids, generation))
+        self.open_prompt_tokens += len(request.prompt) * len(ids)
+        self.watchdog.wake()
         return generation
 
     def close(self, cause: str = "") -> None:
@@ -116,6 +126,7 @@ class EngineClient(asyncio.Protocol):
         self._transport = transport  # type: ignore[assignment]
 
     def data_received(self, data: bytes) -> None:
+        self.watchdog.heard = True
         for message in self._reader.feed(data):
             if isinstance(message, StepOutput):
                 self._deliver(message)
@@ -129,6 +140,7 @@ class EngineClient(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.ready = False
+        self.watchdog.stop()
         for generation in set(self._generations.values()):
             generation.fail(Unavailable(ENGINE_LOST))
         self._started.set()
@@ -137,6 +149,15 @@ class EngineClient(asyncio.Protocol):
     def _send(self, message: ToEngine) -> None:
         if self.ready and self._transport and not self._transport.is_closing():
             self._transport.write(encode(message))
+
+    def _give_up(self) -> None:
+        self.hung = True
+        self.close(f"It made no progress for {self.watchdog.timeout_s:g} s (--watchdog-seconds).")
+
+    def _forget(self, sequence_id: int) -> "_Generation | None":
+        if generation := self._generations.pop(sequence_id, None):
+            self.open_prompt_tokens -= generation.prompt_len
+        return generation
 
     def _have_kept(self, attachment: Attachment) -> None:
         kept = self._kept
@@ -152,7 +173,7 @@ class EngineClient(asyncio.Protocol):
         asyncio.get_running_loop().call_later(delay_s, self._send, Revoke(first_id))
 
     def _cancel(self, ids: range) -> None:
-        live = [each for each in ids if self._generations.pop(each, None)]
+        live = [each for each in ids if self._forget(each)]
         self.latencies.ended(live)
         if live:
             self._send(Cancel(live))
@@ -186,7 +207,7 @@ class EngineClient(asyncio.Protocol):
                 addressed = Ticket(*self.address, ticket.lease, ticket.seed)
                 generation.unread_delta(sequence_id).ticket = addressed
         for sequence_id, reason in step.finished.items():
-            if generation := generations.pop(sequence_id, None):
+            if generation := self._forget(sequence_id):
                 generation.unread_delta(sequence_id).finish_reason = reason
 
 

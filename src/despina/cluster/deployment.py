@@ -81,10 +81,10 @@ class Deployment:
         for index, planned in enumerate(plan.workers):
             if index in folders:
                 connect = partial(self._launch, index, folders[index], seats[index])
-                self.workers[index] = Worker(planned.name, connect, self._latencies)
+                self.workers[index] = Worker(planned, connect, self._latencies)
             elif part.routes:
                 remote = self._remote(index, wants_tokenizer=not (led or self._remotes))
-                self.workers[index] = Worker(planned.name, remote.connect, self._latencies)
+                self.workers[index] = Worker(planned, remote.connect, self._latencies)
         for index, gate in self.gates.items():
             gate.introduce(self.workers[index], self.model_name, self.tokenizer)
 
@@ -193,7 +193,10 @@ class Deployment:
         task, url = self._part.task, self._plan.workers[index].url
         address = task.gate(index, self._plan.first_ranks[index], url) if task else url
         assert address
-        self._remotes.append(Remote(address, is_url=not task, wants_tokenizer=wants_tokenizer))
+        watchdog_s = self._plan.workers[index].settings.watchdog_seconds
+        self._remotes.append(
+            Remote(address, watchdog_s, is_url=not task, wants_tokenizer=wants_tokenizer)
+        )
         return self._remotes[-1]
 
     def _adopt_tokenizer(self) -> None:

@@ -13,7 +13,7 @@ from despina.cluster.client import ENGINE_LOST
 from despina.cluster.plan import Plan, Role
 from despina.cluster.routers import ROUTERS
 from despina.cluster.worker import Worker
-from despina.errors import Unavailable
+from despina.errors import InvalidRequest, Overloaded, Unavailable
 from despina.generation import (
     EngineInfo,
     EngineStats,
@@ -24,6 +24,8 @@ from despina.generation import (
     WorkerState,
 )
 from despina.latency import Latencies
+
+MAX_OPEN_PROMPT_TOKENS = 2**25
 
 
 class Fleet:
@@ -62,9 +64,26 @@ class Fleet:
 
     def generate(self, request: GenerateRequest) -> Generation:
         validate(request, self.info)
+        self._check_room(request)
         if len(self._workers) == 1 and not self.plan.first_token_timeout_s:
             return self._workers[0].client.generate(request, time.monotonic())
         return _Journey(self, request)
+
+    def _check_room(self, request: GenerateRequest) -> None:
+        clients = [each.client for each in self._workers]
+        queue_size = self._workers[0].plan.settings.max_queue_size
+        most = self._info.max_batch_size + queue_size
+        if request.num_samples > most:
+            raise InvalidRequest(f"is over {most}, which fills the queue.", param="num_samples")
+        if sum(each.open_sequences for each in clients) + request.num_samples > most:
+            raise Overloaded(
+                f"Maximum queue size of {queue_size} has been reached. Try again later, or with "
+                "fewer sequences."
+            )
+        if sum(each.open_prompt_tokens for each in clients) > MAX_OPEN_PROMPT_TOKENS:
+            raise Overloaded(
+                f"Prompts of over {MAX_OPEN_PROMPT_TOKENS} tokens are waiting. Try again later."
+            )
 
     def first_stop(
         self, request: GenerateRequest, tried: Collection[Worker]

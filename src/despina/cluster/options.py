@@ -19,13 +19,14 @@ _SETTINGS = {
     "kv_cache_config.max_tokens": "max_kv_cache_tokens",
     "kv_cache_config.dtype": "kv_cache_dtype",
     # despina's own:
+    **{name: name for name in ("max_queue_size", "watchdog_seconds")},
     **{name: name for name in ("device", "load_format", "kv_cache_tokens")},
     **{name: name for name in ("quantization", "kv_cache_dtype", "speculate", "lora_modules")},
 }
 _ONLY_ONE = "pipeline_parallel_size", "context_parallel_size"
 _OF_NO_EFFECT = """backend gpus_per_node print_iter_log enable_attention_dp moe_config
     moe_expert_parallel_size enable_overlap_scheduler disable_overlap_scheduler use_cuda_graph
-    cuda_graph_config pytorch_backend_config cache_transceiver_config trust_remote_code
+    cuda_graph_config pytorch_backend_config cache_transceiver_config
     max_beam_width guided_decoding_backend"""
 _LACKING = """speculative_config lora_config scheduler_config
     return_perf_metrics kv_cache_config.tokens_per_block"""
@@ -92,6 +93,8 @@ def _report_unread(table: Table, key: str) -> None:
     names = {key, key.partition(".")[0]}
     if names & set(_OF_NO_EFFECT.split()):
         table.ignore(key, f"{key} has no effect here.", quiet=True)
+    elif key == "trust_remote_code":
+        table.ignore(key, "trust_remote_code is ignored in a file. Use --trust-remote-code.")
     elif names & set(_LACKING.split()):
         table.ignore(key, f"{key} is ignored: despina lacks that feature.")
     else:

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -17,6 +18,8 @@ from despina.cluster.client import EngineClient
 from despina.errors import StartupError
 from despina.messages import Address, Failed, Progress, RankSpec
 
+_STACKS_S = 0.3
+
 # Given the port of rank 0, runs another rank until it fails, and says why. Cancelling kills it.
 Follower = Callable[[int], Coroutine[Any, Any, str]]
 
@@ -30,8 +33,10 @@ async def local_engine(
     on_progress: Callable[[Progress], None],
 ) -> AsyncIterator[EngineClient]:
     """Raises `StartupError`. It listens on `host`, and its tickets say `advertised`."""
-    async with _spawned(leader, host) as (connection, port):
-        client = EngineClient(Address(advertised, port), on_progress)
+    async with _spawned(leader, host) as (connection, port, process):
+        client = EngineClient(
+            Address(advertised, port), leader.settings.watchdog_seconds, on_progress
+        )
 
         def lose(follower: asyncio.Task[str]) -> None:
             if not follower.cancelled():
@@ -45,13 +50,15 @@ async def local_engine(
             yield client
         finally:
             client.close()
+            if client.hung:
+                await _log_stacks(process)
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
 
 
 async def run_follower(spec: RankSpec, host: str) -> str:
-    async with _spawned(spec, host) as (connection, _):
+    async with _spawned(spec, host) as (connection, _, _):
         try:
             failed: Failed = await wire.receive(connection, Failed)
         except OSError:
@@ -59,8 +66,17 @@ async def run_follower(spec: RankSpec, host: str) -> str:
         return failed.message
 
 
+async def _log_stacks(process: "subprocess.Popen[bytes]") -> None:
+    """It writes them to standard error, even if it was stopped or holds the interpreter's lock."""
+    for number in (signal.SIGUSR1, signal.SIGCONT):
+        process.send_signal(number)
+    await asyncio.sleep(_STACKS_S)
+
+
 @asynccontextmanager
-async def _spawned(spec: RankSpec, host: str) -> AsyncIterator[tuple[socket.socket, int]]:
+async def _spawned(
+    spec: RankSpec, host: str
+) -> AsyncIterator[tuple[socket.socket, int, "subprocess.Popen[bytes]"]]:
     """Gives a connection to the process, and the port on which it admits peers.
 
     It exits when its standard input closes, so it cannot outlive this process, even on SIGKILL.
@@ -86,7 +102,7 @@ async def _spawned(spec: RankSpec, host: str) -> AsyncIterator[tuple[socket.sock
     assert process.stdin
     try:
         ours.setblocking(False)
-        yield ours, port
+        yield ours, port, process
     finally:
         process.kill()  # An engine holds nothing that needs saving.
         process.stdin.close()

@@ -4,10 +4,12 @@ import asyncio
 import http.client
 import json
 import socket
+import ssl
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
 from itertools import count
 
+from despina import peers
 from despina.cluster import wire
 from despina.cluster.client import EngineClient
 from despina.errors import StartupError
@@ -16,13 +18,20 @@ from despina.messages import Address, Attach
 GATE_ROUTE = "/despina/gate"
 
 
+def gate_key() -> str:
+    """Opens that route alone, in place of the API key."""
+    return peers.sign(b"gate").hex()
+
+
 class Remote:
     """Found by its gate, or by its URL, which tells where that is."""
 
     introduction: wire.Introduction  # The first.
 
-    def __init__(self, address: Address, *, is_url: bool, wants_tokenizer: bool) -> None:
-        self._address, self._is_url = address, is_url
+    def __init__(
+        self, address: Address, watchdog_s: float, *, is_url: bool, wants_tokenizer: bool
+    ) -> None:
+        self._address, self._watchdog_s, self._is_url = address, watchdog_s, is_url
         self._wants_tokenizer, self._met = wants_tokenizer, False
 
     @asynccontextmanager
@@ -34,7 +43,7 @@ class Remote:
                 break
             except (OSError, http.client.HTTPException):
                 await wire.pause(attempt)
-        client = EngineClient(engine)
+        client = EngineClient(engine, self._watchdog_s)
         try:
             await client.connect(connection)
             yield client
@@ -55,13 +64,25 @@ class Remote:
         return connection, engine
 
     def _gate_port(self) -> int:
-        with closing(http.client.HTTPConnection(*self._address, timeout=10)) as connection:
-            connection.request("GET", GATE_ROUTE)
-            body = connection.getresponse().read(1024)
+        try:
+            body = _ask_for_gate(http.client.HTTPConnection(*self._address, timeout=10))
+        except (ConnectionResetError, http.client.BadStatusLine):
+            # The certificate is not checked: the gate itself must prove that it has the secret.
+            tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+            body = _ask_for_gate(
+                http.client.HTTPSConnection(*self._address, timeout=10, context=tls)
+            )
         try:
             return range(2**16)[json.loads(body)["port"]]  # type: ignore[no-any-return]
         except (ValueError, LookupError, TypeError):
             raise StartupError(
                 f"The server at {self._address} is not a despina worker. Start it with `despina "
-                "trtllm-serve MODEL`, or correct the url."
+                "trtllm-serve MODEL` and the same cluster secret, or correct the url."
             ) from None
+
+
+def _ask_for_gate(connection: http.client.HTTPConnection) -> bytes:
+    with closing(connection):
+        connection.request("GET", GATE_ROUTE, headers={"Authorization": f"Bearer {gate_key()}"})
+        return connection.getresponse().read(1024)

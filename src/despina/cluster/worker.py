@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
 from despina.cluster.client import EngineClient
+from despina.cluster.plan import WorkerPlan
 from despina.errors import StartupError
 from despina.generation import EngineStats, WorkerState
 from despina.latency import Latencies
@@ -22,23 +23,28 @@ Connect = Callable[[], AbstractAsyncContextManager[EngineClient]]  # Raises `Sta
 class Worker:
     client: EngineClient  # The latest, ready or not.
 
-    def __init__(self, name: str, connect: Connect, latencies: Latencies) -> None:
-        self.name, self.restarts = name, 0
+    def __init__(self, plan: WorkerPlan, connect: Connect, latencies: Latencies) -> None:
+        self.plan, self.name, self.restarts = plan, plan.name, 0
         self._connect, self._latencies = connect, latencies
         self._up = asyncio.Event()
         self._keeper: asyncio.Task[None] | None = None
 
     @property
     def ready(self) -> bool:
-        return self._up.is_set() and self.client.ready
+        """Asking also has the watchdog look, so that an idle engine cannot hang unnoticed."""
+        if ready := self._up.is_set() and self.client.ready:
+            self.client.watchdog.wake()
+        return ready
 
     @property
     def state(self) -> WorkerState:
         stats = self.client.stats if self.ready else EngineStats()
-        return WorkerState(self.name, self.ready, self.restarts, stats)
+        place = self.plan.settings.tp_size, "generation" in self.plan.roles
+        return WorkerState(self.name, *place, self.ready, self.restarts, stats)
 
     async def wait_until_ready(self) -> None:
-        await self._up.wait()
+        if not self.ready:
+            await self._up.wait()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

@@ -1,7 +1,9 @@
 """python -m despina.engine SPEC_JSON SUPERVISOR LISTENER, as `cluster.processes` runs it."""
 
+import faulthandler
 import logging
 import os
+import signal
 import socket
 import sys
 import threading
@@ -17,6 +19,8 @@ def _exit_with_parent() -> None:
 
 
 def main() -> None:
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)  # The watchdog's last question.
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     from despina.engine.process import RankProcess  # Takes seconds; the parent may die meanwhile.
 

@@ -31,7 +31,7 @@ class RankProcess:
         self._service: Service
 
     def run(self) -> None:
-        configure_logging(*self._spec.logging, source=self._spec.name)
+        configure_logging(self._spec.logging, source=self._spec.name)
         peers.admit_peers(self._listener, self._serve_peer)
         with suppress(RankLost):  # Whoever watched that rank tells why.
             try:

@@ -2,6 +2,7 @@
 
 import select
 import socket
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -24,7 +25,7 @@ from despina.messages import (
 )
 
 _READ_BYTES = 2**20
-_STATS_EVERY = 32  # Steps, for the clients that have no news.
+_STATS_EVERY_S = 0.1  # For the clients that have no news.
 _SEND_TIMEOUT_S = 10.0  # A client from afar that reads nothing for this long is dropped.
 
 
@@ -55,12 +56,15 @@ class Service:
         """Until the supervisor, who is the first client, has left."""
         engine, first = self._engine, supervisor.fileno()
         self._add(supervisor)
+        all_told = 0.0
         while first in self._sockets:
             news = engine.advance()
             while engine.due_fetches:
                 self._fetcher.start(engine.due_fetches.pop(0))
-            stats = self._scheduler.stats
-            for client in news if news and stats.steps % _STATS_EVERY else self._sockets:
+            stats, now = self._scheduler.stats, time.monotonic()
+            if tells_all := news is None or now > all_told + _STATS_EVERY_S:
+                all_told = now
+            for client in self._sockets if tells_all else news or ():
                 self._tell(client, (news or {}).get(client) or StepOutput(stats))
             for descriptor, _ in self._poll.poll(None if news is None else 0):
                 if descriptor in self._sockets:

@@ -11,6 +11,7 @@ from despina.errors import StartupError
 from despina.messages import Progress
 from despina.models.config import ModelConfig, read_config, read_json, tensorrt_folder
 from despina.models.sharding import check_divisible
+from despina.trust import trusts_remote_code
 
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
@@ -24,7 +25,7 @@ def locate(model: str, *, with_weights: bool, on_progress: Callable[[Progress], 
     folder = Path(model).expanduser()
     local = folder.exists() or not is_hub_name(model)
     if not local:
-        folder = _download(model, _SMALL_FILES, on_progress)
+        folder = _download(model, _small_files(), on_progress)
     if folder.suffix == ".engine" or (folder.is_dir() and any(folder.glob("*.engine"))):
         raise tensorrt_folder(folder)
     if not folder.is_dir():
@@ -56,7 +57,7 @@ def locate_tokenizer(name: str) -> Path:
     folder = Path(name).expanduser()
     if folder.exists() or not is_hub_name(name):
         return folder
-    return _download(name, _SMALL_FILES, lambda _: None)
+    return _download(name, _small_files(), lambda _: None)
 
 
 def locate_adapter(name: str) -> Path:
@@ -93,6 +94,10 @@ def weights_digest(folder: Path) -> bytes:
             for offset in range(0, size := path.stat().st_size, size // _SAMPLES + 1):
                 digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
     return digest.digest()
+
+
+def _small_files() -> list[str]:
+    return _SMALL_FILES + ["*.py"] * trusts_remote_code()
 
 
 def _weight_names(folder: Path) -> list[str]:

@@ -13,7 +13,7 @@ from pathlib import Path
 from types import CoroutineType
 from typing import Any
 
-from despina.logs import configure_logging
+from despina.logs import Logging, configure_logging
 from despina.python_backend import pb_utils, wire
 from despina.python_backend.link import Duty, Link, executing
 from despina.python_backend.model_config import ModelConfig
@@ -50,8 +50,8 @@ class Worker:
             sys.stdout.flush()
             self._link.send(reply)
 
-    def _import(self, file: str, instance: str, level: int, log_file: str | None) -> None:
-        configure_logging(logging.WARNING, log_file, source=instance)
+    def _import(self, file: str, instance: str, level: int, *output: Any) -> None:
+        configure_logging(Logging(logging.WARNING, *output), source=instance)
         logger.setLevel(level)
         path, self._instance = Path(file), instance
         self._link.model_dir = str(path.parent)

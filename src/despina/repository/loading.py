@@ -21,7 +21,7 @@ from despina.repository.model import Model
 from despina.repository.python.forks import ForkServer
 from despina.repository.python.model import PythonModel
 from despina.repository.registry import Repository
-from despina.repository.served import ServedModel, wait_until_idle
+from despina.repository.served import ServedModel, wait_while
 from despina.repository.sources import Source
 from despina.repository.validation import check_tensors
 from despina.text.deployed import start_with_tokenizer, text_generator
@@ -40,7 +40,7 @@ class Loaded:
 
     async def close(self, drain_s: float) -> None:
         try:
-            await wait_until_idle(self.versions, drain_s)
+            await wait_while(lambda: any(each.in_flight for each in self.versions), drain_s)
         finally:
             await self.resources.aclose()
 

@@ -16,6 +16,7 @@ from despina.repository.checking import check_sources, step_names
 from despina.repository.ensemble.model import Ensemble
 from despina.repository.folders import model_folders
 from despina.repository.loading import Loaded, Loader
+from despina.repository.overrides import confine
 from despina.repository.registry import Listing, Repository
 from despina.repository.sources import Source, read_source
 from despina.spelling import did_you_mean, quoted
@@ -124,6 +125,8 @@ class ManagedRepository(Repository):
         while unread:
             if (name := unread.pop(0)) in folders and name not in sources:
                 sources[name] = read_source(folders[name], configs.get(name, ""))
+                if configs.get(name):
+                    confine(sources[name])
                 unread += step_names(sources[name])
         check_sources(sources, folders)
         return sources

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from despina.errors import NotFound, Unavailable
 from despina.repository.custom_metrics import CustomMetrics
-from despina.repository.served import ServedModel, wait_until_idle
+from despina.repository.served import ServedModel, wait_while
 from despina.spelling import did_you_mean, quoted
 from despina.text.generator import TextGenerator
 
@@ -28,6 +28,7 @@ class Repository:
         self.models: dict[str, list[ServedModel]] = {}  # Lowest version first.
         self.custom_metrics = CustomMetrics()
         self.draining = False
+        self.open_completions = 0  # Requests on the OpenAI routes.
         self.gate_port = 0  # If it is one worker, where a proxy can connect to that.
 
     def __iter__(self) -> Iterator[ServedModel]:
@@ -75,13 +76,24 @@ class Repository:
 
     def admit(self, name: str, version: str = "") -> ServedModel:
         """`find` for a client. Models may still call each other while the server drains."""
-        if self.draining:
-            raise Unavailable("The server is shutting down.")
+        self.check_open()
         return self.find(name, version)
 
+    def check_open(self) -> None:
+        if self.draining:
+            raise Unavailable("The server is shutting down.")
+
     async def drain(self, timeout_s: float) -> None:
-        self.draining = True
-        await wait_until_idle(list(self), timeout_s)
+        """An engine may also work for a proxy, whose requests are waited for too."""
+        self.draining, engines = True, [each.model.engine for each in self if each.model.engine]
+        await wait_while(
+            lambda: (
+                self.open_completions > 0
+                or any(served.in_flight for served in self)
+                or any(each.stats.running or each.stats.waiting for each in engines)
+            ),
+            timeout_s,
+        )
 
     async def load(self, name: str, config_json: str = "") -> None:
         raise _fixed()

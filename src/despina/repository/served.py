@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
-from contextlib import aclosing, suppress
+from collections.abc import Callable
+from contextlib import aclosing
 from time import monotonic_ns
 from typing import Self
 
@@ -26,7 +26,6 @@ class ServedModel:
         self.signature = Signature(model.config)
         self.statistics = Statistics()
         self.in_flight: dict[int, InferRequest] = {}
-        self.awaiting_idle: asyncio.Event | None = None
 
     @property
     def pending_requests(self) -> int:
@@ -108,8 +107,6 @@ class _Visit:
     def __exit__(self, _: object, raised: BaseException | None, __: object) -> None:
         served, request, now_ns = self._served, self._request, monotonic_ns()
         del served.in_flight[id(request)]
-        if served.awaiting_idle and not served.in_flight:
-            served.awaiting_idle.set()
         if error := self.error or raised:
             served.statistics.record_failure(_reason(error), now_ns - self._received_ns)
             if isinstance(raised, Exception) and not isinstance(raised, DespinaError):
@@ -133,10 +130,8 @@ def _reason(error: BaseException) -> FailureReason:
     return "BACKEND" if isinstance(error, Exception) else "CANCELED"
 
 
-async def wait_until_idle(models: Sequence[ServedModel], timeout_s: float) -> None:
-    with suppress(TimeoutError):
-        async with asyncio.timeout(timeout_s):
-            while busy := [served for served in models if served.in_flight]:
-                idle = busy[0].awaiting_idle = busy[0].awaiting_idle or asyncio.Event()
-                idle.clear()
-                await idle.wait()
+async def wait_while(is_busy: Callable[[], bool], timeout_s: float) -> None:
+    """For shutting down and unloading, which are rare enough to poll."""
+    deadline = monotonic_ns() + timeout_s * 1e9
+    while is_busy() and monotonic_ns() < deadline:  # noqa: ASYNC110
+        await asyncio.sleep(0.02)

@@ -11,6 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
+from despina import trust
 from despina.errors import InvalidRequest, StartupError
 from despina.extras import Lexicon
 from despina.models.config import read_json
@@ -42,10 +43,13 @@ class Tokenizer:
             )
         from transformers import AutoTokenizer
 
+        trusted = trust.trusts_remote_code()
         try:
             with _as_plain_utf8(folder) as readable:
-                pretrained = AutoTokenizer.from_pretrained(readable, trust_remote_code=False)
+                pretrained = AutoTokenizer.from_pretrained(readable, trust_remote_code=trusted)
         except Exception as error:  # The Rust backend raises nothing more specific.
+            if "trust_remote_code" in str(error):
+                raise StartupError(f"The tokenizer in {folder} has code. {trust.ADVICE}.") from None
             raise StartupError(
                 f"The tokenizer in {folder} cannot be loaded: {str(error).strip().rstrip('.')}. "
                 "Check tokenizer.json and tokenizer_config.json, or download them again."

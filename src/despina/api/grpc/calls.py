@@ -5,20 +5,28 @@ import logging
 import re
 import socket
 import struct
+import time
 import zlib
 from collections import deque
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import AbstractAsyncContextManager
+from functools import partial
 from urllib.parse import quote
 
+from despina.api import journal
 from despina.api.grpc.http2 import Connection, Headers, Stream, encode_headers
-from despina.api.listening import accepting
-from despina.errors import DespinaError, InvalidRequest, Unsupported
+from despina.api.listening import Allowance, accepting
+from despina.api.policy import Policy
+from despina.api.refusals import wording
+from despina.errors import DespinaError, InvalidRequest, Overloaded, Unavailable, Unsupported
 
 logger = logging.getLogger(__name__)
 
-MAX_MESSAGE_BYTES = 2**31 - 1  # Before and after decompression.
+MAX_MESSAGE_BYTES = 2**31 - 1
+MAX_BACKLOG_BYTES = 2**28  # Of a call's whole messages that wait to be read, beside the first.
 
+_MESSAGE_BYTES = 128  # What each costs beside its data.
+_UNSENT_BYTES = 2**24  # While more wait for the client, no more of its messages are read.
 _PREFIX = struct.Struct(">BI")  # Compressed or not, and length.
 _TIMEOUT = re.compile(rb"(\d{1,8})([HMSmun])")
 _UNITS_S = {b"H": 3600.0, b"M": 60.0, b"S": 1.0, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
@@ -33,6 +41,7 @@ _STATUSES = {
     "UNSUPPORTED": 12,
     "INTERNAL": 13,
     "UNAVAILABLE": 14,
+    "UNAUTHENTICATED": 16,
 }
 _OPENING_FIELDS = (b":status", b"200"), (b"content-type", b"application/grpc")
 _OPENING, _OK = encode_headers(*_OPENING_FIELDS), encode_headers((b"grpc-status", b"0"))
@@ -41,23 +50,31 @@ Method = Callable[["Call"], Awaitable[None]]  # Raises `DespinaError` to end the
 
 
 class Call:
-    def __init__(self, stream: Stream, headers: Headers, method: Method) -> None:
-        self.headers, self._stream = headers, stream
+    def __init__(self, stream: Stream, headers: Headers, method: Method, policy: Policy) -> None:
+        self.headers, self._stream, self._policy = headers, stream, policy
+        self._room, self._backlog_bytes = Allowance(), 0
+        self._refusal: DespinaError | None = None
         self._buffer = bytearray()
         self._messages: deque[tuple[int, bytes]] = deque()
         self._arrival: asyncio.Future[None] | None = None
-        self._oversized = self._opened = self._over = False
+        self._opened = self._over = False
         self.task = asyncio.create_task(self._run(method))
         self._deadline = None
         if found := _TIMEOUT.fullmatch(headers.get(b"grpc-timeout", b"")):
             seconds = int(found[1]) * _UNITS_S[found[2]]
             self._deadline = asyncio.get_running_loop().call_later(seconds, self._expire)
 
+    @property
+    def has_half_a_message(self) -> bool:
+        return bool(self._buffer)
+
     async def read(self) -> bytes | None:
         """The next message, or None when the client has sent all."""
+        if self._opened:
+            await self._stream.drain(_UNSENT_BYTES)
         while not self._messages:
-            if self._oversized:
-                raise InvalidRequest(f"A message is over {MAX_MESSAGE_BYTES} bytes.")
+            if self._refusal:
+                raise self._refusal
             if self._stream.half_closed:
                 if self._buffer:
                     raise InvalidRequest("The last message is cut short.")
@@ -65,8 +82,11 @@ class Call:
             self._arrival = asyncio.get_running_loop().create_future()
             await self._arrival
         compressed, message = self._messages.popleft()
+        self._backlog_bytes -= len(message) + _MESSAGE_BYTES
+        self._room.resize(len(self._buffer) + self._backlog_bytes)
         if compressed:
-            return await asyncio.to_thread(_inflated, message, self.headers.get(b"grpc-encoding"))
+            encoding, limit = self.headers.get(b"grpc-encoding"), self._policy.max_body_bytes
+            return await asyncio.to_thread(_inflated, message, encoding, limit)
         return message
 
     def send(self, message: bytes) -> None:
@@ -80,19 +100,34 @@ class Call:
         return self._stream.drain()
 
     def on_data(self, data: bytes) -> None:
-        if self._oversized or self._over:
+        if self._refusal or self._over:
             return
+        try:
+            self._take_in(data)
+        except DespinaError as refusal:
+            self._refusal = refusal
+            self._drop_messages()
+        if self._messages or self._refusal:
+            self.on_end()
+
+    def _take_in(self, data: bytes) -> None:
         buffer = self._buffer
         buffer += data
         while len(buffer) >= _PREFIX.size:
             compressed, size = _PREFIX.unpack_from(buffer)
-            self._oversized, end = size > MAX_MESSAGE_BYTES, _PREFIX.size + size
-            if len(buffer) < end:
+            if size > MAX_MESSAGE_BYTES:
+                raise InvalidRequest(f"A message is over {MAX_MESSAGE_BYTES} bytes.")
+            if len(buffer) < (end := _PREFIX.size + size):
                 break
+            if (
+                self._messages
+                and self._backlog_bytes - len(self._messages[0][1]) > MAX_BACKLOG_BYTES
+            ):
+                raise Overloaded("Too many requests wait on this stream. Read its responses.")
             self._messages.append((compressed, bytes(memoryview(buffer)[_PREFIX.size : end])))
+            self._backlog_bytes += size + _MESSAGE_BYTES
             del buffer[:end]
-        if self._messages or self._oversized:
-            self.on_end()
+        self._room.resize(len(buffer) + self._backlog_bytes)
 
     def on_end(self) -> None:
         if self._arrival and not self._arrival.done():
@@ -103,21 +138,29 @@ class Call:
         self.task.cancel()
 
     async def _run(self, method: Method) -> None:
+        journal.begin(self.headers.get(b"x-request-id", b"").decode("latin-1"))
+        status, began = "CANCELLED", time.monotonic()
         try:
             await method(self)
         except DespinaError as error:
-            self._end(_STATUSES[error.code], str(error))
+            # gRPC's own form of Retry-After.
+            more = [(b"grpc-retry-pushback-ms", b"1000")] * isinstance(error, Unavailable)
+            self._end(_STATUSES[status := error.code], wording(error), *more)
         except Exception:
             logger.exception("A gRPC call failed.")
-            self._end(_STATUSES["INTERNAL"], "The call failed. The server's log has the cause.")
+            self._end(_STATUSES[status := "INTERNAL"], "The call failed. See the server's log.")
         else:
+            status = "OK"
             self._end(0, "")
+        finally:
+            if self._policy.log_requests:
+                journal.note_end(self.headers.get(b":path", b"").decode("latin-1"), status, began)
 
     def _expire(self) -> None:
         self._end(_DEADLINE_EXCEEDED, "Deadline Exceeded")
         self.task.cancel()
 
-    def _end(self, status: int, message: str) -> None:
+    def _end(self, status: int, message: str, *more: tuple[bytes, bytes]) -> None:
         if self._over:
             return
         self._close()
@@ -127,28 +170,48 @@ class Call:
         # Clients refuse large headers.
         text = quote(message.encode(errors="replace")[:1500].decode(errors="ignore"), safe=" '/:,")
         fields = (b"grpc-status", b"%d" % status), (b"grpc-message", text.strip().encode())
-        self._stream.end(encode_headers(*(() if self._opened else _OPENING_FIELDS), *fields))
+        self._stream.end(encode_headers(*(() if self._opened else _OPENING_FIELDS), *fields, *more))
+
+    def _drop_messages(self) -> None:
+        self._messages.clear()
+        self._buffer, self._backlog_bytes = bytearray(), 0
+        self._room.resize(0)
 
     def _close(self) -> None:
         self._over = True
+        self._drop_messages()
         if self._deadline:
             self._deadline.cancel()
 
 
 def serve_grpc(
-    methods: Mapping[bytes, Method], listener: socket.socket
+    methods: Mapping[bytes, Method],
+    keyless: Collection[bytes],
+    policy: Policy,
+    listener: socket.socket,
 ) -> AbstractAsyncContextManager[None]:
-    """`methods` are by path."""
+    """`methods` are by path, and the `keyless` paths need no API key."""
     connections: set[Connection] = set()
     tasks: set[asyncio.Task[None]] = set()
 
     def accept(stream: Stream, headers: Headers) -> Call:
-        call = Call(stream, headers, methods.get(headers.get(b":path", b""), _unknown_method))
+        method = methods.get(path := headers.get(b":path", b""), _unknown_method)
+        try:
+            if policy.api_key and path not in keyless:
+                policy.check_key(headers.get(b"authorization", b"").decode("latin-1"))
+        except DespinaError as refusal:
+            method = partial(_refuse, refusal)
+        call = Call(stream, headers, method, policy)
         tasks.add(call.task)
         call.task.add_done_callback(tasks.discard)
         return call
 
-    return accepting(listener, lambda: Connection(accept, connections), connections, lambda: tasks)
+    connect = partial(Connection, accept, connections, policy.client_timeout_s)
+    return accepting(listener, policy.grpc_tls, connect, connections, lambda: tasks)
+
+
+async def _refuse(refusal: DespinaError, _: Call) -> None:
+    raise refusal
 
 
 async def _unknown_method(call: Call) -> None:
@@ -156,16 +219,16 @@ async def _unknown_method(call: Call) -> None:
     raise Unsupported(f"The method {path} is not supported.")
 
 
-def _inflated(message: bytes, encoding: bytes | None) -> bytes:
+def _inflated(message: bytes, encoding: bytes | None, limit: int) -> bytes:
     if encoding not in _WINDOW_BITS:
         raise Unsupported("A message may be compressed with gzip or deflate, and no other way.")
     decoder = zlib.decompressobj(_WINDOW_BITS[encoding])
     try:
-        inflated = decoder.decompress(message, MAX_MESSAGE_BYTES)
+        inflated = decoder.decompress(message, limit)
     except zlib.error as error:
         raise InvalidRequest(f"A message cannot be decompressed: {error}.") from None
     if not decoder.eof:
         raise InvalidRequest(
-            f"A message is cut short, or inflates to over {MAX_MESSAGE_BYTES} bytes."
+            f"A message is cut short, or inflates to over {limit} bytes (--max-body-bytes)."
         )
     return inflated

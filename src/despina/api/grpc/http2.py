@@ -7,6 +7,8 @@ from typing import Protocol
 
 import hpack
 
+from despina.api.listening import Link
+
 Headers = dict[bytes, bytes]
 
 MAX_STREAMS = 2**14
@@ -31,6 +33,9 @@ class _ProtocolError(Exception):
 
 
 class Receiver(Protocol):
+    @property
+    def has_half_a_message(self) -> bool: ...
+
     def on_data(self, data: bytes) -> None: ...
 
     def on_end(self) -> None:
@@ -69,9 +74,9 @@ class Stream:
         self._trailers = trailers
         self.pump()
 
-    async def drain(self) -> None:
-        """Wait until the client has room for what was sent."""
-        while self._unsent:
+    async def drain(self, spare_bytes: int = 0) -> None:
+        """Wait until the client has room for what was sent, but for so many bytes."""
+        while len(self._unsent) > spare_bytes:
             self._emptied = self._emptied or asyncio.Event()
             self._emptied.clear()
             await self._emptied.wait()
@@ -99,13 +104,17 @@ class Stream:
             connection.flush()
 
 
-class Connection(asyncio.Protocol):
+class Connection(Link):
     """What is sent within one turn of the event loop goes in one write."""
 
     def __init__(
-        self, accept: Callable[[Stream, Headers], Receiver], registry: set["Connection"]
+        self,
+        accept: Callable[[Stream, Headers], Receiver],
+        siblings: set["Connection"],
+        timeout_s: float,
     ) -> None:
-        self._accept, self._registry = accept, registry
+        super().__init__(siblings, timeout_s)
+        self._accept = accept
         self.window = self._stream_window = _FIRST_WINDOW
         self.max_frame_bytes = 2**14
         self.paused = False
@@ -116,6 +125,11 @@ class Connection(asyncio.Protocol):
         self._decoder = hpack.Decoder(MAX_HEADER_BYTES)
         self._decoded: dict[bytes, Headers] = {}  # Valid until the decoder's table changes.
         self._unfinished: tuple[int, int, bytes] | None = None  # Headers: stream, flags, block.
+
+    @property
+    def awaits_client(self) -> bool:
+        halves = (each.receiver.has_half_a_message for each in self._streams.values())
+        return self.paused or not self._greeted or bool(self._in) or any(halves)
 
     @property
     def unwritten(self) -> int:
@@ -129,8 +143,8 @@ class Connection(asyncio.Protocol):
 
     def flush(self) -> None:
         out, self._out = self._out, bytearray()
-        if out and not self._transport.is_closing():
-            self._transport.write(out)
+        if out and not self.transport.is_closing():
+            self.transport.write(out)
 
     def forget(self, stream: Stream) -> bool:
         """Whether it was still open."""
@@ -140,13 +154,12 @@ class Connection(asyncio.Protocol):
     def close(self, code: int = _NO_ERROR) -> None:
         self.send(_GOAWAY, 0, 0, struct.pack(">II", self._newest, code))
         self.flush()
-        self._transport.close()
-        self.connection_lost(None)
+        self.transport.close()
+        self._reset_all()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self._transport: asyncio.Transport = transport  # type: ignore[assignment]
+        super().connection_made(transport)
         self._loop = asyncio.get_running_loop()
-        self._registry.add(self)
         settings = {
             _SET_STREAMS: MAX_STREAMS,
             _SET_WINDOW: _WINDOW,
@@ -157,21 +170,25 @@ class Connection(asyncio.Protocol):
         self.send(_WINDOW_UPDATE, 0, 0, (_WINDOW - _FIRST_WINDOW).to_bytes(4))
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._registry.discard(self)
+        super().connection_lost(exc)
+        self._reset_all()
+
+    def _reset_all(self) -> None:
         for stream in list(self._streams.values()):
             self._reset(stream)
 
     def pause_writing(self) -> None:
         self.paused = True
-        self._transport.pause_reading()  # Or the answers to a peer that never reads would pile up.
+        self.transport.pause_reading()  # Or the answers to a peer that never reads would pile up.
 
     def resume_writing(self) -> None:
         self.paused = False
-        self._transport.resume_reading()
+        self.transport.resume_reading()
         self._unblock()
 
     def data_received(self, data: bytes) -> None:
         self._in += data
+        self.received += len(data)
         try:
             if self._greeted or self._read_preface():
                 self._read_frames()
@@ -227,6 +244,7 @@ class Connection(asyncio.Protocol):
         self._unacknowledged = self._acknowledge(0, self._unacknowledged + len(payload))
         if (stream := self._streams.get(number)) and not stream.half_closed:
             stream.unacknowledged = self._acknowledge(number, stream.unacknowledged + len(payload))
+            self.completed += 1
             stream.receiver.on_data(_unpadded(flags, payload))
             if flags & _END_STREAM:
                 stream.half_closed = True

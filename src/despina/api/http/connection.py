@@ -3,20 +3,24 @@
 import asyncio
 import logging
 import socket
+import time
 from collections import deque
 from contextlib import AbstractAsyncContextManager
 from http import HTTPStatus
 
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser, parse_url
 
-from despina.api.http.messages import MAX_BODY_BYTES, Request, Response, problem
+from despina.api import journal
+from despina.api.http.messages import Request, Response, TooLarge, problem
 from despina.api.http.router import Router
-from despina.api.listening import accepting
+from despina.api.listening import Allowance, Link, accepting
+from despina.errors import DespinaError
 
 logger = logging.getLogger(__name__)
 
 MAX_HEAD_BYTES = 2**16
 
+_LEAST_PART_BYTES = 1024  # Smaller chunks of a body are joined, since each object has its cost.
 _STATUS_LINES = {each.value: f"HTTP/1.1 {each.value} {each.phrase}\r\n" for each in HTTPStatus}
 _EVENTS_HEAD = (
     b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream; charset=utf-8\r\n"
@@ -32,12 +36,21 @@ _BROKEN = problem(500, "The server failed. See its log.")
 class _Answer:
     """The way back for one request."""
 
-    __slots__ = ("_connection", "_finished", "_is_http_1_0", "begun", "keeps_alive")
+    __slots__ = (
+        "_connection",
+        "_finished",
+        "_is_http_1_0",
+        "begun",
+        "id_field",
+        "keeps_alive",
+        "room",
+    )
 
     def __init__(self, connection: "Connection", *, keeps_alive: bool, is_http_1_0: bool) -> None:
         self._connection, self._is_http_1_0 = connection, is_http_1_0
         self.keeps_alive = keeps_alive
         self.begun = self._finished = False
+        self.room, self.id_field = Allowance(), b""
 
     def send(self, response: Response, *, head_only: bool = False) -> None:
         fields = "".join([f"{name}: {value}\r\n" for name, value in response.headers.items()])
@@ -66,31 +79,35 @@ class _Answer:
 
     def _last_field(self) -> bytes:
         if not self.keeps_alive:
-            return b"Connection: close\r\n\r\n"
-        return b"Connection: keep-alive\r\n\r\n" if self._is_http_1_0 else b"\r\n"
+            return self.id_field + b"Connection: close\r\n\r\n"
+        return self.id_field + (b"Connection: keep-alive\r\n\r\n" if self._is_http_1_0 else b"\r\n")
 
 
-class Connection(asyncio.Protocol):
+class Connection(Link):
     """The `on_` methods are the parser's callbacks."""
 
     def __init__(self, router: Router, siblings: set["Connection"]) -> None:
-        self._router, self._siblings = router, siblings
+        super().__init__(siblings, router.policy.client_timeout_s)
+        self._router, self._policy = router, router.policy
         self._parser: HttpRequestParser | None = HttpRequestParser(self)
         self._unanswered: deque[tuple[Request | Response, _Answer]] = deque()
         self.task: asyncio.Task[None] | None = None
         self.congestion: asyncio.Event | None = None  # Set once the client has caught up.
         self._url = b""
         self._headers: dict[str, str] = {}
-        self._head_bytes = self._body_bytes = 0
+        self._head_bytes = 0
+        self._is_between_requests = False
         self._reading: tuple[Request, _Answer] | None = None  # Its head is complete.
 
-    def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        self.transport: asyncio.Transport = transport  # type: ignore[assignment]
-        self._siblings.add(self)
+    @property
+    def awaits_client(self) -> bool:
+        return self.congestion is not None or not (self.task or self._is_between_requests)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self._siblings.discard(self)
+        super().connection_lost(exc)
         self._parser = None
+        for _, answer in filter(None, (self._reading, *self._unanswered)):
+            answer.room.resize(0)
         if self.task:
             self.task.cancel()
 
@@ -101,9 +118,6 @@ class Connection(asyncio.Protocol):
         if self.congestion:
             self.congestion.set()
         self.congestion = None
-
-    def close(self) -> None:
-        self.transport.abort()
 
     def send(self, data: bytes) -> None:
         if not self.transport.is_closing():
@@ -125,6 +139,7 @@ class Connection(asyncio.Protocol):
 
     def on_url(self, part: bytes) -> None:
         self._url += part
+        self._is_between_requests = False
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if not self._reading:  # Or it is a trailer.
@@ -138,34 +153,51 @@ class Connection(asyncio.Protocol):
         is_http_1_0 = parser.get_http_version() == "1.0"
         answer = _Answer(self, keeps_alive=parser.should_keep_alive(), is_http_1_0=is_http_1_0)
         path = (parse_url(self._url).path or b"/").decode(errors="replace")
-        self._reading = Request(parser.get_method().decode(), path, headers, answer, []), answer
-        self._url, self._headers, self._head_bytes, self._body_bytes = b"", {}, 0, 0
+        limit = self._policy.max_body_bytes
+        request = Request(parser.get_method().decode(), path, headers, answer, limit)
+        self._reading, self._url, self._headers, self._head_bytes = (request, answer), b"", {}, 0
+        self.completed += 1
         awaits_leave = headers.get("expect", "").lower() == "100-continue"
-        if int(headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        try:
+            self._router.check_key(request)
+            if int(headers.get("content-length", 0)) > limit:
+                raise TooLarge(limit)
+        except DespinaError as refusal:
             answer.keeps_alive &= not awaits_leave
-            self._drop_body()
-        elif awaits_leave and not self.task:
-            self.send(b"HTTP/1.1 100 Continue\r\n\r\n")
+            self._refuse(refusal)
+        else:
+            if awaits_leave and not self.task:
+                self.send(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def on_body(self, part: bytes) -> None:
         assert self._reading
+        request, answer = self._reading
         self._head_bytes = 0  # So that trailers are limited too.
-        if (parts := self._reading[0].parts) is not None:
-            parts.append(part)
-            self._body_bytes += len(part)
-            if self._body_bytes > MAX_BODY_BYTES:
-                self._drop_body()
+        self.received += len(part)
+        if request.refusal:
+            return
+        try:
+            if (size := answer.room.size + len(part)) > request.max_bytes:
+                raise TooLarge(request.max_bytes)
+            answer.room.resize(size)
+        except DespinaError as refusal:
+            return self._refuse(refusal)
+        if request.parts and len(request.parts[-1]) < _LEAST_PART_BYTES:
+            part = request.parts.pop() + part
+        request.parts.append(part)
 
     def on_message_complete(self) -> None:
-        reading, self._reading = self._reading, None
-        if reading and reading[0].parts is not None:
+        reading, self._reading, self._is_between_requests = self._reading, None, True
+        if reading and not reading[0].refusal:
             self._enqueue(*reading)
 
-    def _drop_body(self) -> None:
-        """It is refused at once. The rest is still read, or the client would see only a reset."""
+    def _refuse(self, refusal: DespinaError) -> None:
+        """At once. The rest is still read, or the client would see only a reset."""
         assert self._reading
-        self._reading[0].parts = None
-        self._enqueue(*self._reading)
+        request, answer = self._reading
+        request.parts, request.refusal = [], refusal
+        answer.room.resize(0)
+        self._enqueue(request, answer)
 
     def _without_upgrade(self) -> bytes:
         """Java's client offers HTTP/2 in its first request, whose body the parser would skip."""
@@ -193,11 +225,11 @@ class Connection(asyncio.Protocol):
 
     async def _answer_all(self) -> None:
         while self._unanswered:
+            if self.congestion:
+                await self.congestion.wait()
             request, answer = self._unanswered.popleft()
             if not self._unanswered and not self.transport.is_reading():
                 self.transport.resume_reading()
-            if self.congestion:
-                await self.congestion.wait()
             if isinstance(request, Response):
                 answer.send(request)
             else:
@@ -208,14 +240,25 @@ class Connection(asyncio.Protocol):
         self.task = None
 
     async def _answer(self, request: Request, answer: _Answer) -> None:
+        given_id, began = request.headers.get("x-request-id"), time.monotonic()
+        id_field = f"X-Request-Id: {journal.begin(given_id)}\r\n".encode()
+        if given_id or not request.path.startswith("/v2"):  # Small tensors' round trips are spared.
+            answer.id_field = id_field
+        status: int | str = "cancelled"
         try:
             reply = await self._router.answer(request)
+            status = reply.status if isinstance(reply, Response) else 200
         except Exception:
             logger.exception("%s %r failed.", request.method, request.path[:200])
-            answer.keeps_alive, reply = False, _BROKEN
+            answer.keeps_alive, reply, status = False, _BROKEN, _BROKEN.status
+        finally:
+            answer.room.resize(0)
+            if self._policy.log_requests:
+                journal.note_end(f"{request.method} {request.path}", status, began)
         if not isinstance(reply, Response):
             reply.finish()
         elif not answer.begun:
+            answer.id_field = answer.id_field if reply.status == 200 else id_field
             answer.send(reply, head_only=request.method == "HEAD")
 
 
@@ -223,6 +266,7 @@ def serve_http(router: Router, listener: socket.socket) -> AbstractAsyncContextM
     connections: set[Connection] = set()
     return accepting(
         listener,
+        router.policy.http_tls,
         lambda: Connection(router, connections),
         connections,
         lambda: [each.task for each in connections if each.task],

@@ -9,19 +9,21 @@ from typing import Protocol
 
 import msgspec
 
-from despina.errors import InvalidRequest
+from despina.api.refusals import headers_for, wording
+from despina.errors import DespinaError, InvalidRequest
 
-MAX_BODY_BYTES = 64 * 2**20  # Before and after decompression.
 JSON = {"Content-Type": "application/json"}
 
+_STATUSES = {"UNAUTHENTICATED": 401, "NOT_FOUND": 404, "INTERNAL": 500, "UNSUPPORTED": 501}
+_STATUSES["UNAVAILABLE"] = 503
 _WINDOW_BITS = {"gzip": 31, "deflate": 15}
 _ACCEPTED = re.compile(r"\b(gzip|deflate)\b(?!\s*;\s*q=0(?:\.0*)?\s*(?:,|$))")
 _INLINE_BYTES = 2**16  # More are compressed in a thread.
 
 
 class TooLarge(InvalidRequest):
-    def __init__(self) -> None:
-        super().__init__(f"The body is over {MAX_BODY_BYTES} bytes.")
+    def __init__(self, limit: int) -> None:
+        super().__init__(f"The body is over {limit} bytes. Send less, or raise --max-body-bytes.")
 
 
 @dataclass(slots=True)
@@ -33,6 +35,11 @@ class Response:
 
 def problem(status: int, message: str, **headers: str) -> Response:
     return Response(msgspec.json.encode({"error": message}), status, JSON | headers)
+
+
+def plain_refusal(error: DespinaError) -> Response:
+    status = 413 if isinstance(error, TooLarge) else _STATUSES.get(error.code, 400)
+    return problem(status, wording(error), **headers_for(error))
 
 
 class EventStream(Protocol):
@@ -56,15 +63,17 @@ class Request:
     path: str  # Still percent-encoded, and without its query.
     headers: dict[str, str]  # By their names in lower case.
     events: EventStream  # A route that writes to this returns it.
-    parts: list[bytes] | None  # Of the body. None if it was too large to keep.
+    max_bytes: int  # Of the body, before and after decompression.
+    parts: list[bytes] = field(default_factory=list)  # Of the body, until it is read.
+    refusal: DespinaError | None = None  # Found before the body was whole, which is then dropped.
     names: Mapping[str, str] = field(default_factory=dict)  # From the path's placeholders.
 
     async def read(self) -> bytes:
-        if self.parts is None:
-            raise TooLarge
-        body = b"".join(self.parts)
+        body, self.parts = b"".join(self.parts), []
         coding = self.headers.get("content-encoding", "identity").strip().lower()
-        return body if coding == "identity" else await asyncio.to_thread(_inflated, body, coding)
+        if coding == "identity":
+            return body
+        return await asyncio.to_thread(_inflated, body, coding, self.max_bytes)
 
     async def compressed(self, response: Response) -> Response:
         """As the client prefers, if it names a coding."""
@@ -77,18 +86,18 @@ class Request:
         return Response(body or zlib.compress(*arguments), response.status, headers)
 
 
-def _inflated(body: bytes, coding: str) -> bytes:
+def _inflated(body: bytes, coding: str, limit: int) -> bytes:
     if coding not in _WINDOW_BITS:
         raise InvalidRequest("must be gzip or deflate.", param="Content-Encoding")
     # Some clients' "deflate" lacks zlib's header.
     bare = coding == "deflate" and body[:1] != b"" and body[0] & 0xF != zlib.DEFLATED
     inflater = zlib.decompressobj(-15 if bare else _WINDOW_BITS[coding])
     try:
-        plain = inflater.decompress(body, MAX_BODY_BYTES + 1)
+        plain = inflater.decompress(body, limit + 1)
     except zlib.error:
         plain = b""
-    if len(plain) > MAX_BODY_BYTES:
-        raise TooLarge
+    if len(plain) > limit:
+        raise TooLarge(limit)
     if not inflater.eof:
         raise InvalidRequest("The body is cut short, or is not encoded as its headers say.")
     return plain

@@ -6,15 +6,17 @@ from typing import Any
 
 import msgspec
 
+from despina.api import journal
 from despina.api.kserve.shared_memory import Regions
-from despina.errors import DespinaError, InvalidRequest, Unsupported
+from despina.api.policy import Policy
+from despina.errors import InvalidRequest, Unsupported
+from despina.repository.model import InferRequest
 from despina.repository.registry import Repository
 from despina.repository.served import ServedModel
 from despina.repository.statistics import Duration
 from despina.spelling import quoted
 from despina.version import __version__
 
-_HTTP_STATUSES = {"NOT_FOUND": 404, "INTERNAL": 500, "UNSUPPORTED": 501, "UNAVAILABLE": 503}
 _EXTENSIONS = "model_repository model_configuration binary_tensor_data parameters statistics"
 
 
@@ -24,11 +26,19 @@ class Site:
 
     repository: Repository
     regions: Regions
-    name: str
+    policy: Policy
+
+    def note(self, request: InferRequest) -> InferRequest:
+        if self.policy.log_prompts:
+            journal.note_texts(request.inputs)
+        return request
+
+    def refuse_cuda_memory(self) -> None:
+        raise Unsupported("CUDA shared memory is not supported. Use system shared memory.")
 
     def metadata(self) -> dict[str, Any]:
         extensions = _EXTENSIONS.split() + ["system_shared_memory"] * self.regions.allowed
-        return {"name": self.name, "version": __version__, "extensions": extensions}
+        return {"name": self.policy.name, "version": __version__, "extensions": extensions}
 
     async def load(self, name: str, parameters: Mapping[str, Any]) -> None:
         if unknown := parameters.keys() - {"config"}:
@@ -42,10 +52,6 @@ class Site:
 
     async def unload(self, name: str, parameters: Mapping[str, Any]) -> None:
         await self.repository.unload(name, bool(parameters.get("unload_dependents")))
-
-
-def http_status(error: DespinaError) -> int:
-    return _HTTP_STATUSES.get(error.code, 400)
 
 
 def metadata(repository: Repository, name: str, version: str) -> dict[str, Any]:

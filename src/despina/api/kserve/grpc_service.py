@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import time
 from collections.abc import Callable
 from contextlib import aclosing
 from functools import partial
@@ -10,14 +11,18 @@ from typing import Any
 from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2 as pb
 
+from despina.api import journal
 from despina.api.grpc.calls import Call, Method
 from despina.api.kserve import descriptions
 from despina.api.kserve.descriptions import Site
 from despina.api.kserve.grpc_format import Exchange, read_parameters
+from despina.api.refusals import wording
 from despina.errors import DespinaError, InvalidRequest
 from despina.repository.model import LONE_FINAL
+from despina.spelling import quoted
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"].full_name
+HEALTH = {f"/{_SERVICE}/Server{each}".encode() for each in ("Live", "Ready")}
 
 
 def methods(site: Site) -> dict[bytes, Method]:
@@ -41,6 +46,9 @@ def methods(site: Site) -> dict[bytes, Method]:
         "SystemSharedMemoryStatus": lambda m: {
             "regions": {each["name"]: each for each in regions.status(m.name)}
         },
+        "CudaSharedMemoryRegister": lambda _: site.refuse_cuda_memory(),
+        "CudaSharedMemoryUnregister": lambda _: None,
+        "CudaSharedMemoryStatus": lambda _: None,
     }
     by_name: dict[str, Method] = {
         name: partial(_answer, name, ask) for name, ask in questions.items()
@@ -58,13 +66,15 @@ async def _answer(name: str, ask: Callable[[Any], Any], call: Call) -> None:
 
 async def _infer(site: Site, call: Call) -> None:
     message = _parsed(pb.ModelInferRequest, await call.read())
+    if message.id:
+        journal.begin(message.id)
     served = site.repository.admit(message.model_name, message.model_version)
     served.require_unary()
     exchange = Exchange(message, site.regions)
     reply = pb.ModelInferResponse(
         model_name=served.name, model_version=served.version, id=message.id
     )
-    exchange.write(reply, await served.infer_once(exchange.request))
+    exchange.write(reply, await served.infer_once(site.note(exchange.request)))
     call.send(reply.SerializeToString())
 
 
@@ -95,6 +105,8 @@ class _Stream:
 
     async def _answer(self, message: pb.ModelInferRequest) -> None:
         heading = {"id": message.id, "model_name": message.model_name}
+        journal.begin(message.id)
+        status, began = "CANCELLED", time.monotonic()
         try:
             served = self._site.repository.admit(message.model_name, message.model_version)
             heading["model_version"] = served.version
@@ -104,8 +116,10 @@ class _Stream:
             openings = [
                 _stream_reply(heading, final).SerializeToString() for final in (False, True)
             ]
-            async with aclosing(served.infer(exchange.request)) as responses:
+            async with aclosing(served.infer(self._site.note(exchange.request))) as responses:
                 async for response in responses:
+                    if response.final:
+                        status = response.error.code if response.error else "OK"
                     if response.error:
                         self._send_error(heading, response.error, response.final)
                     elif response is not LONE_FINAL or wants_lone_final:
@@ -114,13 +128,17 @@ class _Stream:
                         self._call.send(openings[response.final] + reply.SerializeToString())
                     await self._call.drain()
         except DespinaError as error:
+            status = error.code
             self._send_error(heading, error, final=True)
+        finally:
+            if self._site.policy.log_requests:
+                journal.note_end(f"stream {quoted(message.model_name)}", status, began)
 
     def _send_error(self, heading: dict[str, str], error: DespinaError, final: bool) -> None:
         if self._error_ends_call:
             raise error
         reply = _stream_reply(heading, final)
-        reply.error_message = str(error) or error.code
+        reply.error_message = wording(error) or error.code
         self._call.send(reply.SerializeToString())
 
 

@@ -5,10 +5,11 @@ from itertools import starmap
 from typing import Any
 
 from despina.api.bodies import encode_json, json_object, json_reply
-from despina.api.http import JSON, Reply, Request, Response, Route, Router, TooLarge, problem
+from despina.api.http import JSON, Reply, Request, Response, Route, Router
 from despina.api.kserve import descriptions, generate_format, infer_format
 from despina.api.kserve.descriptions import Site
-from despina.errors import DespinaError, InvalidRequest
+from despina.api.refusals import wording
+from despina.errors import InvalidRequest
 from despina.repository.config import plain
 from despina.repository.model import LONE_FINAL
 from despina.repository.served import ServedModel
@@ -18,8 +19,6 @@ def add_routes(router: Router, site: Site) -> None:
     routes, model, region = _Routes(site), "/v2/models/{name}", "/v2/systemsharedmemory"
     table: list[tuple[str, str, Any]] = [
         ("GET", "/v2", routes.server),
-        ("GET", "/v2/health/live", routes.live),
-        ("GET", "/v2/health/ready", routes.ready),
         ("POST", "/v2/repository/index", routes.index),
         ("POST", "/v2/repository/models/{name}/{action:load|unload}", routes.manage),
         ("POST", region + "/region/{name}/register", routes.register_region),
@@ -28,6 +27,10 @@ def add_routes(router: Router, site: Site) -> None:
     for path in (region, region + "/region/{name}"):
         table.append(("GET", f"{path}/status", routes.region_status))
         table.append(("POST", f"{path}/unregister", routes.unregister_region))
+    table += [
+        (method, f"/v2/cudasharedmemory/{{_:(?:region/[^/]+/)?}}{{action:{actions}}}", routes.cuda)
+        for method, actions in (("GET", "status"), ("POST", "register|unregister"))
+    ]
     for path in (model, model + "/versions/{version}"):
         table += [
             ("POST", f"{path}/infer", routes.infer),
@@ -38,12 +41,9 @@ def add_routes(router: Router, site: Site) -> None:
             ("GET", f"{path}/config", routes.config),
             ("GET", f"{path}/stats", routes.statistics),
         ]
-    router.add(starmap(Route, table), _error_reply)
-
-
-def _error_reply(error: DespinaError) -> Response:
-    status = 413 if isinstance(error, TooLarge) else descriptions.http_status(error)
-    return problem(status, str(error))
+    router.add(starmap(Route, table))
+    for name, handler in ("live", routes.live), ("ready", routes.ready):
+        router.add([Route("GET", f"/v2/health/{name}", handler, needs_key=False)])
 
 
 class _Routes:
@@ -88,6 +88,12 @@ class _Routes:
         self._regions.unregister(request.names.get("name", ""))
         return Response()
 
+    async def cuda(self, request: Request) -> Response:
+        """No region is ever registered."""
+        if request.names["action"] == "register":
+            self._site.refuse_cuda_memory()
+        return json_reply([]) if request.names["action"] == "status" else Response()
+
     async def metadata(self, request: Request) -> Response:
         return json_reply(descriptions.metadata(self._repository, *_named(request)))
 
@@ -101,25 +107,25 @@ class _Routes:
         served = self._served(request)
         served.require_unary()
         exchange = infer_format.Exchange(await request.read(), request.headers, self._regions)
-        reply = exchange.reply(served, await served.infer_once(exchange.request))
+        reply = exchange.reply(served, await served.infer_once(self._site.note(exchange.request)))
         return await request.compressed(reply) if "accept-encoding" in request.headers else reply
 
     async def generate(self, request: Request) -> Response:
         served = self._served(request)
-        asked = generate_format.read_request(await request.read(), served)
+        asked = self._site.note(generate_format.read_request(await request.read(), served))
         body = generate_format.write_response(served, asked, await served.infer_once(asked))
         return Response(body, headers=JSON)
 
     async def generate_stream(self, request: Request) -> Reply:
         """The first response settles the status. Later errors are events."""
         served = self._served(request)
-        asked = generate_format.read_request(await request.read(), served)
+        asked = self._site.note(generate_format.read_request(await request.read(), served))
         async with aclosing(served.infer(asked)) as responses:
             async for response in responses:
                 if response.error:
                     if not request.events.begun:
                         raise response.error
-                    event = encode_json({"error": str(response.error)})
+                    event = encode_json({"error": wording(response.error)})
                 elif response is LONE_FINAL:
                     break
                 else:

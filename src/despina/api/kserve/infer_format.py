@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from despina import tensors
-from despina.api.bodies import encode_json, json_object, json_reply
+from despina.api.bodies import bounded_json, encode_json, json_reply
 from despina.api.http import Response
 from despina.api.kserve.shared_memory import IN_REGION, Regions
 from despina.errors import InvalidRequest
@@ -43,12 +43,8 @@ _decode_header = msgspec.json.Decoder(_Header).decode
 
 def _read_header(text: bytes) -> _Header:
     try:
-        return _decode_header(text)
-    except (msgspec.DecodeError, RecursionError, UnicodeError):
-        pass  # The longer way knows other encodings, and explains a fault better.
-    try:
-        return msgspec.convert(json_object(text), _Header)
-    except msgspec.ValidationError as error:
+        return _decode_header(bounded_json(text))
+    except (msgspec.DecodeError, UnicodeError) as error:
         raise InvalidRequest(f"The request is not valid: {error}.") from None
 
 

@@ -1,17 +1,20 @@
 """From a request body to a running batch and its reply."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from despina.api import http
+from despina.api import http, journal
 from despina.api.bodies import json_reply
+from despina.api.http.router import Handler
 from despina.api.openai.choices import ChatChoices, Choices, CompletionChoices
 from despina.api.openai.errors import error_reply
 from despina.api.openai.replies import streamed_reply, whole_reply
 from despina.api.openai.requests import ChatRequest, CompletionRequest, HandOff, Request, parse
 from despina.errors import InvalidRequest, NotFound, Unavailable, naming_fields
 from despina.generation import GenerateRequest
+from despina.repository.registry import Repository
 from despina.text import completion
 from despina.text.batch import Batch
 from despina.text.chat import Chat
@@ -22,26 +25,36 @@ from despina.version import __version__
 MAX_CHOICES = 4096  # Prompts times samples, in one request.
 
 
-def add_routes(router: http.Router, llms: Mapping[str, TextGenerator]) -> None:
-    routes = _Routes(llms)
+def add_routes(router: http.Router, repository: Repository) -> None:
+    routes = _Routes(repository, router.policy.log_prompts)
     table = [
-        http.Route("POST", "/v1/completions", routes.complete),
-        http.Route("POST", "/v1/chat/completions", routes.chat),
+        http.Route("POST", "/v1/completions", partial(routes.counted, routes.complete)),
+        http.Route("POST", "/v1/chat/completions", partial(routes.counted, routes.chat)),
         http.Route("GET", "/v1/models", routes.models),
         http.Route("GET", "/v1/models/{name:.+}", routes.model),
-        http.Route("GET", "/health", routes.health),
+        http.Route("GET", "/health", routes.health, needs_key=False),
         http.Route("GET", "/version", routes.version),
     ]
     router.add(table, error_reply)
 
 
 class _Routes:
-    def __init__(self, llms: Mapping[str, TextGenerator]) -> None:
-        self._llms = llms
+    def __init__(self, repository: Repository, log_prompts: bool) -> None:
+        self._repository, self._llms, self._log_prompts = repository, repository.llms, log_prompts
         self._created = int(time.time())
+
+    async def counted(self, handler: Handler, request: http.Request) -> http.Reply:
+        self._repository.check_open()
+        self._repository.open_completions += 1
+        try:
+            return await handler(request)
+        finally:
+            self._repository.open_completions -= 1
 
     async def complete(self, request: http.Request) -> http.Reply:
         body = parse(await request.read(), CompletionRequest)
+        if self._log_prompts:
+            journal.note_prompt(body["prompt"])
         name, llm = self._choose(body.get("model"))
         sent, n = split_prompts(body["prompt"]), completion.num_samples(body)
         if len(sent) > 1 and len(sent) * n > MAX_CHOICES:
@@ -73,6 +86,8 @@ class _Routes:
 
     async def chat(self, request: http.Request) -> http.Reply:
         body = parse(await request.read(), ChatRequest)
+        if self._log_prompts:
+            journal.note_prompt(body["messages"])
         name, llm = self._choose(body.get("model"))
         names = {
             "prompt": "prompt_token_ids" if "prompt_token_ids" in body else "messages",
@@ -106,6 +121,7 @@ class _Routes:
         return json_reply(self._card(name))
 
     async def health(self, _: http.Request) -> http.Response:
+        self._repository.check_open()
         if not all(llm.tokens.ready for llm in self._llms.values()):
             raise Unavailable("The engine has stopped. See the server's log.")
         return http.Response()

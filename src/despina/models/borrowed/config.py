@@ -6,6 +6,7 @@ from typing import Any
 from transformers import CONFIG_MAPPING, AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from despina import trust
 from despina.errors import StartupError
 from despina.spelling import quoted
 
@@ -22,14 +23,21 @@ def cannot_run(path: Path, reason: str) -> StartupError:
 
 def pretrained_config(path: Path, given: dict[str, Any]) -> Any:
     kind, named = given.get("model_type"), given.get("architectures")
-    if not isinstance(kind, str) or kind not in CONFIG_MAPPING:
+    has_code = "AutoModelForCausalLM" in str(given.get("auto_map"))
+    is_known = isinstance(kind, str) and kind in CONFIG_MAPPING
+    if not (is_known or (has_code and trust.trusts_remote_code())):
+        if has_code:
+            raise StartupError(f"{path} describes a model with code of its own. {trust.ADVICE}.")
         raise cannot_run(path, f"this version of transformers knows no model_type {quoted(kind)}")
     is_for_text = not named or any(each in f"{named}" for each in _GENERATING)
-    if kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or not is_for_text:
+    if is_known and (kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or not is_for_text):
         name = named[0] if named and isinstance(named, list) else kind
         raise cannot_run(path, f"the architecture {name} is not a causal language model")
     try:
-        config = AutoConfig.for_model(**given)
+        if is_known:
+            config = AutoConfig.for_model(**{x: given[x] for x in given if x != "auto_map"})
+        else:
+            config = AutoConfig.from_pretrained(path.parent, trust_remote_code=True)
     except Exception as error:  # Each model's class checks its fields in its own way.
         raise StartupError(f"{path} is not valid: {error}. Correct it.") from None
     if getattr(config, "is_encoder_decoder", False):

@@ -19,6 +19,7 @@ from despina.models.borrowed.config import cannot_run, pretrained_config
 from despina.models.config import MAX_HEAD_DIM, read_json
 from despina.models.decoder import Decoder
 from despina.models.group import Group
+from despina.trust import trusts_remote_code
 
 _TRIAL_TOKENS = 8
 _TRIAL_TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.15}
@@ -36,6 +37,7 @@ def borrow(
     config = pretrained_config(path, read_json(path))
     build: Any = transformers.AutoModelForCausalLM
     options: dict[str, Any] = {"dtype": dtype, "attn_implementation": "eager"}
+    options["trust_remote_code"] = trusts_remote_code()
     transformers.logging.disable_progress_bar()
     try:
         if dummy:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from despina.cluster import tickets
-from despina.errors import InvalidRequest, Unavailable, naming_fields
+from despina.errors import InvalidRequest, Overloaded, naming_fields
 from despina.generation import GenerateRequest, TokenDelta, TokenGenerator
 from despina.repository.config import WIRE_TYPES
 from despina.repository.llm import signatures
@@ -82,7 +82,7 @@ class TokenModel(Model):
                 "stream to false, or model_transaction_policy { decoupled: true } in its config."
             )
         if (most := self._max_queue_size) and self.engine.stats.waiting >= most:
-            raise Unavailable(f"Maximum queue size of {most} has been reached. Try again later.")
+            raise Overloaded(f"Maximum queue size of {most} has been reached. Try again later.")
 
     async def _read(self, row: Row, *, padded: bool) -> GenerateRequest:
         prompt = row.array("input_ids").tolist()

@@ -65,6 +65,7 @@ _ENGINE: dict[str, tuple[str, Callable[[str], Any]]] = {
     "batch_scheduler_policy": ("may_preempt", _may_preempt),
     # What a TensorRT engine would have had built in.
     "max_concurrent_sequences": ("max_batch_size", int),
+    "watchdog_seconds": ("watchdog_seconds", float),
     "speculate": ("speculate", _boolean),
     "lora_modules": ("lora_modules", lambda text: tuple(text.split(","))),
     "tensor_parallel_size": ("tp_size", int),

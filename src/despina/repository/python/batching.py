@@ -9,20 +9,34 @@ from itertools import islice
 
 from tritonclient.grpc.model_config_pb2 import ModelConfig, ModelQueuePolicy
 
-from despina.errors import DespinaError, Unavailable
+from despina.errors import Cancelled, DespinaError, Overloaded, Unavailable
 from despina.repository.model import InferRequest, InferResponse
 
+MAX_QUEUE_SIZE = 16384  # Unless the config has one.
+MAX_UNREAD_BYTES = 2**28  # Of one request's responses, beside the latest.
+
+_RESPONSE_BYTES = 1024  # What one costs beside its tensors.
 _LOOK_AHEAD = 256  # Requests that are searched for those that fit a batch.
 
 
 class Job:
     """A request, from its arrival to its last response."""
 
-    __slots__ = ("_reader", "_unread", "abandoned", "arrived_s", "cancel", "expiry", "request")
+    __slots__ = (
+        "_reader",
+        "_unread",
+        "_unread_bytes",
+        "abandoned",
+        "arrived_s",
+        "cancel",
+        "expiry",
+        "request",
+    )
 
     def __init__(self, request: InferRequest) -> None:
         self.request, self.arrived_s = request, time.monotonic()
         self._unread: deque[InferResponse] = deque()
+        self._unread_bytes = 0  # Of all but the first.
         self._reader: asyncio.Future[None] | None = None
         self.cancel: Callable[[], None] | None = None  # Set while an instance has it.
         self.expiry: asyncio.TimerHandle | None = None
@@ -31,19 +45,45 @@ class Job:
     def deliver(self, response: InferResponse) -> None:
         if response.final:
             self.cancel = None
-        if not self.abandoned:
-            self._unread.append(response)
-            if self._reader and not self._reader.done():
-                self._reader.set_result(None)
+        if self.abandoned:
+            return
+        if self._unread_bytes > MAX_UNREAD_BYTES and not response.final:
+            cause = f"Over {MAX_UNREAD_BYTES} bytes of responses were left unread. Read faster."
+            response = InferResponse({}, final=True, error=Cancelled(cause))
+            self.abandon()
+        if self._unread:
+            self._unread_bytes += _size(response)
+        self._unread.append(response)
+        if self._reader and not self._reader.done():
+            self._reader.set_result(None)
+
+    def abandon(self) -> None:
+        if self.cancel and not self.abandoned:
+            self.cancel()
+        self.abandoned = True
 
     async def next_response(self) -> InferResponse:
         if not self._unread:
             self._reader = asyncio.get_running_loop().create_future()
             await self._reader
+        if len(self._unread) > 1:
+            self._unread_bytes -= _size(self._unread[1])
         return self._unread.popleft()
 
     def fail(self, error: DespinaError) -> None:
         self.deliver(InferResponse({}, final=True, error=error))
+
+
+def _size(response: InferResponse) -> int:
+    size = _RESPONSE_BYTES
+    for tensor in response.outputs.values():
+        is_text = tensor.dtype.kind == "O"
+        size += (
+            sum(map(len, tensor.flat))
+            if is_text
+            else math.prod(tensor.shape) * tensor.dtype.itemsize
+        )
+    return size
 
 
 class BatchQueue:
@@ -67,9 +107,9 @@ class BatchQueue:
         return not (self._max_rows > 1 or self._max_size)
 
     def add(self, job: Job) -> None:
-        if self._max_size and len(self._jobs) >= self._max_size:
-            raise Unavailable(
-                f"Exceeds maximum queue size: {self._max_size} requests wait for model "
+        if len(self._jobs) >= (most := self._max_size or MAX_QUEUE_SIZE):
+            raise Overloaded(
+                f"Exceeds maximum queue size: {most} requests wait for model "
                 f"'{self._name}' already. Try again later."
             )
         self._jobs.append(job)

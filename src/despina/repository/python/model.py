@@ -92,10 +92,8 @@ class PythonModel(Model):
         return job
 
     def _abandon(self, job: Job) -> None:
-        job.abandoned = True
-        if job.cancel:
-            job.cancel()
-        elif not job.request.started_ns:
+        job.abandon()
+        if not (job.cancel or job.request.started_ns):
             self._queue.remove(job)
             self._dispatch()
 

@@ -1,0 +1,34 @@
+"""What a client is told of an error."""
+
+import logging
+import re
+from functools import cache
+from pathlib import Path
+
+from despina.errors import DespinaError, Unauthenticated, Unavailable
+
+logger = logging.getLogger(__name__)
+
+_TRACEBACK = re.compile(r"Traceback \(most recent call last\):\n(?:[ \t].*\n)+")
+_PATH = re.compile(r"(?<![\w/:.~-])/(?P<top>[^\s/'\"]+)/(?:[^\s/'\"]+/)*(?=[^\s/])")
+
+
+def wording(error: DespinaError) -> str:
+    """With no traceback and no folder of this machine. Those, and all failures, go to the log."""
+    whole = str(error)
+    told = _TRACEBACK.sub("", whole).strip()
+    told = _PATH.sub(lambda found: "" if found["top"] in _top_folders() else found[0], told)
+    if error.code == "INTERNAL" or told != whole.strip():
+        logger.warning("The request failed: %s", whole)
+    return told
+
+
+def headers_for(error: DespinaError) -> dict[str, str]:
+    if isinstance(error, Unauthenticated):
+        return {"WWW-Authenticate": "Bearer"}
+    return {"Retry-After": "1"} if isinstance(error, Unavailable) else {}
+
+
+@cache
+def _top_folders() -> set[str]:
+    return {each.name for each in Path("/").iterdir()}
