@@ -2,7 +2,7 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 
-.PHONY: serve test lint
+.PHONY: serve test lint wheel
 
 serve: .venv/installed
 	$(BIN)/despina serve $(MODEL) $(FLAGS)
@@ -15,6 +15,9 @@ lint: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+wheel: .venv/installed
+	$(BIN)/pip wheel --disable-pip-version-check --no-deps --wheel-dir dist .
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -14,7 +14,6 @@ import json
 import random
 import re
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -210,10 +209,7 @@ class Soak:
             await asyncio.sleep(span_s / 12)
             family = [self.server, *filter(is_worker, self.server.children(recursive=True))]
             samples.append([sum(each.memory_info().rss for each in family) / 1e6, gpu_mb(family)])
-        return [
-            [round(statistics.median(x)) for x in zip(*part)]
-            for part in (samples[:3], samples[-3:])
-        ]
+        return [np.median(part, 0).round().tolist() for part in (samples[:3], samples[-3:])]
 
     async def run(self):
         await self.learn()

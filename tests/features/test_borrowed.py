@@ -5,8 +5,10 @@ import copy
 import numpy as np
 import pytest
 import torch
-from checkpoints import random_checkpoint, random_model
+from checkpoints import random_checkpoint, random_model, write_bpe_tokenizer
+from clusters import SMALL_PROMPT, cluster_file, complete
 from engines import engine_for, run
+from servers import running_server
 
 import despina
 from despina.extras import Embeddings
@@ -61,6 +63,16 @@ def test_logits_match_transformers(name, device, tmp_path):
         theirs = narrow(torch.tensor([prompt + output.token_ids], device=device)).logits[0, :-1]
         own_errors = np.abs(theirs.float().cpu().numpy() - wanted).max(1)
         assert np.quantile(errors, 0.9) < 2 * np.quantile(own_errors, 0.9)
+
+
+@pytest.mark.filterwarnings("ignore:despina has no code")
+def test_such_a_model_hands_off_its_kv(tmp_path):
+    write_bpe_tokenizer(random_checkpoint(tmp_path / "model", "gpt_bigcode"), 320)
+    with running_server(cluster_file(tmp_path, tmp_path / "model")) as server:
+        handed = complete(server, SMALL_PROMPT, 8)
+        assert server.metric("despina_worker_prompt_tokens_total", worker="generation-0") == 1
+    with despina.LLM(tmp_path / "model", device="cpu") as llm:
+        assert handed[0][0][0] == llm.generate(SMALL_PROMPT, max_tokens=8, temperature=0)[0].text
 
 
 def test_gpt2_gives_the_text_of_transformers():

@@ -37,13 +37,13 @@ def test_a_repository_behind_a_key(browser, tmp_path):
             browser.find_element(value="key").clear()
             browser.find_element(value="key").send_keys(key, "\n")
         wait_for(browser, "models", "ensemble ready")
-        for step in ("preprocessing", "first_sentence", "postprocessing", "tensorrt_llm-0"):
+        for step in ("preprocessing", "postprocessing", "tensorrt_llm-0"):
             wait_for(browser, "drawings", step)
         browser.find_element(value="send").click()
         wait_for(browser, "answer", "Paris")
         wait_for(browser, "timing", "tokens; the first after")
         WebDriverWait(browser, 30).until(
-            lambda _: "first token –" not in browser.find_element(value="plots").text
+            lambda _: "first token \N{EN DASH}" not in browser.find_element(value="plots").text
         )
         loaded = browser.execute_script(
             "return performance.getEntriesByType('resource').map(x => x.name)"

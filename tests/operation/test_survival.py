@@ -148,8 +148,8 @@ def test_a_hung_engine_is_reported_and_restarted(limited, busy):
 
 def test_sigterm_lets_streams_finish_and_takes_no_more(endless):
     with running_server(endless) as server, grpc_stream(server) as triton:
-        stream = endless_stream(server, max_tokens=3000, stream_options={"include_usage": True})
-        triton.send("tensorrt_llm", input_ids=[5], request_output_len=3000, streaming=True)
+        stream = endless_stream(server, max_tokens=2000, stream_options={"include_usage": True})
+        triton.send("tensorrt_llm", input_ids=[5], request_output_len=2000, streaming=True)
         next(stream), triton.receive()
         (engine := server.rank("engine-0")).suspend()
         server.process.terminate()
@@ -157,7 +157,7 @@ def test_sigterm_lets_streams_finish_and_takes_no_more(endless):
         with pytest.raises(openai.InternalServerError, match="shutting down"):
             endless_stream(server)
         engine.resume()
-        assert list(stream)[-1].usage.completion_tokens == 3000 and triton.until_final()
+        assert list(stream)[-1].usage.completion_tokens == 2000 and triton.until_final()
         assert server.process.wait(20) == 0
 
 

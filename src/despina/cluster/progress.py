@@ -1,5 +1,6 @@
 """Showing how far start-up has come, on standard error."""
 
+import logging
 import threading
 import time
 from typing import Self
@@ -8,6 +9,7 @@ import rich.progress
 from rich.console import Console
 from rich.filesize import decimal
 
+from despina.logs import current_logging
 from despina.messages import Progress
 
 _LINE_EVERY_S = 5.0
@@ -55,7 +57,10 @@ class Stages:
             if not self._open:
                 return
             begins, self._stage = progress.stage != self._stage, progress.stage
-            if self._console.is_interactive:
+            if current_logging().as_json:
+                if begins:
+                    logging.getLogger(__name__).info("%s", progress.stage)
+            elif self._console.is_interactive:
                 self._draw_bar(progress, amount, begins)
             elif begins or time.monotonic() - self._line_at >= _LINE_EVERY_S:
                 self._line_at = time.monotonic()

@@ -2,20 +2,17 @@
 
 import asyncio
 import logging
-import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
 from despina.cluster.client import EngineClient
 from despina.cluster.plan import WorkerPlan
+from despina.cluster.watchdog import Backoff
 from despina.errors import StartupError
 from despina.generation import EngineStats, WorkerState
 from despina.latency import Latencies
 
 logger = logging.getLogger(__name__)
-
-_LONGEST_PAUSE_S = 30.0
-_STEADY_S = 60.0  # After running this long, it is started again without a pause.
 
 Connect = Callable[[], AbstractAsyncContextManager[EngineClient]]  # Raises `StartupError`.
 
@@ -70,19 +67,15 @@ class Worker:
             self.client.close()
 
     async def _keep(self) -> None:
-        pause_s = 0.0
+        backoff = Backoff()
         while True:
-            began = time.monotonic()
             try:
                 await self._run_once()
             except (StartupError, OSError) as error:
                 if not self.restarts:
                     raise
                 logger.error("%s did not start again: %s", self.name, error)
-            if time.monotonic() - began > _STEADY_S:
-                pause_s = 0.0
-            await asyncio.sleep(pause_s)
-            pause_s = min(2 * pause_s + 0.25, _LONGEST_PAUSE_S)
+            await backoff.pause()
 
     async def _run_once(self) -> None:
         async with self._connect() as client:

@@ -1,8 +1,7 @@
 """Holding a sequence to a grammar."""
 
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import lru_cache, partial
+from functools import lru_cache
 from threading import Lock
 
 import numpy as np
@@ -65,8 +64,7 @@ class Compiler:
         self._guide = lru_cache(maxsize=64)(self._compile)
 
     def submit(self, grammar: str, lexicon: Lexicon) -> Future[Guide]:
-        work: Callable[[], Guide] = partial(self._prepare, grammar, lexicon)
-        return self._threads.submit(work)
+        return self._threads.submit(self._prepare, grammar, lexicon)
 
     def _prepare(self, grammar: str, lexicon: Lexicon) -> Guide:
         with self._building:

@@ -57,7 +57,11 @@ class RankProcess:
         self._site = startup.site()
         addresses = [Address(crew.leader_host, self._listener.getsockname()[1]), *crew.followers]
         for rank, (host, port) in enumerate(addresses):
-            heads = shard_of(startup.config, rank, crew.group.size).kv_heads
+            heads = (
+                shard_of(startup.config, rank, crew.group.size).kv_heads
+                if rank
+                else startup.kv_heads
+            )
             address = Address("" if host == crew.leader_host else host, port)
             self._site.sources.append(wire.Source(address, heads.start, len(heads)))
         self._service = Service(engine, self._site, crew.followers)

@@ -89,6 +89,10 @@ class Startup:
         )
         return Engine(info, scheduler, runner)
 
+    @property
+    def kv_heads(self) -> range:
+        return self._model.kv_heads
+
     def site(self) -> Site:
         model, dummy = self._model, self._settings.load_format == "dummy"
         layout = model.backend.name, model.backend.block_size, self._memory.cache.dtype

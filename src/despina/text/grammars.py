@@ -10,10 +10,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
-from despina.errors import InvalidRequest
+from despina.errors import InvalidRequest, Overloaded
 from despina.spelling import quoted
 
 MAX_GRAMMAR_CHARS = 2**18
+MAX_WAITING_GRAMMARS = 256
 
 Kind = Literal["json_schema", "regex", "grammar", "lark", "choice"]  # "grammar": GBNF or Lark.
 
@@ -27,6 +28,7 @@ _GUIDED: dict[str, Kind] = {
 }
 _FORMATS = "text, json_object, json_schema, json, regex or ebnf"
 _VETTERS = ThreadPoolExecutor(4, "vetting")
+_unsettled: set[Future[dict[str, str]]] = set()
 
 
 class Constraint(NamedTuple):
@@ -122,7 +124,11 @@ def _of_format(given: Mapping[str, Any]) -> Constraint | None:
 
 @lru_cache(maxsize=256)
 def _verdict(parts: str) -> Future[dict[str, str]]:
-    return _VETTERS.submit(_vet, parts)
+    if len(_unsettled) >= MAX_WAITING_GRAMMARS:
+        raise Overloaded(f"{MAX_WAITING_GRAMMARS} new grammars are waiting. Try again later.")
+    _unsettled.add(verdict := _VETTERS.submit(_vet, parts))
+    verdict.add_done_callback(_unsettled.discard)
+    return verdict
 
 
 def _vet(parts: str) -> dict[str, str]:

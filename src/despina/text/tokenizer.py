@@ -14,6 +14,7 @@ from typing import Any, Self
 from despina import trust
 from despina.errors import InvalidRequest, StartupError
 from despina.extras import Lexicon
+from despina.logs import current_logging
 from despina.models.config import read_json
 from despina.text.detokenizer import Vocabulary
 
@@ -41,8 +42,11 @@ class Tokenizer:
                 f"{folder} has no tokenizer. Copy tokenizer.json and tokenizer_config.json into "
                 "it from the model that it was made from."
             )
-        from transformers import AutoTokenizer
+        from transformers import AutoTokenizer, logging
 
+        if current_logging().as_json:
+            logging.disable_default_handler()
+            logging.enable_propagation()
         trusted = trust.trusts_remote_code()
         try:
             with _as_plain_utf8(folder) as readable:

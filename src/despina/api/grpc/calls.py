@@ -6,7 +6,6 @@ import re
 import socket
 import struct
 import time
-import zlib
 from collections import deque
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from contextlib import AbstractAsyncContextManager
@@ -15,6 +14,7 @@ from urllib.parse import quote
 
 from despina.api import journal
 from despina.api.grpc.http2 import Connection, Headers, Stream, encode_headers
+from despina.api.inflating import WINDOW_BITS, inflated
 from despina.api.listening import Allowance, accepting
 from despina.api.policy import Policy
 from despina.api.refusals import wording
@@ -30,7 +30,6 @@ _UNSENT_BYTES = 2**24  # While more wait for the client, no more of its messages
 _PREFIX = struct.Struct(">BI")  # Compressed or not, and length.
 _TIMEOUT = re.compile(rb"(\d{1,8})([HMSmun])")
 _UNITS_S = {b"H": 3600.0, b"M": 60.0, b"S": 1.0, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
-_WINDOW_BITS = {b"gzip": 31, b"deflate": 15}
 _DEADLINE_EXCEEDED = 4
 _STATUSES = {
     "CANCELLED": 1,
@@ -85,8 +84,10 @@ class Call:
         self._backlog_bytes -= len(message) + _MESSAGE_BYTES
         self._room.resize(len(self._buffer) + self._backlog_bytes)
         if compressed:
-            encoding, limit = self.headers.get(b"grpc-encoding"), self._policy.max_body_bytes
-            return await asyncio.to_thread(_inflated, message, encoding, limit)
+            coding = self.headers.get(b"grpc-encoding", b"").decode("latin-1")
+            if coding not in WINDOW_BITS:
+                raise Unsupported("A message may be compressed only with gzip or deflate.")
+            return await asyncio.to_thread(inflated, message, coding, self._policy.max_body_bytes)
         return message
 
     def send(self, message: bytes) -> None:
@@ -217,18 +218,3 @@ async def _refuse(refusal: DespinaError, _: Call) -> None:
 async def _unknown_method(call: Call) -> None:
     path = call.headers.get(b":path", b"").decode(errors="replace")
     raise Unsupported(f"The method {path} is not supported.")
-
-
-def _inflated(message: bytes, encoding: bytes | None, limit: int) -> bytes:
-    if encoding not in _WINDOW_BITS:
-        raise Unsupported("A message may be compressed with gzip or deflate, and no other way.")
-    decoder = zlib.decompressobj(_WINDOW_BITS[encoding])
-    try:
-        inflated = decoder.decompress(message, limit)
-    except zlib.error as error:
-        raise InvalidRequest(f"A message cannot be decompressed: {error}.") from None
-    if not decoder.eof:
-        raise InvalidRequest(
-            f"A message is cut short, or inflates to over {limit} bytes (--max-body-bytes)."
-        )
-    return inflated

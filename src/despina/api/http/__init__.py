@@ -1,7 +1,7 @@
 """An HTTP/1.1 server on httptools' parser, with no more than the routes need."""
 
 from despina.api.http.connection import serve_http
-from despina.api.http.messages import JSON, EventStream, Reply, Request, Response, TooLarge, problem
+from despina.api.http.messages import JSON, EventStream, Reply, Request, Response, problem
 from despina.api.http.router import Route, Router
 
 __all__ = [
@@ -12,7 +12,6 @@ __all__ = [
     "Response",
     "Route",
     "Router",
-    "TooLarge",
     "problem",
     "serve_http",
 ]

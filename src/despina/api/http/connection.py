@@ -11,8 +11,9 @@ from http import HTTPStatus
 from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser, parse_url
 
 from despina.api import journal
-from despina.api.http.messages import Request, Response, TooLarge, problem
+from despina.api.http.messages import Request, Response, problem
 from despina.api.http.router import Router
+from despina.api.inflating import TooLarge
 from despina.api.listening import Allowance, Link, accepting
 from despina.errors import DespinaError
 

@@ -9,6 +9,7 @@ from typing import Protocol
 
 import msgspec
 
+from despina.api.inflating import WINDOW_BITS, TooLarge, inflated
 from despina.api.refusals import headers_for, wording
 from despina.errors import DespinaError, InvalidRequest
 
@@ -16,14 +17,8 @@ JSON = {"Content-Type": "application/json"}
 
 _STATUSES = {"UNAUTHENTICATED": 401, "NOT_FOUND": 404, "INTERNAL": 500, "UNSUPPORTED": 501}
 _STATUSES["UNAVAILABLE"] = 503
-_WINDOW_BITS = {"gzip": 31, "deflate": 15}
 _ACCEPTED = re.compile(r"\b(gzip|deflate)\b(?!\s*;\s*q=0(?:\.0*)?\s*(?:,|$))")
 _INLINE_BYTES = 2**16  # More are compressed in a thread.
-
-
-class TooLarge(InvalidRequest):
-    def __init__(self, limit: int) -> None:
-        super().__init__(f"The body is over {limit} bytes. Send less, or raise --max-body-bytes.")
 
 
 @dataclass(slots=True)
@@ -73,31 +68,16 @@ class Request:
         coding = self.headers.get("content-encoding", "identity").strip().lower()
         if coding == "identity":
             return body
-        return await asyncio.to_thread(_inflated, body, coding, self.max_bytes)
+        if coding not in WINDOW_BITS:
+            raise InvalidRequest("must be gzip or deflate.", param="Content-Encoding")
+        return await asyncio.to_thread(inflated, body, coding, self.max_bytes)
 
     async def compressed(self, response: Response) -> Response:
         """As the client prefers, if it names a coding."""
         if not (accepted := _ACCEPTED.search(self.headers.get("accept-encoding", "").lower())):
             return response
-        arguments = response.body, 1, _WINDOW_BITS[accepted[1]]
+        arguments = response.body, 1, WINDOW_BITS[accepted[1]]
         large = len(response.body) > _INLINE_BYTES
         body = await asyncio.to_thread(zlib.compress, *arguments) if large else None
         headers = {**response.headers, "Content-Encoding": accepted[1]}
         return Response(body or zlib.compress(*arguments), response.status, headers)
-
-
-def _inflated(body: bytes, coding: str, limit: int) -> bytes:
-    if coding not in _WINDOW_BITS:
-        raise InvalidRequest("must be gzip or deflate.", param="Content-Encoding")
-    # Some clients' "deflate" lacks zlib's header.
-    bare = coding == "deflate" and body[:1] != b"" and body[0] & 0xF != zlib.DEFLATED
-    inflater = zlib.decompressobj(-15 if bare else _WINDOW_BITS[coding])
-    try:
-        plain = inflater.decompress(body, limit + 1)
-    except zlib.error:
-        plain = b""
-    if len(plain) > limit:
-        raise TooLarge(limit)
-    if not inflater.eof:
-        raise InvalidRequest("The body is cut short, or is not encoded as its headers say.")
-    return plain

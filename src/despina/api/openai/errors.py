@@ -3,7 +3,8 @@
 from typing import Any
 
 from despina.api.bodies import json_reply
-from despina.api.http import Response, TooLarge
+from despina.api.http import Response
+from despina.api.inflating import TooLarge
 from despina.api.refusals import headers_for, wording
 from despina.errors import DespinaError, NotFound, Overloaded, Unauthenticated, Unavailable
 

@@ -77,7 +77,7 @@ function ensembleGraph({name, steps}) {
   for (const node of nodes) {
     node.after = node.after.map(([index, tensors]) => [nodes[index], tensors.join(", "), steps[index].streams]);
   }
-  return graph(name, "ensemble", nodes);
+  return graph(name, `an ensemble of ${steps.length} steps`, nodes);
 }
 
 function clusterGraph({name, summary, workers}) {
@@ -141,6 +141,7 @@ async function* eventsOf(reply) {
 async function complete(signal) {
   const [text, chats] = [byId("prompt").value, byId("llm").selectedOptions[0].dataset.chats === "true"];
   const body = {model: byId("llm").value, max_tokens: Number(byId("length").value), stream: true, stream_options: {}};
+  body.temperature = Number(byId("temperature").value);
   Object.assign(body, chats ? {messages: [{role: "user", content: text}]} : {prompt: text});
   const began = performance.now();
   const reply = await ask(chats ? "v1/chat/completions" : "v1/completions", {method: "POST", body: JSON.stringify(body), signal});

@@ -107,6 +107,8 @@ def read_llm_options(source: Source) -> LlmOptions:
                 source.fault(fault, name)
             else:
                 engine[setting] = value
+    queue_size = source.config.dynamic_batching.default_queue_policy.max_queue_size
+    engine["max_queue_size"] = max(queue_size, EngineSettings().max_queue_size)
     gpus, participants = (read(name, _id_lists) or [] for name in _RANK_LISTS)
     for name, lists in zip(_RANK_LISTS, (gpus, participants), strict=True):
         for ids in lists:

@@ -104,7 +104,7 @@ _OTHER_OUTPUTS = {
 
 
 def model_config(name: str, inputs: dict[str, str], outputs: dict[str, str]) -> ModelConfig:
-    inputs = {key: form for key, (form, _) in UNSUPPORTED.items()} | IGNORED | inputs
+    inputs = inputs | IGNORED | {key: form for key, (form, _) in UNSUPPORTED.items()}
     return ModelConfig(
         name=name,
         backend="tensorrtllm",

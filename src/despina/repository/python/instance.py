@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from despina.cluster.watchdog import Backoff, Watchdog
 from despina.errors import DespinaError
 from despina.logs import current_logging
 from despina.python_backend import wire
@@ -23,7 +24,6 @@ from despina.repository.registry import Repository
 logger = logging.getLogger(__name__)
 
 _FINALIZE_S = 10.0
-_LONGEST_RETRY_S = 30.0
 
 
 @dataclass(frozen=True)
@@ -45,12 +45,17 @@ class Instance:
         self.batches: deque[dict[int, Job]] = deque()  # Sent, by number. The first is running.
         self._process: Process | None = None
         self._restart: asyncio.Task[None] | None = None
-        self._watchdog: asyncio.TimerHandle | None = None
+        self._backoff = Backoff()
 
     async def start(self) -> Process:
         """As far as importing the model's file."""
         process = self._process = await Process.start(self.name, self._host.forks)
         self._calls = Calls(process, self._host.repository)
+        process.watchdog = Watchdog(
+            self._host.execute_timeout_s,
+            is_busy=lambda: bool(self.batches),
+            on_hang=partial(self._on_silence, process),
+        )
         process.on_message, process.on_lost = self._on_message, self._on_lost
         await process.ask("import", str(self._host.file), self.name, *current_logging())
         return process
@@ -91,7 +96,7 @@ class Instance:
         jobs[0].request.executed_rows = sum(job.request.rows for job in jobs)
         self.batches.append(batch)
         if len(self.batches) == 1:
-            process.heard = True
+            process.watchdog.heard = True  # Its time counts from now.
             self._mark_started()
 
     def _on_message(self, message: wire.FromModel) -> None:
@@ -99,6 +104,7 @@ class Instance:
             self._calls.handle(message)
             return
         self.batches.popleft()
+        self._backoff.reset()
         if self.batches:
             self._mark_started()
         self._host.on_change([])
@@ -106,29 +112,19 @@ class Instance:
     def _mark_started(self) -> None:
         for job in self.batches[0].values():
             job.request.mark_started()
-        if self._watchdog is None and self._host.execute_timeout_s:
-            self._watch()
+        assert self._process
+        self._process.watchdog.wake()
 
-    def _watch(self) -> None:
+    def _on_silence(self, process: Process) -> None:
         """A process hangs if it is in `execute`, waits for no call, and says nothing."""
-        process, timeout_s, loop = (
-            self._process,
-            self._host.execute_timeout_s,
-            asyncio.get_running_loop(),
-        )
-        assert process
-        self._watchdog = None
-        if not self.batches:
-            return
-        if process.heard or self._calls.waiting:
-            process.heard = False
-            self._watchdog = loop.call_later(timeout_s, self._watch)
-            return
+        if self._calls.waiting:
+            return process.watchdog.wake()
         os.kill(process.pid, signal.SIGUSR1)  # It logs its threads' stacks.
+        timeout_s = self._host.execute_timeout_s
         cause = (
             f"was killed, having been silent in execute() for {timeout_s:g} s (execute_timeout_s)"
         )
-        loop.call_later(0.2, process.end, cause)
+        asyncio.get_running_loop().call_later(0.2, process.end, cause)
 
     def _on_lost(self) -> None:
         process = self._process
@@ -148,8 +144,8 @@ class Instance:
 
     async def _start_again(self, dead: Process) -> None:
         logger.error("%s It is being restarted.", await asyncio.shield(dead.end()))
-        retry_s = 1.0
         while not self.ready:
+            await self._backoff.pause()
             try:
                 await self.start()
                 await self.initialize(self._args)
@@ -158,6 +154,4 @@ class Instance:
                 self._host.on_change([])
                 assert self._process
                 await asyncio.shield(self._process.end())
-                await asyncio.sleep(retry_s)
-                retry_s = min(2 * retry_s, _LONGEST_RETRY_S)
         self._host.on_change([])

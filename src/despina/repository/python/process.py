@@ -8,6 +8,7 @@ from functools import partial
 from itertools import count
 from typing import Any, Self
 
+from despina.cluster.watchdog import Watchdog
 from despina.errors import DespinaError, error_with_code
 from despina.messages import MessageReader, encode
 from despina.python_backend import wire
@@ -64,7 +65,7 @@ class Process(asyncio.Protocol):
         self.on_message: Callable[[wire.FromModel], None] = lambda _: None
         self.on_lost: Callable[[], None] = lambda: None
         self.listeners: dict[int, Listener] = {}
-        self.heard = False  # Set by any message; whoever watches for a hang clears it.
+        self.watchdog = Watchdog(0, is_busy=bool, on_hang=lambda: None)  # Until one is set.
         self._numbers = count()
         self._reader = MessageReader[wire.FromModel](wire.FromModel)
         self._loop = asyncio.get_running_loop()
@@ -97,6 +98,7 @@ class Process(asyncio.Protocol):
         """Kill it, and fail whatever waits for it. The task says how it ended."""
         if self._ending is None:
             self._ending = self._loop.create_task(self._end(cause))
+            self.watchdog.stop()
             self.work.close()
             self.control.close()
             self.on_lost()
@@ -115,7 +117,7 @@ class Process(asyncio.Protocol):
         self.work = Channel(transport, self._work_files)  # type: ignore[arg-type]
 
     def data_received(self, data: bytes) -> None:
-        self.heard = True
+        self.watchdog.heard = True
         for message in self._reader.feed(data):
             if not isinstance(message, wire.Response):
                 self.on_message(message)
