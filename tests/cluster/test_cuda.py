@@ -80,5 +80,6 @@ def test_the_gpu_has_metrics_by_tritons_names(tmp_path):
         used, total = (server.metric(f"nv_gpu_memory_{x}_bytes") for x in ("used", "total"))
         assert 2**27 < used < total and 0 <= server.metric("nv_gpu_utilization") <= 1
         assert (
-            server.metric("nv_gpu_power_usage") > 0 and server.metric("nv_energy_consumption") > 0
+            server.metric("nv_gpu_power_usage") > 0
+            and server.metric("nv_energy_consumption_total") > 0
         )
