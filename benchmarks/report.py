@@ -78,7 +78,7 @@ def main():
         plot.set_title(title, size=10)
         plot.spines[["top", "right"]].set_visible(False)
     axes[2].set_xlabel("Speed, as a percentage of the card's limit")
-    axes[0].legend(frameon=False, loc="center right", bbox_to_anchor=(0.95, 0.5), fontsize=9)
+    axes[-1].legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
     figure.savefig(
         HERE.parent / "docs/speed.png", dpi=110, bbox_inches="tight", metadata={"Software": None}
     )

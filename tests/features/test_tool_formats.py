@@ -5,8 +5,10 @@ import shutil
 
 import pytest
 from checkpoints import random_checkpoint
+from clients import openai_client
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from servers import running_server
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 import despina
@@ -90,19 +92,39 @@ def weights(tmp_path_factory):
     return random_checkpoint(tmp_path_factory.mktemp("weights"), "llama")
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_a_required_call_is_enforced(family, weights, tmp_path):
+def write_family(folder, family, weights):
     marks, added = FAMILIES[family]
     pieces = ["<a>", "<b>", "<end>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     made = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
     made.pre_tokenizer, made.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
     made.add_special_tokens(pieces[:3])
     made.add_tokens([AddedToken(each, special=family != "qwen") for each in added])
-    shutil.copytree(weights, tmp_path, dirs_exist_ok=True)
-    made.save(str(tmp_path / "tokenizer.json"))
+    shutil.copytree(weights, folder, dirs_exist_ok=True)
+    made.save(str(folder / "tokenizer.json"))
     config = {"tokenizer_class": "PreTrainedTokenizerFast"}
     config["chat_template"] = TEMPLATE.replace("MARKS", marks)
-    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return made
+
+
+def test_reasoning_and_calls_reach_the_openai_client(weights, tmp_path):
+    made = write_family(tmp_path, "qwen", weights)
+    asked = {"model": "any", "messages": ASK, "tools": TOOLS, "tool_choice": "required", "seed": 1}
+    asked["logit_bias"] = {made.token_to_id("</think>"): 2, made.token_to_id("<end>"): 9}
+    asked["extra_body"] = {"chat_template_kwargs": {"opening": "<think>\n"}}
+    with running_server(tmp_path, "--speculate") as server:
+        create = openai_client(server).chat.completions.create
+        whole = create(**asked).choices[0].message
+        deltas = [each.choices[0].delta for each in create(**asked, stream=True)]
+    assert whole.reasoning_content and whole.tool_calls and whole.content is None
+    assert "".join(getattr(x, "reasoning_content", "") for x in deltas) == whole.reasoning_content
+    calls = [(x.index, x.function.arguments) for each in deltas for x in each.tool_calls or ()]
+    assert calls == list(enumerate(each.function.arguments for each in whole.tool_calls))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_required_call_is_enforced(family, weights, tmp_path):
+    made = write_family(tmp_path, family, weights)
     soon = {
         made.token_to_id(each): 40.0 for each in ("</think>", "<end>") if made.token_to_id(each)
     }

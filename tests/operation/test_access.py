@@ -10,9 +10,18 @@ import tritonclient.grpc as grpc
 import trustme
 from checkpoints import random_checkpoint
 from clients import inputs, vector
+from clusters import SMALL_PROMPT, cluster_file, complete
 from engines import engine_for
 from repositories import python_model
-from servers import refusal, running_server, running_triton, started_server, wait_until
+from servers import (
+    DESPINA,
+    free_ports,
+    refusal,
+    running_server,
+    running_triton,
+    started_server,
+    wait_until,
+)
 
 import despina
 
@@ -122,6 +131,19 @@ def test_tritons_flags_for_tls(models, pem, mutual):
         refused = grpcs(server, pem, None) if mutual else grpc.InferenceServerClient(server.grpc)
         with pytest.raises(grpc.InferenceServerException):
             refused.is_server_live(client_timeout=5)
+
+
+def test_a_proxy_finds_workers_that_have_a_key_and_tls(endless, pem, tmp_path):
+    sides = [{"urls": [f"127.0.0.1:{port}"]} for port in free_ports(2)]
+    path = cluster_file(tmp_path, endless, *sides, device="cpu", hostname="127.0.0.1", port=0)
+    guards = "--api-key=open sesame", "--tls-cert", pem / "server", "--tls-key", pem / "server.key"
+    foreign = {"command": None, "program": [*DESPINA, "trtllm-serve"]}
+    with (
+        started_server("disaggregated_mpi_worker", "-c", path, *guards, **foreign),
+        running_server("disaggregated", "-c", path, **foreign) as proxy,
+    ):
+        assert complete(proxy, SMALL_PROMPT)[1]["completion_tokens"] == 6
+        assert https(pem, None).get(f"https://{sides[0]['urls'][0]}/v2").status_code == 401
 
 
 def test_guards_that_cannot_work_stop_the_start(models, pem):

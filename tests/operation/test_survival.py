@@ -1,5 +1,6 @@
 """Overload, limits, stalled clients, hangs and shutting down."""
 
+import asyncio
 import json
 import signal
 import socket
@@ -9,6 +10,7 @@ import time
 import zlib
 from contextlib import ExitStack
 from pathlib import Path
+from unittest.mock import AsyncMock
 
 import httpx
 import numpy as np
@@ -19,6 +21,10 @@ import tritonclient.grpc as grpc
 from clients import RefusedError, grpc_stream, inputs, openai_client, text
 from repositories import DECOUPLED, ROOT, python_model
 from servers import alive, despina, running_server, wait_until
+
+from despina.api.listening import MAX_HELD_BYTES, Allowance
+from despina.cluster.watchdog import Backoff
+from despina.errors import Overloaded
 
 LIMITS = "--max-batch-size=2 --max-queue-size=1 --max-body-bytes=20000000 --client-timeout=1"
 
@@ -95,6 +101,31 @@ def test_decompression_is_limited(limited):
     client = grpc.InferenceServerClient(limited.grpc)
     with client, pytest.raises(grpc.InferenceServerException, match="inflates to over 20000000"):
         client.infer("tensorrt_llm", given, compression_algorithm="gzip")
+
+
+def test_large_requests_share_one_allowance_and_small_ones_always_pass():
+    first, second, third = Allowance(), Allowance(), Allowance()
+    first.resize(MAX_HELD_BYTES)
+    second.resize(2**20)
+    with pytest.raises(Overloaded, match="Too many large requests"):
+        second.resize(2**20 + 1)
+    first.resize(0)
+    third.resize(MAX_HELD_BYTES)  # So the refused one holds nothing.
+    third.resize(0)
+
+
+def test_restarts_pause_for_ever_longer(monkeypatch):
+    async def restart_often():
+        backoff = Backoff()
+        for _ in range(9):
+            await backoff.pause()
+        backoff.reset()
+        await backoff.pause()
+
+    monkeypatch.setattr(asyncio, "sleep", sleep := AsyncMock())
+    asyncio.run(restart_often())
+    pauses = [call.args[0] for call in sleep.await_args_list]
+    assert pauses == [0, 0.25, 0.75, 1.75, 3.75, 7.75, 15.75, 30, 30, 0]
 
 
 def test_stalled_clients_are_cut_and_idle_ones_are_not(limited):

@@ -172,9 +172,7 @@ class Scheduler:
         table.decoding[slots] = table.computed[slots] + 1 < table.limit[slots]
         masks = table.masks(slots)
 
-        limits = self._info
-        spare = min(limits.max_batch_size - count, limits.max_num_tokens - int(spans.counts.sum()))
-        if drafts := self._speculator.propose(slots, spare, partial(self._reserve, changes)):
+        if drafts := self._propose(spans, slots, changes) if self.needs_news else []:
             changes.drafts = [(x.slot, int(table.computed[x.slot]), x.tokens) for x in drafts]
             rows = [(slot, at + i, 1) for slot, at, ids in changes.drafts for i in range(len(ids))]
             spans = _extended(spans, rows)
@@ -223,6 +221,13 @@ class Scheduler:
         blocks.append(self._pool.take())
         changes.new_blocks.append((slot, len(blocks) - 1, blocks[-1]))
         self._table.room[slot] += self._info.block_size
+
+    def _propose(self, spans: Spans, sampling: Int32Array, changes: Changes) -> list[Draft]:
+        spare_rows = min(
+            self._info.max_batch_size - len(spans.slots),
+            self._info.max_num_tokens - int(spans.counts.sum()),
+        )
+        return self._speculator.propose(sampling, spare_rows, partial(self._reserve, changes))
 
     def _reserve(self, changes: Changes, slot: int, tokens: int) -> int:
         """Blocks for guesses, while every stream could still get one."""

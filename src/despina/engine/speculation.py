@@ -62,7 +62,7 @@ class Speculator:
     ) -> list[Draft]:
         """`reserve(slot, tokens)` gives the slot blocks for that many, and says what they hold."""
         table, drafts, first = self._table, [], len(sampling)
-        for base, slot in enumerate(sampling.tolist() if table.steered or self._leads else ()):
+        for base, slot in enumerate(sampling.tolist()):
             sequence, position = table.running[slot], int(table.computed[slot])
             guesses = sequence.request.draft
             if guesses is None:
