@@ -1,0 +1,69 @@
+"""What one gRPC client can make the server hold."""
+
+import threading
+
+import grpc
+import pytest
+from repositories import python_model
+from servers import running_server
+from tritonclient.grpc import service_pb2, service_pb2_grpc
+
+ECHO = """
+def execute(self, requests):
+    return [reply(y=pb.get_input_tensor_by_name(each, "x").as_numpy()) for each in requests]
+"""
+STUCK = """
+def execute(self, requests):
+    __import__("time").sleep(600)
+"""
+
+
+@pytest.fixture(scope="module")
+def stub(tmp_path_factory):
+    models = tmp_path_factory.mktemp("models")
+    python_model(models, "echo", "x INT32", "y INT32", ECHO)
+    python_model(models, "stuck", "x INT32", "y INT32", STUCK)
+    with (
+        running_server(models, "--drain-seconds=0") as server,
+        grpc.insecure_channel(server.grpc) as channel,
+    ):
+        yield service_pb2_grpc.GRPCInferenceServiceStub(channel)
+
+
+def zeros(model, count, *, raw=True):
+    request = service_pb2.ModelInferRequest(model_name=model)
+    given = request.inputs.add(name="x", datatype="INT32", shape=[count])
+    if raw:
+        request.raw_input_contents.append(bytes(4 * count))
+    else:
+        given.contents.int_contents.extend(bytes(count))
+    return request
+
+
+def test_typed_contents_are_limited(stub):
+    with pytest.raises(grpc.RpcError, match=r"over 16777216 values.*raw_input_contents"):
+        stub.ModelInfer(zeros("echo", 2**24 + 1, raw=False))
+    assert stub.ModelInfer(zeros("echo", 2, raw=False)).raw_output_contents == [bytes(8)]
+
+
+def test_a_stream_that_sends_and_never_reads_is_ended(stub):
+    all_sent = threading.Event()
+
+    def requests():
+        try:
+            yield from [zeros("echo", 2**18)] * 1000
+        finally:
+            all_sent.set()
+
+    responses = stub.ModelStreamInfer(requests())
+    assert all_sent.wait(60)
+    with pytest.raises(grpc.RpcError, match="Too many requests wait on this stream"):
+        for _ in responses:
+            pass
+    assert stub.ModelInfer(zeros("echo", 2)).raw_output_contents == [bytes(8)]
+
+
+def test_a_python_models_queue_is_bounded_by_default(stub):
+    responses = stub.ModelStreamInfer(iter([zeros("stuck", 1)] * 17000), timeout=60)
+    assert "16384 requests wait for model 'stuck'" in next(responses).error_message
+    responses.cancel()
