@@ -182,7 +182,7 @@ def test_shared_memory_stays_in_its_place(tmp_path):
 @pytest.mark.parametrize(
     ("flag", "message"),
     [
-        ("--grpc-use-ssl=true", "--grpc-use-ssl is not supported"),
+        ("--grpc-use-ssl=true", "TLS for gRPC needs --grpc-server-cert"),
         ("--model-control-mode=poll", "poll is not supported"),
         ("--load-model=affine", "needs --model-control-mode=explicit"),
         ("--http-prot=1", "Did you mean '--http-port'"),
