@@ -1,12 +1,18 @@
 """What one gRPC client can make the server hold."""
 
 import threading
+from contextlib import suppress
 
 import grpc
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from repositories import python_model
 from servers import running_server
 from tritonclient.grpc import service_pb2, service_pb2_grpc
+
+from despina.api.kserve import grpc_parsing
+from despina.errors import InvalidRequest
 
 ECHO = """
 def execute(self, requests):
@@ -32,11 +38,11 @@ def stub(tmp_path_factory):
 
 def zeros(model, count, *, raw=True):
     request = service_pb2.ModelInferRequest(model_name=model)
-    given = request.inputs.add(name="x", datatype="INT32", shape=[count])
+    tensor = request.inputs.add(name="x", datatype="INT32", shape=[count])
     if raw:
         request.raw_input_contents.append(bytes(4 * count))
     else:
-        given.contents.int_contents.extend(bytes(count))
+        tensor.contents.int_contents.extend(bytes(count))
     return request
 
 
@@ -44,6 +50,35 @@ def test_typed_contents_are_limited(stub):
     with pytest.raises(grpc.RpcError, match=r"over 16777216 values.*raw_input_contents"):
         stub.ModelInfer(zeros("echo", 2**24 + 1, raw=False))
     assert stub.ModelInfer(zeros("echo", 2, raw=False)).raw_output_contents == [bytes(8)]
+
+
+def test_fields_are_counted_before_they_are_parsed(stub):
+    request = zeros("echo", 1, raw=False)
+    request.inputs[0].contents.bytes_contents.extend([b""] * 2**16)
+    with pytest.raises(grpc.RpcError, match="over 65536 fields"):
+        stub.ModelInfer(request)
+
+
+@pytest.mark.parametrize(
+    ("field", "value"), [("int64_contents", -1), ("fp32_contents", 0), ("fp64_contents", 0)]
+)
+def test_values_are_counted_whatever_their_size(monkeypatch, field, value):
+    monkeypatch.setattr(grpc_parsing, "MAX_PACKED_VALUES", 300000)
+    request = service_pb2.ModelInferRequest(parameters={"a": {"double_param": 1}})
+    (values := getattr(request.inputs.add().contents, field)).extend([value] * 300000)
+    assert grpc_parsing.parsed(type(request), request.SerializeToString()) == request
+    values.append(value)
+    with pytest.raises(InvalidRequest, match="over 300000 values"):
+        grpc_parsing.parsed(type(request), request.SerializeToString())
+
+
+@settings(derandomize=True, deadline=None, database=None)
+@given(st.binary(max_size=24))
+def test_a_large_message_with_any_ending_is_parsed_or_refused(ending):
+    data = zeros("echo", 2**16).SerializeToString() + ending
+    with suppress(InvalidRequest):
+        request = grpc_parsing.parsed(service_pb2.ModelInferRequest, data)
+        assert request.raw_input_contents[0] == bytes(2**18)
 
 
 def test_a_stream_that_sends_and_never_reads_is_ended(stub):

@@ -11,8 +11,6 @@ from despina.errors import InvalidRequest
 from despina.python_backend.wire import Parameters
 from despina.repository.model import InferRequest, InferResponse
 
-MAX_TYPED_VALUES = 2**24  # Each becomes a Python object.
-
 _CONTENTS = {
     "BOOL": "bool_contents",
     **dict.fromkeys(["INT8", "INT16", "INT32"], "int_contents"),
@@ -65,11 +63,6 @@ class Exchange:
             return tensors.from_bytes(name, *layout, self._regions.read(name, _place(given)))
         if not self._is_raw:
             values = getattr(given.contents, _CONTENTS.get(given.datatype, "fp32_contents"))
-            if len(values) > MAX_TYPED_VALUES:
-                raise InvalidRequest(
-                    f"has over {MAX_TYPED_VALUES} values. Send it in raw_input_contents.",
-                    param=name,
-                )
             return tensors.from_values(name, *layout, list(values))
         if not self._raw:
             raise InvalidRequest("has no entry in raw_input_contents, as others do.", param=name)

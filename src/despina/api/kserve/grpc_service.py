@@ -8,7 +8,6 @@ from contextlib import aclosing
 from functools import partial
 from typing import Any
 
-from google.protobuf.message import DecodeError
 from tritonclient.grpc import service_pb2 as pb
 
 from despina.api import journal
@@ -16,8 +15,9 @@ from despina.api.grpc.calls import Call, Method
 from despina.api.kserve import descriptions
 from despina.api.kserve.descriptions import Site
 from despina.api.kserve.grpc_format import Exchange, read_parameters
+from despina.api.kserve.grpc_parsing import parsed
 from despina.api.refusals import wording
-from despina.errors import DespinaError, InvalidRequest
+from despina.errors import DespinaError
 from despina.repository.model import LONE_FINAL
 from despina.spelling import quoted
 
@@ -59,13 +59,13 @@ def methods(site: Site) -> dict[bytes, Method]:
 
 
 async def _answer(name: str, ask: Callable[[Any], Any], call: Call) -> None:
-    fields = ask(_parsed(getattr(pb, f"{name}Request"), await call.read()))
+    fields = ask(parsed(getattr(pb, f"{name}Request"), await call.read()))
     fields = await fields if inspect.isawaitable(fields) else fields
     call.send(getattr(pb, f"{name}Response")(**fields or {}).SerializeToString())
 
 
 async def _infer(site: Site, call: Call) -> None:
-    message = _parsed(pb.ModelInferRequest, await call.read())
+    message = parsed(pb.ModelInferRequest, await call.read())
     if message.id:
         journal.begin(message.id)
     served = site.repository.admit(message.model_name, message.model_version)
@@ -76,15 +76,6 @@ async def _infer(site: Site, call: Call) -> None:
     )
     exchange.write(reply, await served.infer_once(site.note(exchange.request)))
     call.send(reply.SerializeToString())
-
-
-def _parsed(kind: Any, data: bytes | None) -> Any:
-    try:
-        if data is not None:
-            return kind.FromString(data)
-    except DecodeError:
-        pass
-    raise InvalidRequest(f"This method takes a {kind.__name__}.")
 
 
 class _Stream:
@@ -99,7 +90,7 @@ class _Stream:
         try:
             async with asyncio.TaskGroup() as requests:
                 while (data := await self._call.read()) is not None:
-                    requests.create_task(self._answer(_parsed(pb.ModelInferRequest, data)))
+                    requests.create_task(self._answer(parsed(pb.ModelInferRequest, data)))
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
 
