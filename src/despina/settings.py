@@ -59,8 +59,8 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
             "dtype": DType,
             "load_format": LoadFormat,
             "kv_transport": KvTransport,
+            "kv_cache_dtype": KvCacheDType,
         }
-        kinds["kv_cache_dtype"] = KvCacheDType
         if self.quantization is not None:
             kinds["quantization"] = Quantization
         for name, kind in kinds.items():

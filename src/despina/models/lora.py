@@ -14,12 +14,13 @@ from despina.errors import InvalidRequest, StartupError
 from despina.extras import MAX_LORA_RANK, Adapter, FloatType, LoraPair
 from despina.generation import EngineInfo
 from despina.models.config import read_json
-from despina.tensors import Array, as_floats
+from despina.tensors import DTYPES, Array, as_floats
 
+_BORROWED = "a model that runs through transformers takes no adapters"
 _PEFT_NAME = re.compile(
     r"(?P<path>.*\.layers\.(?P<layer>\d+)\.\w+\.(?P<module>\w+))\.lora_[AB]\.weight"
 )
-_PEFT_TYPES = {"F32": "<f4", "F16": "<f2", "BF16": [("bfloat16", "<u2")]}
+_PEFT_TYPES = {"F32": DTYPES["FP32"], "F16": DTYPES["FP16"], "BF16": DTYPES["BF16"]}
 _PEFT_FEATURES = [
     "use_dora",
     "lora_bias",
@@ -80,9 +81,6 @@ def from_tensors(weights: Array, config: Array, info: EngineInfo) -> Adapter:
         raise InvalidRequest(f"is not valid: {error}.", param="lora_weights") from None
 
 
-_BORROWED = "a model that runs through transformers takes no adapters"
-
-
 def _peft_pair(
     name: str, stored: dict[str, Any], config: dict[str, Any], info: EngineInfo
 ) -> LoraPair:
@@ -92,7 +90,7 @@ def _peft_pair(
     if not found or found["module"] not in info.lora_shapes or partner not in stored:
         raise ValueError(f"it has {name}, and only {', '.join(info.lora_shapes)} can be adapted")
     a, b = (
-        as_floats(np.frombuffer(x["data"], _PEFT_TYPES[x["dtype"]]).reshape(x["shape"]))  # type: ignore[call-overload]
+        as_floats(np.frombuffer(x["data"], _PEFT_TYPES[x["dtype"]]).reshape(x["shape"]))
         for x in (stored[name], stored[partner])
     )
     alphas = [

@@ -15,8 +15,13 @@ from despina.errors import DespinaError, InvalidRequest
 
 JSON = {"Content-Type": "application/json"}
 
-_STATUSES = {"UNAUTHENTICATED": 401, "NOT_FOUND": 404, "INTERNAL": 500, "UNSUPPORTED": 501}
-_STATUSES["UNAVAILABLE"] = 503
+_STATUSES = {
+    "UNAUTHENTICATED": 401,
+    "NOT_FOUND": 404,
+    "INTERNAL": 500,
+    "UNSUPPORTED": 501,
+    "UNAVAILABLE": 503,
+}
 _ACCEPTED = re.compile(r"\b(gzip|deflate)\b(?!\s*;\s*q=0(?:\.0*)?\s*(?:,|$))")
 _INLINE_BYTES = 2**16  # More are compressed in a thread.
 

@@ -86,7 +86,9 @@ class Borrowed(Decoder):
             )
         self.heads, self._attention = self._shapes[0], self._attend
         if self.heads.dim % 2 or self.heads.dim > MAX_HEAD_DIM:
-            raise Unfit(f"its heads have {self.heads.dim} values, not an even number up to 256")
+            raise Unfit(
+                f"its heads have {self.heads.dim} values, not an even number up to {MAX_HEAD_DIM}"
+            )
         self.kv_heads = range(self.heads.num_kv)
         last = self._output.last_hidden_state
         self._hidden = last.new_zeros(max_rows, last.shape[-1])  # Graphs need fixed addresses.
