@@ -60,9 +60,8 @@ def main(card):
             launch_a_step(backend, rows)
         for kind, rows in itertools.product(("int4", "fp8"), (1, 128, 256, 1024)):
             launch_a_step(backend, rows, kind)
-    assert {"_multiply", "_finish", "_attend", "_pick", "_unpack"} <= {
-        kernel.name for kernel in kernels
-    }
+    own = {"_multiply_tall", "_attend_tall"} if card.has_teams else {"_unpack"}
+    assert {"_multiply", "_finish", "_attend", "_pick", *own} <= {each.name for each in kernels}
     for kernel in kernels:
         print(kernel.name, kernel.metadata.shared)
         assert kernel.metadata.shared <= card.shared_bytes

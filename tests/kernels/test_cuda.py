@@ -1,5 +1,6 @@
 """The GPU kernels against the reference: on a GPU, or else in Triton's interpreter."""
 
+import itertools
 import subprocess
 import sys
 from pathlib import Path
@@ -18,7 +19,8 @@ from kernel_cases import (
     stream_of,
 )
 
-from despina.kernels.cuda import tiles
+from despina.kernels.cuda import tall_tiles, tiles
+from despina.kernels.cuda.tall_tiles import TallTile
 from despina.kernels.cuda.tiles import Tile
 from despina.kernels.interface import Heads
 from despina.kernels.quantised import FP8
@@ -27,6 +29,9 @@ from despina.kernels.reference import ReferenceBackend
 REFERENCE = ReferenceBackend()
 FORMS = quantised_forms()
 gpu = pytest.mark.gpu
+hopper = pytest.mark.skipif(
+    not ON_GPU or torch.cuda.get_device_capability() != (9, 0), reason="needs a Hopper GPU"
+)
 
 
 @pytest.fixture(params=[torch.float16, pytest.param(torch.bfloat16, marks=gpu)], ids=str)
@@ -60,8 +65,14 @@ def feed_forward(backend, rows, hidden, inner, vocab_size, form=None):
         norm = backend.norm(given_to(backend, normal(hidden) / 5), 1e-5)
         stream = backend.project_add(results[-1], projection(hidden, inner, biased), stream, norm)
         results.append(stream.values.clone())
-    head = projection(vocab_size, hidden, biased=False)
-    return [*results, backend.logits(stream, ints(range(rows)[::-2], backend.device), head)]
+    head, chosen = (
+        projection(vocab_size, hidden, biased=False),
+        ints(range(rows)[::-2], backend.device),
+    )
+    few, x = backend.pick(stream, results[0], chosen)
+    few = backend.project_add(x, projection(hidden, inner), few, norm)
+    results.append(backend.logits(few, ints(range(len(x)), backend.device), head).clone())
+    return [*results, backend.logits(stream, chosen, head)]
 
 
 def assert_same_feed_forward(backend, *shape):
@@ -113,6 +124,32 @@ def test_any_tile_gives_the_same_products(backend, tile, monkeypatch):
 def test_widened_weights_match_the_reference(backend, shape, form, monkeypatch):
     monkeypatch.setattr(tiles, "narrows_activations", lambda *_: False)
     assert_same_feed_forward(backend, *shape, form)
+
+
+@hopper
+@pytest.mark.parametrize(
+    ("form", "tile"),
+    [
+        *((form, TallTile(256, 128)) for form in (None, *FORMS)),
+        *itertools.product((None, "int4"), [TallTile(128, 256, 3), TallTile(32, 128)]),
+        ("int8", TallTile(64, 256, 2)),
+    ],
+    ids=str,
+)
+def test_tall_products_match_the_reference(backend, form, tile, monkeypatch):
+    """No size is a multiple of a tile's, and some programs have several tasks."""
+    monkeypatch.setattr(tiles, "narrows_activations", lambda *_: False)
+    monkeypatch.setattr(tall_tiles, "choose_tall_tile", lambda *_: tile)
+    assert_same_feed_forward(backend, 900, 1000, 2424, 500, form)
+
+
+@hopper
+@pytest.mark.parametrize("tile", [TallTile(256, 128), TallTile(128, 256, 2)], ids=str)
+def test_tall_products_place_the_heads(backend, tile, monkeypatch):
+    monkeypatch.setattr(tall_tiles, "choose_tall_tile", lambda *_: tile)
+    layer = Layer(Heads(6, 2, 64), None, [402, 1, 68], hidden=136)
+    got, want = (layer.run(each, lambda slot, start: 290) for each in (backend, REFERENCE))
+    assert_close(got, want, backend.dtype)
 
 
 @pytest.mark.parametrize("form", ["int4", "int8", "fp8 by 128"])
@@ -170,6 +207,21 @@ def test_attention_matches_the_reference(backend, heads, window, qk_norm):
 
     def next_count(slot, start):
         return 1 if start + 3 >= layer.lengths[slot] else 65 if slot else layer.lengths[0] // 2 - 1
+
+    got = layer.run(backend, next_count, stale=torch.nan)
+    assert_close(got, layer.run(REFERENCE, next_count), backend.dtype)
+
+
+@gpu
+@pytest.mark.parametrize(
+    "heads", [Heads(40, 8, 128), Heads(20, 20, 128), Heads(71, 1, 128)], ids=str
+)
+def test_long_prompts_beside_short_ones_and_streams(backend, heads):
+    """Chunks begin and end anywhere in a block, and what lies past their end is NaN."""
+    layer = Layer(heads, None, [1900, 3, 256, 40])
+
+    def next_count(slot, start):
+        return [{0: 640, 640: 333}.get(start, 463), 1, 64, 2 + start][slot]
 
     got = layer.run(backend, next_count, stale=torch.nan)
     assert_close(got, layer.run(REFERENCE, next_count), backend.dtype)

@@ -20,7 +20,7 @@ _PLAN_WORDS_BESIDES = 2**16
 
 
 class Key(NamedTuple):
-    part: Literal["forward", "head", "sample"]
+    part: Literal["forward", "head", "finish and head", "sample"]
     rows: int
     decode_only: bool = False
     adapted: bool = False

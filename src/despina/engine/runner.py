@@ -11,9 +11,9 @@ from despina.engine.logprobs import Logprobs, Reporting, pick_logprobs
 from despina.engine.slots import Slots, upload
 from despina.engine.steps import Changes, Masks, Scoring, Step, StepResult
 from despina.generation import EngineInfo
-from despina.kernels.interface import Batch, Int32Array, Residual, Spans
+from despina.kernels.interface import Batch, Int32Array, Spans
 from despina.models.adapters import Bank
-from despina.models.decoder import Decoder
+from despina.models.decoder import Decoder, Hidden, Unfinished
 
 _SCORED_ROWS = 128  # At a time: each takes a vocabulary's worth of floats, twice.
 
@@ -47,11 +47,11 @@ class Runner:
         decode_only = num_rows == len(step.spans.slots)
         rows = self._mode.padded(num_rows, one_each=decode_only)
         key = Key("forward", rows, decode_only, step.adapted)
-        plan, stream = self._forward(step.spans, step.sampled, key)
-        scores = [self._score(stream, scoring) for scoring in step.scorings]
+        plan, hidden = self._forward(step.spans, step.sampled, key)
+        scores = [self._score(hidden, scoring) for scoring in step.scorings]
         token_ids, reporting = plan[:0], None
         if num_sampled:
-            logits = self._logits(plan, stream, self._mode.padded(num_sampled, one_each=True))
+            logits = self._logits(plan, hidden, self._mode.padded(num_sampled, one_each=True))
             if step.reports:  # Before masks and sampling edit the logits.
                 reporting = Reporting(step, logits, self._slots)
             self._restrict(logits, masks)
@@ -79,9 +79,11 @@ class Runner:
         nothing, key = np.zeros(0, np.int32), Key("forward", rows, decode_only, adapted)
         if adapted:
             self._bank.cover_all()
-        plan, stream = self._forward(Spans(nothing, nothing, nothing), nothing, key)
+        plan, hidden = self._forward(Spans(nothing, nothing, nothing), nothing, key)
         if decode_only:
-            self._sample(plan, self._logits(plan, stream, rows))
+            self._sample(plan, self._logits(plan, hidden, rows))
+            key = Key("forward", self._mode.padded(rows, one_each=False))
+            self._logits(*self._forward(Spans(nothing, nothing, nothing), nothing, key), rows)
 
     def _apply(self, changes: Changes) -> None:
         self._slots.apply(changes)
@@ -94,7 +96,7 @@ class Runner:
             given = upload(values, self._device).view(-1, self._given.shape[1])
             self._given[upload(rows, self._device)] = given.to(self._given.dtype)
 
-    def _forward(self, spans: Spans, sampled: Int32Array, key: Key) -> tuple[Tensor, Residual]:
+    def _forward(self, spans: Spans, sampled: Int32Array, key: Key) -> tuple[Tensor, Hidden]:
         rows, samples = key.rows, np.zeros((3, self._stride), np.int32)
         samples[1] = -1
         samples[:, : len(sampled)] = (
@@ -106,7 +108,7 @@ class Runner:
         work = self._model.backend.attention_work(spans, self._model.heads)
         plan = self._mode.place(np.concatenate([samples.ravel(), places.ravel(), work]))
 
-        def forward() -> Residual:
+        def forward() -> Hidden:
             slots, positions = plan[samples.size :][: places.size].view(2, -1)[:, :rows]
             work = plan[samples.size + places.size :]
             state = self._slots
@@ -118,8 +120,9 @@ class Runner:
 
         return plan, self._mode.run(key, forward)
 
-    def _logits(self, plan: Tensor, stream: Residual, size: int) -> Tensor:
-        return self._mode.run(Key("head", size), lambda: self._model.logits(stream, plan[:size]))
+    def _logits(self, plan: Tensor, hidden: Hidden, size: int) -> Tensor:
+        key = Key("finish and head" if isinstance(hidden, Unfinished) else "head", size)
+        return self._mode.run(key, lambda: self._model.logits(hidden, plan[:size]))
 
     def _restrict(self, logits: Tensor, masks: Masks) -> None:
         """On a GPU, the masks are worked out while the forward pass runs."""
@@ -144,13 +147,13 @@ class Runner:
         self._model.group.broadcast(token_ids)
         self._slots.tokens[slots, positions] = token_ids
 
-    def _score(self, stream: Residual, scoring: Scoring) -> list[Logprobs]:
+    def _score(self, hidden: Hidden, scoring: Scoring) -> list[Logprobs]:
         next_tokens = upload(scoring.next_tokens, self._device)
         pieces, row = [], scoring.first_row
         for token_ids in next_tokens.split(min(_SCORED_ROWS, self._max_batch_size)):
             size = self._mode.padded(len(token_ids), one_each=True)
             rows = np.minimum(np.arange(size, dtype=np.int32), len(token_ids) - 1) + row
-            logits = self._model.logits(stream, upload(rows, self._device))[: len(token_ids)]
+            logits = self._model.logits(hidden, upload(rows, self._device))[: len(token_ids)]
             kept = logits.clone() if scoring.logits else None
             pieces.append(pick_logprobs(logits.log_softmax(-1), token_ids, scoring.top, kept))
             row += len(token_ids)

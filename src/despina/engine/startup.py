@@ -122,7 +122,7 @@ class Startup:
         steps += [(rows, True) for rows in reversed(graphs.sequence_sizes)]
 
         self.on_progress(Progress("Preparing kernels"))
-        shallow = model.first_layers(1)
+        shallow = model.first_layers(2)  # The last takes a way of its own.
         memory = GpuMemory(shallow.cache_shape(1), self._kv_dtype, device)
         trial = Runner(shallow, self._info(num_blocks=1), graphs, memory.cache)
         with compiling_ahead():

@@ -138,7 +138,10 @@ class Backend(Protocol):
     def attend(
         self, queries: Tensor, heads: Heads, window: int | None, cache: Tensor, batch: Batch
     ) -> Tensor:
-        """Each row attends to its last `window` positions, its own included; None is all."""
+        """Each row attends to its last `window` positions, its own included; None is all.
+
+        The result lasts until the next call.
+        """
 
     def swiglu(self, stream: Residual, gate_up: Projection) -> Tensor:
         """silu(gate) * up, [rows, gate_up.out_features / 2]."""
@@ -150,6 +153,9 @@ class Backend(Protocol):
 
         This alone heeds `projection.reduce`.
         """
+
+    def pick(self, stream: Residual, x: Tensor, rows: Tensor) -> tuple[Residual, Tensor]:
+        """Copies of those rows (int32) of both, for `project_add`. They have no norm yet."""
 
     def logits(self, stream: Residual, rows: Tensor, head: Projection) -> Tensor:
         """fp32 [len(rows), vocabulary] for the given rows (int32) of the stream."""

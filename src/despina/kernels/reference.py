@@ -112,6 +112,9 @@ class ReferenceBackend:
         values = stream.values + (projection.reduce(projected) if projection.reduce else projected)
         return Residual(values, _rms_norm(values, norm))
 
+    def pick(self, stream: Residual, x: Tensor, rows: Tensor) -> tuple[Residual, Tensor]:
+        return picked(stream, x, rows)
+
     def logits(self, stream: Residual, rows: Tensor, head: Projection) -> Tensor:
         return _project(stream.normed[rows], head)
 
@@ -129,6 +132,11 @@ class ReferenceBackend:
         result = torch.tensor(chosen, dtype=torch.int32, device=self.device)
         tokens[slots, positions] = result
         return result
+
+
+def picked(stream: Residual, x: Tensor, rows: Tensor) -> tuple[Residual, Tensor]:
+    values = stream.values.index_select(0, rows)
+    return Residual(values, torch.empty_like(values)), x.index_select(0, rows)
 
 
 def embedded(batch: Batch, table: Projection, look_up: Callable[[Tensor], Tensor]) -> Tensor:

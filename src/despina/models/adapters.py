@@ -74,6 +74,7 @@ class Bank:
         if more <= 0 and places <= self._weights.keys():
             return False
         self._adapted = model = copy.copy(self._model)  # First, so that the old tensors can go.
+        model.adapted = True
         self._owners = F.pad(self._owners, (0, max(more, 0)), value=-1)
         width, model.layers, self._foreign = len(self._owners), [*model.layers], {}
         for layer, name in sorted(places | self._weights.keys()):

@@ -1,12 +1,22 @@
 """What the engine asks of a model."""
 
 from abc import ABC, abstractmethod
-from typing import Self
+from typing import NamedTuple, Self
 
 from torch import Tensor
 
 from despina.kernels.interface import Backend, Batch, Heads, Residual
 from despina.models.group import Group
+
+
+class Unfinished(NamedTuple):
+    """A step as far as its last attention. The rest matters only for rows that get logits."""
+
+    stream: Residual
+    attended: Tensor
+
+
+Hidden = Residual | Unfinished
 
 
 class Decoder(ABC):
@@ -33,7 +43,7 @@ class Decoder(ABC):
         return self.num_layers, num_blocks, 2, self.heads.num_kv, page
 
     @abstractmethod
-    def forward(self, batch: Batch, cache: Tensor) -> Residual: ...
+    def forward(self, batch: Batch, cache: Tensor) -> Hidden: ...
 
     @abstractmethod
-    def logits(self, stream: Residual, rows: Tensor) -> Tensor: ...
+    def logits(self, hidden: Hidden, rows: Tensor) -> Tensor: ...

@@ -4,16 +4,18 @@ import copy
 from collections.abc import Callable
 from typing import Self
 
+import torch
 from torch import Tensor
 
 from despina.kernels.interface import Batch, Heads, Residual
-from despina.models.decoder import Decoder
-from despina.models.loading import Loader
+from despina.models.decoder import Decoder, Hidden, Unfinished
+from despina.models.loading import Layer, Loader
 from despina.models.rope import rope_table
 
 
 class Llama(Decoder):
     replayable = True
+    adapted = False  # Adapters go by a row's place in the step, so rows cannot be picked early.
 
     def __init__(
         self, load: Loader, max_seq_len: int, on_layer: Callable[[int], None] = lambda _: None
@@ -42,19 +44,29 @@ class Llama(Decoder):
         shallow.layers = self.layers[:count]
         return shallow
 
-    def forward(self, batch: Batch, cache: Tensor) -> Residual:
+    def forward(self, batch: Batch, cache: Tensor) -> Hidden:
         ops, heads = self.backend, self.heads
         stream = ops.embed(batch, self.embedding, self.first_norm)
         for layer, pages in zip(self.layers, cache, strict=True):
             queries = ops.qkv(stream, layer.qkv, layer.qk_norms, heads, self.rope, pages, batch)
             attended = ops.attend(queries, heads, layer.window, pages, batch)
-            stream = ops.project_add(attended, layer.out, stream, layer.mlp_norm)
-            inner = ops.swiglu(stream, layer.gate_up)
-            stream = ops.project_add(inner, layer.down, stream, layer.next_norm)
+            if layer is self.layers[-1] and not (batch.decode_only or self.adapted):
+                return Unfinished(stream, attended)
+            stream = self._after_attention(layer, stream, attended)
         return stream
 
-    def logits(self, stream: Residual, rows: Tensor) -> Tensor:
-        logits = self.backend.logits(stream, rows, self.head)
+    def _after_attention(self, layer: Layer, stream: Residual, attended: Tensor) -> Residual:
+        ops = self.backend
+        stream = ops.project_add(attended, layer.out, stream, layer.mlp_norm)
+        inner = ops.swiglu(stream, layer.gate_up)
+        return ops.project_add(inner, layer.down, stream, layer.next_norm)
+
+    def logits(self, hidden: Hidden, rows: Tensor) -> Tensor:
+        if isinstance(hidden, Unfinished):
+            every = torch.arange(len(rows), dtype=rows.dtype, device=rows.device)
+            picked = self.backend.pick(*hidden, rows)
+            hidden, rows = self._after_attention(self.layers[-1], *picked), every
+        logits = self.backend.logits(hidden, rows, self.head)
         if self.group.alone:
             return logits
         if len(self._logits) < len(rows):

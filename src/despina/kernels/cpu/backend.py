@@ -17,7 +17,7 @@ from despina.kernels.cpu.rowwise import place_heads, rms_norm
 from despina.kernels.cpu.vectors import CPU_FEATURES
 from despina.kernels.interface import Batch, Heads, Int32Array, Norm, Projection, Residual, Spans
 from despina.kernels.quantised import Matrix
-from despina.kernels.reference import embedded
+from despina.kernels.reference import embedded, picked
 from despina.kernels.sampling import SamplingState
 
 
@@ -112,6 +112,9 @@ class CpuBackend:
             project(x, projection, stream.values, Finish.ADD)
         rms_norm(stream.values, norm, stream.normed)
         return stream
+
+    def pick(self, stream: Residual, x: Tensor, rows: Tensor) -> tuple[Residual, Tensor]:
+        return picked(stream, x, rows)
 
     def logits(self, stream: Residual, rows: Tensor, head: Projection) -> Tensor:
         x = stream.normed.index_select(0, rows)

@@ -1,89 +1,33 @@
 """Paged attention. A KV block holds a head's keys, and its values, as [token, dim].
 
-A program takes one *piece* for one KV head. Its tile has a *line* for each query head of that
-group, for each token of the piece. A prompt's pieces are runs of its tokens. A stream's pieces
-are parts of its context, and whichever ends last combines them.
+A program takes one piece of a stream, or half of a prompt's, for one KV head. Whichever part of a
+stream's context ends last combines them all.
 """
 
 import math
-from dataclasses import dataclass
 
-import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from despina.kernels.cuda.launch import Card, Launcher, arrives_last, bytes_each, follow, prefetch
+from despina.kernels.cuda import tall_attention
+from despina.kernels.cuda.launch import Launcher, arrives_last, bytes_each, follow, prefetch
+from despina.kernels.cuda.pieces import (
+    BLOCK,
+    HIDDEN,
+    PROMPT_LINES,
+    Shape,
+    load_piece,
+    prompt_pieces,
+    prompt_shape,
+    stream_pieces,
+    stream_shape,
+)
 from despina.kernels.cuda.widening import widen
-from despina.kernels.interface import Batch, Heads, Int32Array, Spans
+from despina.kernels.interface import Batch, Heads
 
-BLOCK_SIZE = 64
-
-# The work is the numbers of stream and of prompt pieces, and then those pieces, each as: first
-# row, slot, first position, tokens, which part it is, and of how many.
-_HEADER_WORDS = tl.constexpr(2)
-_PIECE_WORDS = tl.constexpr(6)
-_BLOCK = tl.constexpr(BLOCK_SIZE)
-_HIDDEN = tl.constexpr(-1e30)  # Finite, so that a block that a line cannot see gives no NaN.
-_MAX_PARTS = 64
-
-
-@dataclass(frozen=True, slots=True)
-class Shape:
-    lines: int
-    stages: int  # The block table takes some of them: 5 keeps two blocks under way.
-    warps: int = 4
-    prefetch: int = 0  # Blocks read into the L2 cache while the kernel before still runs.
-    programs: int = 1  # For each processor: how finely the streams' contexts are divided.
-
-
-def stream_shape(card: Card, heads: Heads, streams: int) -> Shape:
-    lines = max(16, triton.next_power_of_2(heads.num_query // heads.num_kv))
-    prefetch = 2 if card.hopper and heads.dim % 8 == 0 else 0
-    if heads.dim > 128:
-        return Shape(lines, 1, prefetch=prefetch)
-    if streams * heads.num_kv <= 32:  # Bound by latency.
-        return Shape(lines, 5, warps=2, prefetch=prefetch, programs=2)
-    return Shape(lines, 7 if heads.dim <= 64 else 5, prefetch=prefetch)
-
-
-def prompt_shape(heads: Heads) -> Shape:
-    lines = max(64, triton.next_power_of_2(heads.num_query // heads.num_kv))
-    return Shape(lines, 5 if heads.dim <= 128 else 1)
-
-
-def plan(card: Card, spans: Spans, heads: Heads) -> Int32Array:
-    pieces = np.zeros((len(spans.slots), _PIECE_WORDS.value), np.int32)
-    pieces[:, 0] = spans.counts.cumsum() - spans.counts
-    pieces[:, 1], pieces[:, 2], pieces[:, 3], pieces[:, 5] = *spans, 1
-    single = spans.counts == 1
-    streams, prompts = pieces[single], pieces[~single]
-    if len(streams):
-        blocks = streams[:, 2] // BLOCK_SIZE + 1
-        programs = stream_shape(card, heads, len(streams)).programs * card.processors
-        blocks_each = -(-int(blocks.sum()) * heads.num_kv // programs)
-        streams[:, 5] = parts = np.minimum(-(-blocks // blocks_each), _MAX_PARTS)
-        if parts.max() > 1:
-            streams = streams.repeat(parts, axis=0)
-            streams[:, 4] = _ranks(parts)
-    if len(prompts):
-        tokens = prompt_shape(heads).lines // (heads.num_query // heads.num_kv)
-        runs = -(-prompts[:, 3] // tokens)
-        prompts, skipped = prompts.repeat(runs, axis=0), _ranks(runs) * tokens
-        prompts[:, 0] += skipped
-        prompts[:, 2] += skipped
-        prompts[:, 3] = np.minimum(prompts[:, 3] - skipped, tokens)
-        prompts = prompts[np.argsort(-prompts[:, 2], kind="stable")]  # The longest go first.
-    header = np.array([len(streams), len(prompts)], np.int32)
-    return np.concatenate([header, streams.ravel(), prompts.ravel()])
-
-
-def _ranks(counts: Int32Array) -> Int32Array:
-    """0 to count - 1, for each count in turn."""
-    ends = counts.cumsum(dtype=np.int32)
-    ranks: Int32Array = np.arange(ends[-1], dtype=np.int32) - (ends - counts).repeat(counts)
-    return ranks
+_LEAST_TALL_ROWS = 320  # Below that, it is better to leave room for the streams' programs.
 
 
 def attend(
@@ -93,8 +37,9 @@ def attend(
     window: int | None,
     cache: Tensor,
     batch: Batch,
-) -> Tensor:
-    card, rows, out = launch.card, len(queries), torch.empty_like(queries)
+    out: Tensor,
+) -> None:
+    card, rows = launch.card, len(queries)
     group, dim = heads.num_query // heads.num_kv, max(16, triton.next_power_of_2(heads.dim))
     max_streams = min(rows, len(batch.block_tables))
     most_parts = 2 * card.processors + len(batch.block_tables) * heads.num_kv
@@ -128,12 +73,17 @@ def attend(
         )
 
     if not batch.decode_only:
-        shape = prompt_shape(heads)
-        run(shape, (triton.cdiv(rows, shape.lines // group) + 4) * heads.num_kv, streams=False)
+        is_usual = (
+            heads.dim == tall_attention.DIM and cache.itemsize == 2 and not (window or heads.cap)
+        )
+        if is_usual and card.has_teams and rows >= _LEAST_TALL_ROWS:
+            tall_attention.attend(launch, queries, heads, cache, batch, out)
+        else:
+            pieces = triton.cdiv(rows, PROMPT_LINES.value // group) + 2
+            run(prompt_shape(heads), 2 * pieces * heads.num_kv, streams=False)
     shape = stream_shape(card, heads, max_streams)
     programs = shape.programs * card.processors + max_streams * heads.num_kv
     run(shape, min(programs, (8 if batch.decode_only else 4) * card.processors), streams=True)
-    return out
 
 
 @triton.jit
@@ -159,20 +109,23 @@ def _attend(
     PREFETCH: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
-    pieces = work + _HEADER_WORDS
-    if not STREAMS:
-        pieces += tl.load(work) * _PIECE_WORDS
-    num_tasks = tl.load(work + (0 if STREAMS else 1)) * NUM_KV
+    HALVES: tl.constexpr = 1 if STREAMS else 2
+    pieces, count = stream_pieces(work) if STREAMS else prompt_pieces(work)
+    num_tasks = count * HALVES * NUM_KV
     if tl.program_id(0) >= num_tasks and not BESIDE_PROMPTS:
         follow(CHAINED)
     for task in range(tl.program_id(0), num_tasks, tl.num_programs(0)):
-        piece, head = pieces + task // NUM_KV * _PIECE_WORDS, task % NUM_KV
-        row, slot, position = tl.load(piece), tl.load(piece + 1), tl.load(piece + 2)
-        tokens, part, parts = tl.load(piece + 3), tl.load(piece + 4), tl.load(piece + 5)
+        row, slot, position, tokens, part, parts = load_piece(pieces, task // (HALVES * NUM_KV))
+        head, first_line = task % NUM_KV, task // NUM_KV % HALVES * LINES
+        if not STREAMS:
+            tokens = tl.minimum(tokens, tl.cdiv(first_line + LINES, GROUP))
+            position = tl.where(
+                first_line < tokens * GROUP, position, 0
+            )  # Or there is nothing to do.
         table, length = block_tables + slot * table_stride, position + tokens
-        first, end = 0, tl.cdiv(length, _BLOCK)
+        first, end = 0, tl.cdiv(length, BLOCK)
         if window is not None:
-            first = tl.maximum(position + 1 - window, 0) // _BLOCK
+            first = tl.maximum(position + 1 - window, 0) // BLOCK
         if STREAMS:
             span = end - first
             first, end = first + span * part // parts, first + span * (part + 1) // parts
@@ -180,25 +133,26 @@ def _attend(
             lane = tl.arange(0, tl.extra.cuda.num_threads())
             wanted = (first + lane // 2 < end) & (lane < 2 * PREFETCH)
             block = tl.load(table + first + lane // 2, wanted, 0).to(tl.int64)
-            starts = cache + ((2 * block + lane % 2) * NUM_KV + head) * (_BLOCK * DIM)
-            prefetch(starts, tl.where(wanted, _BLOCK * DIM * bytes_each(cache), 0))
+            starts = cache + ((2 * block + lane % 2) * NUM_KV + head) * (BLOCK * DIM)
+            prefetch(starts, tl.where(wanted, BLOCK * DIM * bytes_each(cache), 0))
         if not BESIDE_PROMPTS:
             follow(CHAINED)
 
-        line, d = tl.arange(0, LINES), tl.arange(0, PADDED_DIM)
+        line, d = first_line + tl.arange(0, LINES), tl.arange(0, PADDED_DIM)
         heads = ((row + line // GROUP).to(tl.int64) * NUM_KV + head) * GROUP + line % GROUP
         places = heads[:, None] * DIM + d[None, :]
         is_real = (line < tokens * GROUP)[:, None] & (d < DIM)[None, :]
         q = tl.load(queries + places, is_real, 0.0)
         state = (
             tl.zeros((LINES, PADDED_DIM), tl.float32),
-            tl.full((LINES,), _HIDDEN, tl.float32),
+            tl.full((LINES,), HIDDEN, tl.float32),
             tl.zeros((LINES,), tl.float32),
         )
         positions = position + tl.minimum(line // GROUP, tokens - 1)
         context = cache, table, head, positions, length, window
         if not STREAMS and window is None:
-            whole = (position + 1) // _BLOCK  # Every line sees all of the blocks before this.
+            # Every line sees all of the blocks before this one.
+            whole = (position + tl.minimum(first_line // GROUP, tokens - 1) + 1) // BLOCK
             state = _fold(state, q, context, 0, whole, SCALE, CAP, NUM_KV, DIM, MASKED=False)
             first = whole
         total, top, mass = _fold(
@@ -246,13 +200,13 @@ def _fold(
     """The online softmax, in base 2, over blocks `first` to `end` of a sequence."""
     total, top, mass = state
     cache, table, head, positions, length, window = context
-    t, d = tl.arange(0, _BLOCK), tl.arange(0, q.shape[1])
+    t, d = tl.arange(0, BLOCK), tl.arange(0, q.shape[1])
     for index in range(first, end):
-        page, keyed = 2 * tl.load(table + index) * NUM_KV + head, t + index * _BLOCK
-        keys = cache + page.to(tl.int64) * (_BLOCK * DIM) + t[:, None] * DIM + d[None, :]
+        page, keyed = 2 * tl.load(table + index) * NUM_KV + head, t + index * BLOCK
+        keys = cache + page.to(tl.int64) * (BLOCK * DIM) + t[:, None] * DIM + d[None, :]
         # What an earlier holder left past the end may be NaN, which no zero weight hides.
         held = (d < DIM)[None, :] & (keyed < length)[:, None] if MASKED else (d < DIM)[None, :]
-        k, v = tl.load(keys, held, 0), tl.load(keys + NUM_KV * _BLOCK * DIM, held, 0)
+        k, v = tl.load(keys, held, 0), tl.load(keys + NUM_KV * BLOCK * DIM, held, 0)
         if k.dtype != q.dtype:
             k = widen(k, None, None, "fp8", None, q.dtype)
             v = widen(v, None, None, "fp8", None, q.dtype)
@@ -284,13 +238,13 @@ def _combine(
     AT_ONCE: tl.constexpr = min(max(8192 // (LINES * PADDED_DIM), 1), 16)
     line, d = tl.arange(0, LINES), tl.arange(0, PADDED_DIM)
     total = tl.zeros((LINES, PADDED_DIM), tl.float32)
-    top, mass = tl.full((LINES,), _HIDDEN, tl.float32), tl.zeros((LINES,), tl.float32)
+    top, mass = tl.full((LINES,), HIDDEN, tl.float32), tl.zeros((LINES,), tl.float32)
     for start in range(0, parts, AT_ONCE):
         part = start + tl.arange(0, AT_ONCE)
         saved = partials + (part[:, None] * NUM_KV * GROUP + line[None, :]) * (PADDED_DIM + 4)
         held = (part < parts)[:, None] & (line < GROUP)[None, :]
         totals = tl.load(saved[:, :, None] + d, held[:, :, None], 0.0, cache_modifier=".cg")
-        tops = tl.load(saved + PADDED_DIM, held, _HIDDEN, cache_modifier=".cg")
+        tops = tl.load(saved + PADDED_DIM, held, HIDDEN, cache_modifier=".cg")
         masses = tl.load(saved + PADDED_DIM + 1, held, 0.0, cache_modifier=".cg")
         new_top = tl.maximum(top, tl.max(tops, 0))
         weights, decay = tl.exp2(tops - new_top[None, :]), tl.exp2(top - new_top)

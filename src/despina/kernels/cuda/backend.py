@@ -8,11 +8,22 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from despina.kernels.cuda import attention, epilogues, fp8, products, sampling, tiles
+from despina.kernels.cuda import (
+    attention,
+    epilogues,
+    fp8,
+    pieces,
+    products,
+    sampling,
+    tall_products,
+    tall_tiles,
+    tiles,
+)
 from despina.kernels.cuda.epilogues import Addition, Epilogue, HeadNorms, Placement
 from despina.kernels.cuda.launch import Card, Launcher
 from despina.kernels.cuda.packed import Packed, pack, unpack
-from despina.kernels.cuda.stream import Scale, Stream, embed, normed_rows
+from despina.kernels.cuda.stream import Scale, Stream, embed, picked_rows
+from despina.kernels.cuda.tall_tiles import TallTile
 from despina.kernels.interface import Batch, Heads, Int32Array, Norm, Projection, Residual, Spans
 from despina.kernels.quantised import Matrix
 from despina.kernels.sampling import SamplingState
@@ -21,11 +32,12 @@ from despina.kernels.sampling import SamplingState
 class CudaBackend:
     """With few rows, a layer is five launches: four products with epilogues, and attention.
 
-    The stream, the logits and the sampled tokens live in buffers that the next step reuses.
+    The stream, attention's result, the logits and the sampled tokens live in buffers that the next
+    step reuses.
     """
 
     name: Literal["cuda", "cpu", "reference"] = "cuda"
-    block_size = attention.BLOCK_SIZE
+    block_size = pieces.BLOCK_SIZE
 
     def __init__(
         self,
@@ -51,7 +63,7 @@ class CudaBackend:
         return Norm(weight.float() / gain, eps, gain)
 
     def attention_work(self, spans: Spans, heads: Heads) -> Int32Array:
-        return attention.plan(self._card, spans, heads)
+        return pieces.plan(self._card, spans, heads)
 
     def embed(self, batch: Batch, table: Projection, norm: Norm) -> Residual:
         return embed(self._launch, batch, table.weight, norm, self._max_rows)
@@ -88,7 +100,10 @@ class CudaBackend:
     def attend(
         self, queries: Tensor, heads: Heads, window: int | None, cache: Tensor, batch: Batch
     ) -> Tensor:
-        return attention.attend(self._launch, queries, heads, window, cache, batch)
+        rows, width = queries.shape
+        out = self._launch.buffer("attended", queries.dtype, self._max_rows, width)[:rows]
+        attention.attend(self._launch, queries, heads, window, cache, batch, out)
+        return out
 
     def swiglu(self, stream: Residual, gate_up: Projection) -> Tensor:
         assert isinstance(stream, Stream)
@@ -111,10 +126,22 @@ class CudaBackend:
         scale = Scale(squares, stream.scale.width, norm.eps, norm.gain)
         return Stream(stream.values, stream.normed, scale, used)
 
+    def pick(self, stream: Residual, x: Tensor, rows: Tensor) -> tuple[Residual, Tensor]:
+        assert isinstance(stream, Stream)
+        aligned = len(rows) + len(rows) % 2  # To 16 bytes.
+        squares, spare = x.new_zeros(2, aligned, dtype=torch.float64)
+        values = picked_rows(self._launch, stream.values, None, rows)
+        chosen = Stream(
+            values, torch.empty_like(values), stream.scale._replace(squares=squares), spare
+        )
+        return chosen, picked_rows(self._launch, x, None, rows)  # Last, for `Epilogue.fetch`.
+
     def logits(self, stream: Residual, rows: Tensor, head: Projection) -> Tensor:
         assert isinstance(stream, Stream)
         out = self._logits_buffer(len(rows), head.out_features)
-        return self._product(normed_rows(self._launch, stream, rows), head, out)
+        return self._product(
+            picked_rows(self._launch, stream.normed, stream.scale, rows), head, out
+        )
 
     def own_logits(self, logits: Tensor) -> Tensor:
         return self._logits_buffer(*logits.shape).copy_(logits)
@@ -154,6 +181,10 @@ class CudaBackend:
             products.finish(self._launch, product, scale, projection.bias, epilogue)
         elif isinstance(projection, Packed):
             self._project_packed(x, scale, projection, epilogue)
+        elif tall := tall_tiles.choose_tall_tile(
+            self._card, len(x), projection.out_features, x.shape[1], None
+        ):
+            self._project_tall(x, scale, projection, epilogue, tall)
         elif tile := tiles.choose_tile(self._card, len(x), *projection.weight.shape):
             products.multiply(self._launch, x, scale, projection, epilogue, tile)
         else:
@@ -174,10 +205,25 @@ class CudaBackend:
             else:
                 product = fp8.multiply(launch, x, weight.weight.view(x.dtype))
                 products.finish(launch, product, scale, weight.bias, epilogue, gains=weight.gains)
+        elif tall := tall_tiles.choose_tall_tile(card, *shape, weight.step):
+            self._project_tall(x, scale, weight, epilogue, tall)
         elif tile := tiles.choose_packed_tile(card, *shape, weight.step, weight.slabs):
             products.multiply(launch, x, scale, weight, epilogue, tile)
         else:
             self._project(x, scale, unpack(launch, weight, x.dtype), epilogue)
+
+    def _project_tall(
+        self, x: Tensor, scale: Scale | None, weight: Projection, epilogue: Epilogue, tile: TallTile
+    ) -> None:
+        if tile.splits == 1:
+            tall_products.multiply(self._launch, x, scale, weight, epilogue, tile)
+        else:
+            parts, bare = (
+                x.new_empty(tile.splits, len(x), weight.out_features),
+                replace(weight, bias=None),
+            )
+            tall_products.multiply(self._launch, x, None, bare, epilogues.stored(parts), tile)
+            products.finish(self._launch, parts, scale, weight.bias, epilogue)
 
     def _product(self, x: Tensor, projection: Projection, out: Tensor) -> Tensor:
         """Without the bias."""

@@ -9,6 +9,9 @@ from typing import Any, NamedTuple
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.experimental.gluon import language as gl
+
+from despina.kernels.cuda.stream import Scale, row_factors
 
 
 class Epilogue(NamedTuple):
@@ -39,6 +42,21 @@ def offsets(at: Place) -> tl.tensor:
 
 
 @triton.jit
+def by_column(values: "tl.tensor | None", at: Place, ABSENT: tl.constexpr) -> tl.tensor:
+    return ABSENT if values is None else tl.load(values + at.n, at.has_column, 0.0)[None, :]
+
+
+@triton.jit
+def load_squares(scale: "Scale | None", at: Place) -> tl.tensor:
+    return 0.0 if scale is None else tl.load(scale.squares + at.m, at.m < at.rows, 1.0)
+
+
+@triton.jit
+def scaled(product: tl.tensor, squares: tl.tensor, scale: "Scale | None") -> tl.tensor:
+    return product if scale is None else product * row_factors(squares, scale)[:, None]
+
+
+@triton.jit
 def _pairs(x: tl.tensor) -> tl.tuple:
     """The even columns, and the odd."""
     even, odd = tl.split(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)))
@@ -66,9 +84,15 @@ def gated(out: Tensor) -> Epilogue:
 @triton.jit
 def _gate(x: tl.tensor, at: Place, out: tl.tensor, fetched: int) -> None:
     gate, up = _pairs(x)
-    n, columns = tl.multiple_of(at.first // 2, 8) + tl.arange(0, gate.shape[1]), at.columns // 2
-    addresses = out + at.m[:, None].to(tl.int64) * columns + n[None, :]
-    tl.store(addresses, gate * tl.sigmoid(gate) * up, (at.m < at.rows)[:, None] & (n < columns))
+    if hasattr(gate.type, "layout"):  # In Gluon, indices must be laid out as the values are.
+        m = gl.convert_layout(at.m, gl.SliceLayout(1, gate.type.layout), assert_trivial=True)
+        n = gl.arange(0, gate.shape[1], gl.SliceLayout(0, gate.type.layout))
+    else:
+        m, n = at.m, tl.arange(0, gate.shape[1])
+    m, n = m[:, None], (tl.multiple_of(at.first // 2, 8) + n)[None, :]
+    columns = at.columns // 2
+    addresses = out + m.to(tl.int64) * columns + n
+    tl.store(addresses, gate * tl.sigmoid(gate) * up, (m < at.rows) & (n < columns))
 
 
 class Addition(NamedTuple):

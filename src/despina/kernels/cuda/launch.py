@@ -49,6 +49,11 @@ class Card:
         """Whether it chains kernels and has the tensor memory accelerator, as later cards do."""
         return self.capability >= 90
 
+    @property
+    def has_teams(self) -> bool:
+        """Whether four warps can drive the tensor cores together. Later cards dropped that."""
+        return self.capability == 90
+
 
 class Launcher:
     def __init__(self, device: torch.device, card: Card) -> None:

@@ -118,6 +118,11 @@ def load_group(
 ) -> tl.tuple:
     """The offsets and scales of outputs `n`, as `widen` takes them."""
     pairs = tl.load(groups + group * (tl.cdiv(columns, _TABLE_WIDTHS) * _TABLE_WIDTHS) + n)
+    return split_group(pairs, DTYPE)
+
+
+@triton.jit
+def split_group(pairs: tl.tensor, DTYPE: tl.constexpr) -> tl.tuple:
     offsets = (pairs >> 16).to(tl.int16).to(DTYPE, bitcast=True)
     return offsets[:, None], pairs.to(tl.int16).to(DTYPE, bitcast=True)[:, None]
 

@@ -1,5 +1,6 @@
 """x @ weight.T with an epilogue: in one kernel, or by cuBLAS and then the epilogue alone."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,10 +9,18 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from despina.kernels.cuda.epilogues import Epilogue, Place, inside, offsets
+from despina.kernels.cuda.epilogues import (
+    Epilogue,
+    Place,
+    by_column,
+    inside,
+    load_squares,
+    offsets,
+    scaled,
+)
 from despina.kernels.cuda.launch import Launcher, arrives_last, bytes_each, follow, prefetch
 from despina.kernels.cuda.packed import Packed, first_words, load_group
-from despina.kernels.cuda.stream import Scale, row_factors
+from despina.kernels.cuda.stream import Scale
 from despina.kernels.cuda.tiles import MAX_PARTIAL_FLOATS, MAX_SPLIT_TILES, Tile
 from despina.kernels.cuda.widening import widen
 from despina.kernels.interface import Projection
@@ -82,12 +91,15 @@ def finish(
     width: int = 1024,
     gains: Tensor | None = None,
 ) -> None:
-    """Apply the epilogue to a product in memory, in tiles of `width` columns."""
-    (rows, columns), padded = product.shape, triton.next_power_of_2(width)
+    """Apply the epilogue to a product in memory, in tiles of `width` columns.
+
+    With three dimensions, it is the sum over the first.
+    """
+    (*parts, rows, columns), padded = product.shape, triton.next_power_of_2(width)
     height = min(_FINISHED_VALUES // padded, 16)
     grid = triton.cdiv(columns, width), triton.cdiv(rows, height)
     arguments = product, gains, bias, scale, rows, columns, *epilogue
-    launch(_finish, grid, *arguments, BM=height, BN=padded, WIDTH=width)
+    launch(_finish, grid, *arguments, BM=height, BN=padded, WIDTH=width, PARTS=math.prod(parts))
 
 
 @triton.jit(do_not_specialize=["rows", "prefetched"])
@@ -146,13 +158,13 @@ def _multiply(
         prefetch(weight_address + starts, tl.where(wanted, items * bytes_each(weight_address), 0))
     SMALL: tl.constexpr = BM * BN <= 2048
     if SMALL:
-        fetched, biases = FETCH(at, arguments), _by_column(bias, at, 0.0)
-        factors = _by_column(gains, at, 1.0)
+        fetched, biases = FETCH(at, arguments), by_column(bias, at, 0.0)
+        factors = by_column(gains, at, 1.0)
     if LATE:
         tl.extra.cuda.gdc_wait()  # The first half of `follow`.
     else:
         follow(CHAINED)
-    squares = _load_squares(scale, at)
+    squares = load_squares(scale, at)
 
     # The tensor cores take at least 64 rows at full speed, so few rows go in as columns. So does
     # any number beside weights that are widened, which only that side can take from registers.
@@ -213,9 +225,9 @@ def _multiply(
                 addresses = parts + part * (BM * BN)
                 product += tl.load(addresses, (m < rows)[:, None], 0.0, cache_modifier=".cg")
         if not SMALL:
-            fetched, biases = FETCH(at, arguments), _by_column(bias, at, 0.0)
-            factors = _by_column(gains, at, 1.0)
-        FINISH(_scaled(product, squares, scale) * factors + biases, at, arguments, fetched)
+            fetched, biases = FETCH(at, arguments), by_column(bias, at, 0.0)
+            factors = by_column(gains, at, 1.0)
+        FINISH(scaled(product, squares, scale) * factors + biases, at, arguments, fetched)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -232,6 +244,7 @@ def _finish(
     BM: tl.constexpr,
     BN: tl.constexpr,
     WIDTH: tl.constexpr,
+    PARTS: tl.constexpr,
     CHAINED: tl.constexpr,
 ) -> None:
     follow(CHAINED)
@@ -239,22 +252,9 @@ def _finish(
     m, n = tl.program_id(1) * BM + tl.arange(0, BM), first + tl.arange(0, BN)
     at = Place(m, n, first, rows, columns, (n < columns) & (n < first + WIDTH))
     x = tl.load(product + offsets(at), inside(at), 0.0).to(tl.float32)
+    for part in tl.static_range(1, PARTS):
+        x += tl.load(product + part * rows * columns + offsets(at), inside(at), 0.0).to(tl.float32)
     fetched = FETCH(at, arguments)
-    x = _scaled(x, _load_squares(scale, at), scale) * _by_column(gains, at, 1.0)
-    x += _by_column(bias, at, 0.0)
+    x = scaled(x, load_squares(scale, at), scale) * by_column(gains, at, 1.0)
+    x += by_column(bias, at, 0.0)
     FINISH(x, at, arguments, fetched)
-
-
-@triton.jit
-def _by_column(values: "tl.tensor | None", at: Place, ABSENT: tl.constexpr) -> tl.tensor:
-    return ABSENT if values is None else tl.load(values + at.n, at.has_column, 0.0)[None, :]
-
-
-@triton.jit
-def _load_squares(scale: "Scale | None", at: Place) -> tl.tensor:
-    return 0.0 if scale is None else tl.load(scale.squares + at.m, at.m < at.rows, 1.0)
-
-
-@triton.jit
-def _scaled(product: tl.tensor, squares: tl.tensor, scale: "Scale | None") -> tl.tensor:
-    return product if scale is None else product * row_factors(squares, scale)[:, None]

@@ -48,11 +48,13 @@ def embed(launch: Launcher, batch: Batch, table: Tensor, norm: Norm, max_rows: i
     return Stream(values, normed, Scale(squares, float(width), norm.eps, norm.gain), spare)
 
 
-def normed_rows(launch: Launcher, stream: Stream, rows: Tensor) -> Tensor:
-    width = stream.normed.shape[1]
-    out = stream.normed.new_empty(len(rows), width)
-    arguments = stream.normed, stream.scale, rows, out, width
-    launch(_normed_rows, (len(rows),), *arguments, PADDED=triton.next_power_of_2(width))
+def picked_rows(launch: Launcher, x: Tensor, scale: Scale | None, rows: Tensor) -> Tensor:
+    """With a scale, they are multiplied by the factors that they lack."""
+    width = x.shape[1]
+    out = x.new_empty(len(rows), width)
+    launch(
+        _pick_rows, (len(rows),), x, scale, rows, out, width, PADDED=triton.next_power_of_2(width)
+    )
     return out
 
 
@@ -94,9 +96,9 @@ def _embed(
 
 
 @triton.jit
-def _normed_rows(
-    normed: tl.tensor,
-    scale: Scale,
+def _pick_rows(
+    source: tl.tensor,
+    scale: "Scale | None",
     rows: tl.tensor,
     out: tl.tensor,
     WIDTH: tl.constexpr,
@@ -106,6 +108,7 @@ def _normed_rows(
     follow(CHAINED)
     index, n = tl.program_id(0), tl.arange(0, PADDED)
     row = tl.load(rows + index).to(tl.int64)
-    x = tl.load(normed + row * WIDTH + n, n < WIDTH).to(tl.float32)
-    x *= row_factors(tl.load(scale.squares + row), scale)
+    x = tl.load(source + row * WIDTH + n, n < WIDTH).to(tl.float32)
+    if scale is not None:
+        x *= row_factors(tl.load(scale.squares + row), scale)
     tl.store(out + index * WIDTH + n, x, n < WIDTH)

@@ -17,7 +17,7 @@ from despina.errors import StartupError
 from despina.kernels.interface import Backend, Batch, Heads, Residual, Spans
 from despina.models.borrowed.config import cannot_run, pretrained_config
 from despina.models.config import MAX_HEAD_DIM, read_json
-from despina.models.decoder import Decoder
+from despina.models.decoder import Decoder, Hidden
 from despina.models.group import Group
 from despina.trust import trusts_remote_code
 
@@ -118,7 +118,7 @@ class Borrowed(Decoder):
         hidden = self._hidden[: len(token_ids)].copy_(output.last_hidden_state[0])
         return Residual(hidden, hidden)
 
-    def logits(self, stream: Residual, rows: Tensor) -> Tensor:
+    def logits(self, hidden: Hidden, rows: Tensor) -> Tensor:
         """Through the whole model, since some scale or cap their logits after the head."""
         self._output.last_hidden_state = self._hidden[rows][None]
         self._body.forward = lambda *_, **__: self._output
