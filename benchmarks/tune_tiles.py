@@ -1,238 +1,193 @@
 #!/usr/bin/env python3
-"""Time the GPU's product kernel with many tiles, beside cuBLAS and the tile that despina chooses.
+"""Look for better tiles than those that despina chooses for a model's products on this GPU.
 
-Usage: tune_tiles.py [--models A,B] [--rows 1,64] [--json FILE]
-A model may end in :int4, :int8, :fp8 (widened weights) or :fp8x (activations in fp8 too).
-Each figure is microseconds for one launch in a graph of chained launches, from a cold L2 cache.
+Usage: tune_tiles.py [--models A,B:int4] [--rows 1,64] [--context 640]
+Chained kernels overlap, so a tile cannot be judged alone. Each figure is the microseconds of a
+whole layer, in a graph of several, with one product's tile changed. None is cuBLAS.
+From about 256 rows on the card soon reaches its power limit: confirm a gain with race.py.
 """
 
 import argparse
-import itertools
-import json
-import multiprocessing
-import os
-from collections.abc import Callable, Iterator
+import statistics
+from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import astuple, replace
-from functools import cache, lru_cache, partial
-from pathlib import Path
+from dataclasses import replace
+from functools import cache
 from unittest import mock
 
+import numpy as np
 import torch
 import triton
 from shapes import SHAPES
 
-from despina.kernels.cuda import Card, CudaBackend, compiling_ahead, tiles
+from despina.kernels.cuda import Card, CudaBackend, compiling_ahead, tall_tiles, tiles
+from despina.kernels.cuda.tall_tiles import TallTile
 from despina.kernels.cuda.tiles import Tile
-from despina.kernels.interface import Batch
+from despina.kernels.interface import Batch, Heads, Norm, Projection, Spans
 from despina.kernels.quantised import quantise
 
-MAX_ROWS = 8192
-STEPS = {"int4": 256, "int8": 128, "fp8": 128}
+DEVICE = torch.device("cuda")
+LAYERS = 24
+DISTINCT_BYTES = 2**29  # Of weights, so that none is still in the L2 cache when its turn comes.
+MOST_STREAMS = 256  # More rows than this are one prompt.
+CHOOSERS = "choose_tile", "choose_fp8_tile", "choose_packed_tile"
 
-
-def products(model: str) -> dict[str, tuple[int, int]]:
-    _, _, hidden, inner, heads, kv_heads, *_ = SHAPES[model]
-    return {
-        "qkv": (hidden + 2 * kv_heads * hidden // heads, hidden),
-        "out": (hidden, hidden),
-        "gate_up": (2 * inner, hidden),
-        "down": (hidden, inner),
-    }
-
-
-def candidates(card: Card, rows: int, columns: int, depth: int) -> Iterator[Tile]:
-    tallest = max(16, triton.next_power_of_2(rows))
-    heights = {min(tallest, 128), min(max(tallest // 2, 16), 128), min(tallest, 64)}
-    for height, width, step, splits, tma in itertools.product(
-        heights, (16, 32, 64, 128, 256), (64, 128, 256), (1, 2, 4, 8), {False, card.hopper}
-    ):
-        programs = triton.cdiv(rows, height) * triton.cdiv(columns, width) * splits
-        stage_bytes = 2 * (height + width) * step
-        if (
-            not 50 <= programs <= card.processors * (3 if splits > 1 else 8 if rows < 512 else 999)
-            or not 6000 <= stage_bytes <= 50000
-            or (tma and width < 64)
-            or (height > 32 and width < 32)
-            or (height > 64 and card.hopper and not tma)
-            or (height * width > 8192 and splits > 2)
-            or depth < 2 * splits * step
-            or (rows > 1024 and height * width < 16384)
-        ):
-            continue
-        prefetch = min(2**22 // (columns * splits) // 64 * 64, depth) if card.hopper else 0
-        late = card.hopper and height > 16
-        for room in (card.shared_bytes // 3, card.shared_bytes // 2, card.shared_bytes - 20000):
-            if (stages := min(room // stage_bytes, 8)) >= 3:
-                warps = 8 if height * width >= 16384 else 4
-                yield Tile(height, width, step, stages, warps, splits, tma, late, prefetch)
-
-
-def quantised_candidates(form: str, rows: int, columns: int, depth: int) -> Iterator[Tile]:
-    """For Hopper."""
-    tallest = max(8 if form in STEPS else 16, triton.next_power_of_2(rows))
-    heights = {tallest} if rows <= 64 else {min(tallest, 256), min(tallest // 2, 128)}
-    steps = {STEPS[form]} if form in STEPS else {128, 256}
-    for height, (width, warps), stages, splits, step in itertools.product(
-        heights,
-        [(64, 4), (128, 4), (128, 8)],
-        (2, 3, 4, 6),
-        (1, 2, 3, 6) if rows <= 256 else (1,),
-        steps,
-    ):
-        programs = triton.cdiv(rows, height) * triton.cdiv(columns, width) * splits
-        stage_bytes = 2 * (step * height + 64 * width) if form in STEPS else step * (height + width)
-        if (
-            programs >= (100 if rows <= 128 else 60)
-            and (splits == 1 or programs <= (540 if width == 64 else 270))
-            and height * width <= 4096 * warps
-            and 60000 <= stages * stage_bytes <= 215000
-            and (splits == 1 or programs * height * width <= tiles.MAX_PARTIAL_FLOATS)
-        ):
-            prefetch = max((2**24 if form == "int4" else 2**23) // (columns * splits) // 256, 1)
-            large = height > 16
-            yield Tile(height, width, step, stages, warps, splits, large, large, 256 * prefetch)
-
-
-def chosen_tile(card: Card, form: str, *shape: int) -> Tile | None:
-    if form in STEPS:
-        return tiles.choose_packed_tile(card, *shape, STEPS[form], STEPS[form] // 64)
-    return (tiles.choose_fp8_tile if form else tiles.choose_tile)(card, *shape)
-
-
-@cache
-def backend() -> CudaBackend:
-    torch.cuda.set_stream(torch.cuda.Stream())
-    return CudaBackend(torch.device("cuda"), torch.bfloat16, MAX_ROWS, 1)
+Choice = Tile | TallTile | None
 
 
 def random(*shape: int) -> torch.Tensor:
-    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+    return torch.randn(shape, device=DEVICE, dtype=torch.bfloat16)
 
 
-@lru_cache(maxsize=1)
-def weights_of(form: str, columns: int, depth: int, copies: int) -> list:
-    weight = random(columns, depth) / depth**0.5
-    first = backend().projection(quantise(weight, form.rstrip("x")) if form else weight, None)
-    return [replace(first, weight=first.weight.clone()) for _ in range(copies)]
+def ints(values: np.ndarray) -> torch.Tensor:
+    return torch.from_numpy(values.astype(np.int32)).to(DEVICE)
 
 
-def operation(
-    form: str, kind: str, rows: int, columns: int, depth: int, copies: int
-) -> Callable[..., None]:
-    """Runs the product on each of `copies` weights, with the given tile."""
-    ops, width = backend(), depth if kind == "gate_up" else columns
-    weights = weights_of(form, columns, depth, copies)
-    x, norm = random(rows, depth), ops.norm(random(width), 1e-6)
-    numbers = torch.arange(rows, dtype=torch.int32, device="cuda")
-    batch = Batch(numbers * 0, numbers, numbers, False, numbers[None], numbers)
-    stream = ops.embed(batch, ops.projection(random(rows, width), None), norm)
+class Layers:
+    def __init__(self, model: str, kind: str, rows: int, context: int) -> None:
+        _, _, hidden, inner, heads, kv_heads, *_ = SHAPES[model]
+        self.ops = ops = CudaBackend(DEVICE, torch.bfloat16, rows, 1)
+        self.heads = Heads(heads, kv_heads, hidden // heads)
+        self.shapes = {
+            "qkv": (hidden + 2 * kv_heads * self.heads.dim, hidden),
+            "out": (hidden, hidden),
+            "gate_up": (2 * inner, hidden),
+            "down": (hidden, inner),
+        }
 
-    def run(tile: Tile | None) -> None:
-        choices = {f"choose{which}_tile": lambda *_: tile for which in ("", "_fp8", "_packed")}
-        with mock.patch.multiple(tiles, narrows_activations=lambda *_: form == "fp8x", **choices):
-            for weight in weights:
-                if kind == "gate_up":
-                    ops.swiglu(stream, weight)
-                else:
-                    ops.project_add(x, weight, stream, norm)
+        def projection(shape: tuple[int, int]) -> Projection:
+            weight = random(*shape) / 50
+            return ops.projection(quantise(weight, kind) if kind else weight, None)
 
-    return run
+        self.weights = [[projection(shape) for shape in self.shapes.values()]]
+        while sum(each.weight.nbytes for x in self.weights for each in x) < DISTINCT_BYTES:
+            self.weights.append([projection(shape) for shape in self.shapes.values()])
 
+        count, tokens = (rows, 1) if rows <= MOST_STREAMS else (1, rows)
+        spans = Spans(*np.array([range(count), [context] * count, [tokens] * count], np.int32))
+        length = context + tokens
+        tables = np.arange(count * triton.cdiv(length, ops.block_size)).reshape(count, -1)
+        self.batch = Batch(
+            ints(spans.slots.repeat(tokens)),
+            ints(np.tile(np.arange(context, length), count)),
+            ints(ops.attention_work(spans, self.heads)),
+            tokens == 1,
+            ints(np.random.randint(0, 1000, (count, length))),
+            ints(tables),
+        )
+        self.cache = random(
+            len(self.weights), tables.size, 2, kv_heads, ops.block_size * self.heads.dim
+        )
+        self.table = ops.projection(random(1000, hidden), None)
+        self.norm = Norm(torch.ones(hidden, device=DEVICE), 1e-6)
+        self.rope = torch.rand(length, self.heads.dim // 2, 2, device=DEVICE)
 
-def compile_tile(job: tuple[str, str, Tile]) -> None:
-    form, kind, tile = job
-    with suppress(Exception), compiling_ahead():  # `microseconds` reports it.
-        operation(form, kind, tile.rows, 1024, 1024, 1)(tile)
+    def run(
+        self, changes: dict[tuple[int, int], Choice], layers: int
+    ) -> dict[tuple[int, int], Choice]:
+        """Gives the tile that each shape had."""
+        used = {}
 
+        def choosing(usual, kind):
+            def choose(card, rows, columns, depth, *more):
+                tile = changes.get((columns, depth), usual(card, rows, columns, depth, *more))
+                used[columns, depth] = tile if isinstance(tile, kind) else None
+                return used[columns, depth]
 
-@cache
-def ballast() -> torch.Tensor:
-    return torch.zeros(2**25, device="cuda")
+            return choose
 
+        ops, heads, batch, norm = self.ops, self.heads, self.batch, self.norm
+        tall = choosing(tall_tiles.choose_tall_tile, TallTile)
+        with (
+            mock.patch.multiple(tiles, **{x: choosing(getattr(tiles, x), Tile) for x in CHOOSERS}),
+            mock.patch.object(tall_tiles, "choose_tall_tile", tall),
+        ):
+            stream = ops.embed(batch, self.table, norm)
+            for layer in np.arange(layers) % len(self.weights):
+                (qkv, out, gate_up, down), pages = self.weights[layer], self.cache[layer]
+                queries = ops.qkv(stream, qkv, None, heads, self.rope, pages, batch)
+                attended = ops.attend(queries, heads, None, pages, batch)
+                stream = ops.project_add(attended, out, stream, norm)
+                stream = ops.project_add(ops.swiglu(stream, gate_up), down, stream, norm)
+        return used
 
-def microseconds(work: Callable[[], object]) -> float:
-    work()
-    graph, times = torch.cuda.CUDAGraph(), []
-    graph.capture_begin(first_graph().pool())
-    work()
-    graph.capture_end()
-    for _ in range(3):
-        begin, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        ballast().sum()
-        begin.record()
-        graph.replay()
-        end.record()
-        times.append((begin, end))
-    end.synchronize()
-    return 1e3 * min(begin.elapsed_time(end) for begin, end in times)
+    def microseconds(self, changes: dict[tuple[int, int], Choice]) -> float:
+        self.run(changes, 1)
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(first_graph().pool())
+        self.run(changes, LAYERS)
+        graph.capture_end()
+        events = [torch.cuda.Event(enable_timing=True) for _ in range(5)]
+        for event in events:
+            graph.replay()
+            event.record()
+        events[-1].synchronize()
+        return (
+            1e3 * statistics.median(map(torch.cuda.Event.elapsed_time, events, events[1:])) / LAYERS
+        )
 
 
 @cache
 def first_graph() -> torch.cuda.CUDAGraph:
     """Keeps alive the memory pool that all later graphs share."""
-    graph, target = torch.cuda.CUDAGraph(), ballast()
+    graph, target = torch.cuda.CUDAGraph(), random(1)
     graph.capture_begin()
     target.sum()
     graph.capture_end()
     return graph
 
 
-def this_card() -> Card:
-    return Card.of(torch.device("cuda"))
+def candidates(tile: Choice, kind: str, rows: int, columns: int) -> Iterator[Choice]:
+    """cuBLAS, the tall tiles that fill the card, and those that differ from `tile` in one way."""
+    card = Card.of(DEVICE)
+    yield None
+    if card.has_teams and rows > 16 and kind != "fp8":
+        for each in tall_tiles.tall_tiles(rows):
+            tasks = triton.cdiv(rows, each.rows) * triton.cdiv(columns, each.columns) * each.splits
+            if tasks >= 0.6 * card.processors and (
+                each.splits == 1 or tasks <= 4 * card.processors
+            ):
+                yield each
+    if isinstance(tile, Tile):
+        others = {
+            "columns": [x for x in (tile.columns // 2, tile.columns * 2) if 16 <= x <= 128],
+            "stages": [x for x in (tile.stages - 2, tile.stages + 2) if x >= 2],
+            "splits": [x for x in (tile.splits - 1, tile.splits + 1) if x] * (columns <= 2**14),
+            "prefetch": [tile.prefetch * 4],
+            "late": [not tile.late] * card.hopper,
+        }
+        yield from (replace(tile, **{name: x}) for name, values in others.items() for x in values)
+
+
+def tune(model: str, kind: str, rows: int, context: int) -> None:
+    layers = Layers(model, kind, rows, context)
+    chosen = layers.run({}, 1)
+    tried = {x: [*candidates(chosen[x], kind, rows, x[0])] for x in layers.shapes.values()}
+    with compiling_ahead():
+        for shape, found in tried.items():
+            for tile in found:
+                layers.run({shape: tile}, 1)
+    print(f"{model} {kind} at {rows} rows: {layers.microseconds({}):.1f}")
+    for name, shape in layers.shapes.items():
+        times = {}
+        for tile in tried[shape]:
+            with suppress(triton.OutOfResources):
+                times[tile] = layers.microseconds({shape: tile})
+        print(f"  {name} has {chosen[shape]}. Instead:")
+        for tile in sorted(times, key=times.get)[:3]:
+            print(f"    {times[tile]:.1f} {tile}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", default="qwen2.5-0.5b,llama-3.1-8b,qwen2.5-14b")
-    parser.add_argument("--rows", default="1,32,64,128,256,512,4096")
-    parser.add_argument("--json", type=Path, help="write every timing to this file")
+    parser.add_argument("--models", default="qwen2.5-0.5b,llama-3.1-8b,llama-2-13b:int4")
+    parser.add_argument("--rows", default="1,16,64,256,512")
+    parser.add_argument("--context", type=int, default=640)
     args = parser.parse_args()
-    with multiprocessing.get_context("fork").Pool(os.cpu_count()) as workers:
-        card = workers.apply(this_card)
-        cases = {
-            (model, form, kind, rows): (
-                shape,
-                set(
-                    quantised_candidates(form, rows, *shape)
-                    if form
-                    else candidates(card, rows, *shape)
-                ),
-            )
-            for model, _, form in (each.partition(":") for each in args.models.split(","))
-            for kind, shape in products(model).items()
-            for rows in map(int, args.rows.split(","))
-        }
-        jobs = {
-            (
-                form,
-                "gate_up" if kind == "gate_up" else "out",
-                replace(tile, prefetch=64 * card.hopper),
-            )
-            for (_, form, kind, _), (_, found) in cases.items()
-            for tile in found
-        }
-        print(f"Compiling {len(jobs)} kernels", flush=True)
-        workers.map(compile_tile, jobs, chunksize=4)
-    results = []
-    for (model, form, kind, rows), (shape, found) in cases.items():
-        copies = 3 if rows > 1024 else 16 if shape[0] * shape[1] < 2**24 else 6
-        run, timings = operation(form, kind, rows, *shape, copies), {}
-        chosen = chosen_tile(card, form, rows, *shape)
-        for tile in {None, chosen, *found}:
-            with suppress(triton.OutOfResources):
-                timings[tile] = microseconds(partial(run, tile)) / copies
-        best = min(timings, key=timings.get)
-        print(
-            f"{model} {form} {kind} rows={rows}: cuBLAS {timings[None]:.1f}, "
-            f"chosen {timings[chosen]:.1f}, best {timings[best]:.1f} {best and astuple(best)}",
-            flush=True,
-        )
-        results += [
-            (model, form, kind, rows, t and astuple(t), round(us, 2)) for t, us in timings.items()
-        ]
-        if args.json:
-            args.json.write_text(json.dumps(results))
+    torch.cuda.set_stream(torch.cuda.Stream())
+    for model, _, kind in (each.partition(":") for each in args.models.split(",")):
+        for rows in map(int, args.rows.split(",")):
+            tune(model, kind, rows, args.context)
 
 
 if __name__ == "__main__":

@@ -292,6 +292,6 @@ def test_the_budget_is_time():
 
 def test_a_crowd_is_admitted_at_once_only_to_a_large_batch():
     cost = dataclasses.replace(COST, efficient_rows=512)
-    assert cost.prompt_rows(200, 0, 8000, 0, waiting=60) == 8000
+    assert cost.prompt_rows(200, 0, 8000, 0, waiting=60) == 4096 - 200
     assert cost.prompt_rows(200, 0, 8000, 0, waiting=10) == 512 - 200
     assert cost.prompt_rows(20, 0, 8000, 0, waiting=60) == 512 - 20

@@ -23,10 +23,12 @@ def calibrate(
     config: ModelConfig,
     context_share: float,
     sizes: Sequence[int],
+    unpacks: bool,
 ) -> StepCost:
     """`sizes` are the row counts of the graphs, if there are any.
 
-    `context_share` is the size of one token's KV, as a share of the weights'.
+    `context_share` is the size of one token's KV, as a share of the weights'. `unpacks` says that a
+    large step first unpacks the weights, which takes as long as 300 rows do.
     """
 
     def seconds(prompt_len: int, sampling: Sampling, num_samples: int = 1) -> float:
@@ -49,8 +51,7 @@ def calibrate(
     head_values = config.num_hidden_layers * config.head_dim / count_parameters(config)
     if info.quantization == "fp8" and info.kernels == "cuda":
         head_values *= _FP8_SPEED_UP
-    # A large step first unpacks integer weights, which takes as long as 300 rows do.
-    efficient_rows = _GPU_ROW_MULTIPLE * (8 if info.quantization in ("int4", "int8") else 2)
+    efficient_rows = _GPU_ROW_MULTIPLE * (8 if unpacks else 2)
     return StepCost(
         least_s=least_s,
         row_s=row_s,

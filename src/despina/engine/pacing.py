@@ -10,6 +10,7 @@ _BACKLOG_PER_STREAM = 1024  # When more prompt tokens than this wait for each st
 _MOST_GROWTH = 4.0  # up to this many times.
 _CROWD = 8  # Waiting sequences, and at least one
 _STREAMS_PER_WAITING = 16  # for so many streams.
+_CROWD_ROWS = 4096  # A larger step costs no less for each row.
 _ROOM_FOR_ATTENTION = 1.1
 _ARITHMETIC_SHARE = 0.75
 _LEAST_CHUNK = 32  # So that prompts never starve.
@@ -37,8 +38,10 @@ class StepCost:
 
         `backlog` tokens of `waiting` prompts wait, and the next of them stands at `position`.
         """
-        if not streams or self._admits_at_once(streams, waiting):
+        if not streams:
             return backlog
+        if self._admits_at_once(streams, waiting):
+            return max(_CROWD_ROWS - streams, streams)
         reading_s, decode_s = context * self.context_s, self.decode_s(streams, context)
         growth = min(max(backlog / (_BACKLOG_PER_STREAM * streams), 1), _MOST_GROWTH)
         efficient_s = _ROOM_FOR_ATTENTION * self.efficient_rows * self.row_s + reading_s

@@ -52,6 +52,7 @@ class Startup:
         self._dtype = devices.choose_dtype(self.config, settings, self.device)
         self._limits = sizing.choose_limits(self.config, settings, self.device)
         self._graph_sizes: list[int] = []
+        self._unpacks = False
         self._max_lora_rank = 0
         sizing.check_weights_fit(self.config, settings, self._dtype, self.device)
 
@@ -79,7 +80,7 @@ class Startup:
         itemsize = self._model.backend.dtype.itemsize
         read = weight_bytes(self.config, settings, self._dtype.itemsize)
         context_share = token_bytes(self.config, settings, itemsize) / read
-        cost = calibrate(info, runner, self.config, context_share, self._graph_sizes)
+        cost = calibrate(info, runner, self.config, context_share, self._graph_sizes, self._unpacks)
         scheduler = Scheduler(
             info,
             cost,
@@ -140,7 +141,7 @@ class Startup:
 
         self._memory = GpuMemory(model.cache_shape(num_blocks), self._kv_dtype, device)
         runner = Runner(model, self._info(num_blocks), graphs, self._memory.cache)
-        self._graph_sizes = graphs.token_sizes
+        self._graph_sizes, self._unpacks = graphs.token_sizes, backend.has_unpacked
         if not self._group.capturable:
             self._warnings.append(
                 "The ranks share a GPU, so they talk through Gloo and replay no CUDA graphs. That "

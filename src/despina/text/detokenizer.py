@@ -74,9 +74,11 @@ class Vocabulary:
         if piece is None:
             return b""
         if self._byte_level:
-            if token_id in self._added or not all(char in _BYTE_OF_CHAR for char in piece):
+            try:
+                spelt = bytes(map(_BYTE_OF_CHAR.__getitem__, piece))
+            except KeyError:
                 return piece.encode()
-            return bytes(_BYTE_OF_CHAR[char] for char in piece)
+            return piece.encode() if token_id in self._added else spelt
         if self._byte_fallback and (match := _FALLBACK_BYTE.fullmatch(piece)):
             return bytes.fromhex(match[1])
         # Decoders strip a space from the start of a text, so put something there.

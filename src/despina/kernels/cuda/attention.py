@@ -27,8 +27,6 @@ from despina.kernels.cuda.pieces import (
 from despina.kernels.cuda.widening import widen
 from despina.kernels.interface import Batch, Heads
 
-_LEAST_TALL_ROWS = 320  # Below that, it is better to leave room for the streams' programs.
-
 
 def attend(
     launch: Launcher,
@@ -73,10 +71,8 @@ def attend(
         )
 
     if not batch.decode_only:
-        is_usual = (
-            heads.dim == tall_attention.DIM and cache.itemsize == 2 and not (window or heads.cap)
-        )
-        if is_usual and card.has_teams and rows >= _LEAST_TALL_ROWS:
+        is_plain = cache.itemsize == 2 and window is None and not heads.cap
+        if card.has_teams and is_plain and heads.dim == tall_attention.DIM:
             tall_attention.attend(launch, queries, heads, cache, batch, out)
         else:
             pieces = triton.cdiv(rows, PROMPT_LINES.value // group) + 2
@@ -119,9 +115,8 @@ def _attend(
         head, first_line = task % NUM_KV, task // NUM_KV % HALVES * LINES
         if not STREAMS:
             tokens = tl.minimum(tokens, tl.cdiv(first_line + LINES, GROUP))
-            position = tl.where(
-                first_line < tokens * GROUP, position, 0
-            )  # Or there is nothing to do.
+            has_lines = first_line < tokens * GROUP
+            position = tl.where(has_lines, position, 0)  # Which leaves next to nothing to do.
         table, length = block_tables + slot * table_stride, position + tokens
         first, end = 0, tl.cdiv(length, BLOCK)
         if window is not None:

@@ -51,6 +51,7 @@ class CudaBackend:
         self._max_rows, self._max_logit_rows = max_rows, max_logit_rows
         self._card = card or Card.of(device)
         self._launch = Launcher(device, self._card)
+        self.has_unpacked = False  # Whether any step so far had to, for cuBLAS.
 
     def projection(self, weight: Matrix, bias: Tensor | None) -> Projection:
         if isinstance(weight, Tensor):
@@ -131,17 +132,15 @@ class CudaBackend:
         aligned = len(rows) + len(rows) % 2  # To 16 bytes.
         squares, spare = x.new_zeros(2, aligned, dtype=torch.float64)
         values = picked_rows(self._launch, stream.values, None, rows)
-        chosen = Stream(
-            values, torch.empty_like(values), stream.scale._replace(squares=squares), spare
-        )
-        return chosen, picked_rows(self._launch, x, None, rows)  # Last, for `Epilogue.fetch`.
+        scale = stream.scale._replace(squares=squares)
+        x = picked_rows(self._launch, x, None, rows)  # Last, since no epilogue fetches it early.
+        return Stream(values, torch.empty_like(values), scale, spare), x
 
     def logits(self, stream: Residual, rows: Tensor, head: Projection) -> Tensor:
         assert isinstance(stream, Stream)
         out = self._logits_buffer(len(rows), head.out_features)
-        return self._product(
-            picked_rows(self._launch, stream.normed, stream.scale, rows), head, out
-        )
+        x = picked_rows(self._launch, stream.normed, stream.scale, rows)
+        return self._product(x, head, out)
 
     def own_logits(self, logits: Tensor) -> Tensor:
         return self._logits_buffer(*logits.shape).copy_(logits)
@@ -176,16 +175,15 @@ class CudaBackend:
     def _project(
         self, x: Tensor, scale: Scale | None, projection: Projection, epilogue: Epilogue
     ) -> None:
+        shape = len(x), projection.out_features, projection.in_features
         if projection.low_rank:
             product = self._product(x, projection, x.new_empty(len(x), projection.out_features))
             products.finish(self._launch, product, scale, projection.bias, epilogue)
         elif isinstance(projection, Packed):
             self._project_packed(x, scale, projection, epilogue)
-        elif tall := tall_tiles.choose_tall_tile(
-            self._card, len(x), projection.out_features, x.shape[1], None
-        ):
+        elif tall := tall_tiles.choose_tall_tile(self._card, *shape, None):
             self._project_tall(x, scale, projection, epilogue, tall)
-        elif tile := tiles.choose_tile(self._card, len(x), *projection.weight.shape):
+        elif tile := tiles.choose_tile(self._card, *shape):
             products.multiply(self._launch, x, scale, projection, epilogue, tile)
         else:
             product = torch.mm(x, projection.weight.T)
@@ -210,6 +208,7 @@ class CudaBackend:
         elif tile := tiles.choose_packed_tile(card, *shape, weight.step, weight.slabs):
             products.multiply(launch, x, scale, weight, epilogue, tile)
         else:
+            self.has_unpacked = True
             self._project(x, scale, unpack(launch, weight, x.dtype), epilogue)
 
     def _project_tall(
@@ -218,10 +217,8 @@ class CudaBackend:
         if tile.splits == 1:
             tall_products.multiply(self._launch, x, scale, weight, epilogue, tile)
         else:
-            parts, bare = (
-                x.new_empty(tile.splits, len(x), weight.out_features),
-                replace(weight, bias=None),
-            )
+            parts = x.new_empty(tile.splits, len(x), weight.out_features)
+            bare = replace(weight, bias=None)
             tall_products.multiply(self._launch, x, None, bare, epilogues.stored(parts), tile)
             products.finish(self._launch, parts, scale, weight.bias, epilogue)
 

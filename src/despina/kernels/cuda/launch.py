@@ -62,7 +62,7 @@ class Launcher:
 
     def __call__(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
         chained, ahead = self.card.hopper, _compiled_ahead.get()
-        options |= {"CHAINED": chained, "launch_pdl": chained}
+        options |= {"CHAINED": chained, "launch_pdl": chained, "enable_fp_fusion": True}
         compiled = kernel.run(*args, grid=grid, warmup=ahead is not None, **options)
         if ahead is not None:
             ahead.append(compiled)

@@ -11,11 +11,16 @@ import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 # Of the second team and the loader. The first team has the kernel's own warps, and what is left.
 WARPS, REGISTERS = tl.constexpr((4, 1)), tl.constexpr((240, 24))
+
+# Triton 3.9 has only the first names, and 3.6 only the second.
+load_block = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+_SHARED = gl.shared_memory_descriptor
+reinterpret = getattr(_SHARED, "reinterpret", None) or _SHARED._reinterpret
 
 
 class Ring(NamedTuple):

@@ -77,14 +77,14 @@ def _attend_tall(
 
 
 @gluon.jit
-def _task(round: tl.tensor) -> tl.tensor:
+def _task(deal: tl.tensor) -> tl.tensor:
     """The tasks get shorter, so they are dealt back and forth."""
     program, programs = gl.program_id(0), gl.num_programs(0)
-    return round * programs + gl.where(round % 2 == 0, program, programs - 1 - program)
+    return deal * programs + gl.where(deal % 2 == 0, program, programs - 1 - program)
 
 
 @gluon.jit
-def _rounds(work: Work) -> tl.tensor:
+def _deals(work: Work) -> tl.tensor:
     whole = work.tasks // gl.num_programs(0)
     return whole + (_task(whole) < work.tasks)
 
@@ -99,15 +99,13 @@ def _load(
     work: Work,
 ) -> None:
     turn = 0
-    for round in range(_rounds(work)):
-        task = _task(round)
+    for deal in range(_deals(work)):
+        task = _task(deal)
         _, slot, position, tokens, held, _ = load_piece(work.pieces, task // work.NUM_KV)
         table, head = block_tables + slot * table_stride, task % work.NUM_KV
         for index in range((position + tokens - 1) // _KEYS, -1, -1):
-            blocks = (
-                gl.load(table + 2 * index),
-                gl.load(table + gl.minimum(2 * index + 1, (held - 1) // BLOCK)),
-            )
+            second = gl.minimum(2 * index + 1, (held - 1) // BLOCK)  # Or the first again, unseen.
+            blocks = gl.load(table + 2 * index), gl.load(table + second)
             _load_turn(cache, blocks, head, keys, turn, work)
             _load_turn(cache, blocks, work.NUM_KV + head, values, turn, work)
             turn += 1
@@ -123,10 +121,11 @@ def _load_turn(
     work: Work,
 ) -> None:
     stage, full = rings.claim(ring, turn, 4 * cache.block_type.nbytes)
-    boxes = stage._reinterpret(cache.dtype, [4, BLOCK, _BOX], cache.layout)  # By column first.
+    # The stage lies in memory as both blocks' first columns, and then their last.
+    boxes = rings.reinterpret(stage, cache.dtype, [4, BLOCK, _BOX], cache.layout)
     for box in gl.static_range(4):
         corner = (blocks[box % 2] * (2 * work.NUM_KV) + page) * BLOCK, box // 2 * _BOX
-        tma.async_copy_global_to_shared(cache, corner, full, boxes.index(box))
+        rings.load_block(cache, corner, full, boxes.index(box))
 
 
 @gluon.jit
@@ -143,8 +142,8 @@ def _work(
     ROWS: tl.constexpr = rows_layout(DIM)
     q = gl.allocate_shared_memory(keys.stages.dtype, [_LINES, DIM], keys.stages.layout)
     turn = 0
-    for round in range(_rounds(work)):
-        task = _task(round)
+    for deal in range(_deals(work)):
+        task = _task(deal)
         row, _, position, tokens, held, _ = load_piece(work.pieces, task // work.NUM_KV)
         line = TEAM * _LINES + gl.arange(0, _LINES, gl.SliceLayout(1, ROWS))[:, None]
         start = (row.to(gl.int64) * work.NUM_KV + task % work.NUM_KV) * (GROUP * DIM)
@@ -162,12 +161,7 @@ def _work(
         rings.release(keys, turn)
         top = gl.full((_LINES,), HIDDEN, gl.float32, gl.SliceLayout(1, SUMS))
         weights, top = _weigh(scores, top, positions - last * _KEYS)
-        state = (
-            gl.zeros((_LINES, DIM), gl.float32, SUMS),
-            weights,
-            top,
-            gl.sum(weights, 1),
-        )
+        state = gl.zeros((_LINES, DIM), gl.float32, SUMS), weights, top, gl.sum(weights, 1)
         whole = gl.minimum((position + 1) // _KEYS, last)  # Every line sees the turns before this.
         for index in range(last - 1, whole - 1, -1):
             turn += 1

@@ -118,14 +118,11 @@ def _multiply_tall(
     if groups is None:
         tables = weights  # Never read.
     else:
-        tables = gl.allocate_shared_memory(
-            gl.int32, [HALVES * form.GROUPS, form.HALF], groups.layout
-        )
-    held, sizes = (
-        Operands(rings.new_ring(slabs), weights, tables),
-        Sizes(rows, columns, steps, splits),
-    )
-    tl.extra.cuda.gdc_wait()  # The next kernel starts only at the end, since it would find no room.
+        TABLES: tl.constexpr = HALVES * form.GROUPS
+        tables = gl.allocate_shared_memory(gl.int32, [TABLES, form.HALF], groups.layout)
+    held = Operands(rings.new_ring(slabs), weights, tables)
+    sizes = Sizes(rows, columns, steps, splits)
+    tl.extra.cuda.gdc_wait()  # The next kernel starts only at the end: it would find no room.
     gl.warp_specialize(
         [
             (_work, (0, held, sizes, gains, bias, scale, FETCH, FINISH, arguments, form)),
@@ -171,30 +168,28 @@ def _load(
     sizes: Sizes,
     form: Form,
 ) -> None:
+    SLAB_BYTES: tl.constexpr = x.block_type.nbytes
     STEP_BYTES: tl.constexpr = 2 * (weight.block_type.nbytes + 4 * form.HALF * form.GROUPS)
     turn = 0
     for task in range(gl.program_id(0), _count_tasks(sizes, form), gl.num_programs(0)):
         first_row, first, _, begin, end = _locate(task, sizes, form)
         for step in range(begin, end):
             for slab in gl.static_range(form.SLABS):
-                stage, full = rings.claim(
-                    held.x, turn, x.block_type.nbytes + STEP_BYTES * (slab == 0)
-                )
+                stage, full = rings.claim(held.x, turn, SLAB_BYTES + STEP_BYTES * (slab == 0))
                 for team in gl.static_range(2 * (slab == 0)):
                     index, n = _weights_index(turn, team, form), first + team * form.HALF
                     if form.PANEL > 1:
                         at = (n // form.PANEL * sizes.steps + step) * form.PANEL + n % form.PANEL, 0
                     else:
                         at = n, step * form.WIDE
-                    tma.async_copy_global_to_shared(weight, at, full, held.weights.index(index))
+                    rings.load_block(weight, at, full, held.weights.index(index))
                     for each in gl.static_range(form.GROUPS):
                         group = step * (form.SLABS * form.WIDE) // form.GROUP + each
                         table = held.groups.index(index * form.GROUPS + each)
-                        tma.async_copy_global_to_shared(
-                            groups, [group * group_stride + n], full, table
-                        )
-                corner = first_row, (step * form.SLABS + slab) * form.WIDE
-                tma.async_copy_global_to_shared(x, corner, full, stage)
+                        rings.load_block(groups, [group * group_stride + n], full, table)
+                rings.load_block(
+                    x, (first_row, (step * form.SLABS + slab) * form.WIDE), full, stage
+                )
                 turn += 1
 
 
@@ -232,7 +227,8 @@ def _add_step(
     if form.KIND is not None:
         stored = stored.load(LEFT)
     for each in gl.static_range(form.GROUPS):
-        groups += (held.groups.index(index * form.GROUPS + each).load(gl.SliceLayout(1, LEFT)),)  # type: ignore[assignment]
+        table = held.groups.index(index * form.GROUPS + each)
+        groups += (table.load(gl.SliceLayout(1, LEFT)),)  # type: ignore[assignment]
     for slab in gl.static_range(form.SLABS):
         if form.KIND is None:
             left = stored

@@ -25,7 +25,9 @@ class Tile:
     warps: int = 4
     splits: int = 1  # Programs that share the depth.
     tma: bool = False
-    late: bool = False  # The next kernel may start only after the loop, so it takes no room before.
+    # The next kernel may start only after the loop. Its programs take whatever room comes free
+    # first, so an early start can crowd them onto a few processors.
+    late: bool = False
     prefetch: int = 0  # Depth that is read into the L2 cache while the kernel before still runs.
 
 
@@ -40,12 +42,14 @@ def choose_tile(card: Card, rows: int, columns: int, depth: int) -> Tile | None:
     """None leaves the product to cuBLAS, which is faster once it is bound by arithmetic."""
     if rows > 64 and not card.hopper:
         return None
+    is_wide, least_prefetch = triton.cdiv(columns, 64) > card.processors, 64
     if columns * depth >= _LARGE_WEIGHT:
-        choice = _for_large_weight(card, rows, columns)
-    elif triton.cdiv(columns, 64) > card.processors:
-        choice = _for_wide_weight(rows)
+        choice, late = _for_large_weight(card, rows, columns), is_wide or not 16 < rows <= 64
+        least_prefetch = 256 if is_wide and rows <= 64 else 64
+    elif is_wide:
+        choice, late = _for_wide_weight(rows), True
     else:
-        choice = _for_narrow_weight(card, rows, columns, depth)
+        choice, late = _for_narrow_weight(card, rows, columns, depth), rows > 16
     if choice is None:
         return None
     (height, width, step), together, splits = choice
@@ -57,8 +61,8 @@ def choose_tile(card: Card, rows: int, columns: int, depth: int) -> Tile | None:
         warps=8 if height * width >= 16384 else 4,
         splits=splits,
         tma=aligned and height > 16 and width >= 64,
-        late=card.hopper and rows > 16,
-        prefetch=max(_PREFETCH_VALUES // (columns * splits) // 64, 1) * 64 if aligned else 0,
+        late=card.hopper and late,
+        prefetch=max(_PREFETCH_VALUES // (columns * splits) // 64 * 64, least_prefetch) * aligned,
     )
 
 
@@ -139,8 +143,9 @@ def choose_packed_tile(
     programs, turns = _programs((height, width, step), rows, columns), triton.cdiv(depth, step)
     splits = max(min(together * card.processors // programs, _MAX_SPLITS, turns // 2), 1)
     splits = triton.cdiv(turns, triton.cdiv(turns, splits))
+    feeds_attention = columns > depth and splits > 1  # Gate/up is too wide to be split.
     fit_twice = card.shared_bytes // 2 // (2 * step * (height + width // slabs))
-    stages = min(fit_twice, 5 if few and is_int4 else 3)
+    stages = min(fit_twice, 5 if few and (is_int4 or (is_large and splits == 1)) else 3)
     aligned = card.hopper and depth % 8 == 0
     return Tile(
         height,
@@ -150,6 +155,6 @@ def choose_packed_tile(
         warps=2 if width == 32 else 8 if height * width >= 8192 else 4,
         splits=splits,
         tma=aligned and not few,
-        late=card.hopper and not few,
+        late=card.hopper and (not few or (rows <= 8 and is_large and feeds_attention)),
         prefetch=max(slabs * 2**22 // (columns * splits) // step, 1) * step * aligned,
     )
