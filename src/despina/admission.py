@@ -1,7 +1,7 @@
 """What an engine can carry out."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 
 from despina.errors import InvalidRequest
 from despina.extras import MAX_BEAM_WIDTH, Beams
@@ -103,8 +103,8 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
 }
 
 
-def _check_ids(name: str, token_ids: Iterable[int], vocab_size: int) -> None:
-    for token in (min(token_ids, default=0), max(token_ids, default=0)):
+def _check_ids(name: str, token_ids: Collection[int], vocab_size: int) -> None:
+    for token in (min(token_ids), max(token_ids)) if token_ids else ():
         if not 0 <= token < vocab_size:
             raise InvalidRequest(
                 f"holds token id {token}, but this model's ids are 0 to {vocab_size - 1}.",
@@ -113,6 +113,8 @@ def _check_ids(name: str, token_ids: Iterable[int], vocab_size: int) -> None:
 
 
 def _check_words(name: str, words: list[list[int]], vocab_size: int) -> None:
+    if not words:
+        return
     if not all(words):
         raise InvalidRequest("holds a word of no tokens. Remove it.", param=name)
     if (total := sum(map(len, words))) > MAX_WORD_LIST_TOKENS:

@@ -23,18 +23,28 @@ class Histogram:
 class Latencies:
     def __init__(self) -> None:
         self.first_token, self.between_tokens = Histogram(), Histogram()
-        self._waiting: dict[int, tuple[Histogram, float]] = {}  # By sequence: for what, since when.
+        # Each sequence is in one of the two. Most are in the first, and are counted together.
+        self._in_last_step: set[int] = set()
+        self._others: dict[int, tuple[Histogram, float]] = {}  # What each awaits, and since when.
+        self._last_step_at = 0.0
 
     def submitted(self, ids: Iterable[int], since: float) -> None:
-        self._waiting.update(dict.fromkeys(ids, (self.first_token, since)))
+        self._others.update(dict.fromkeys(ids, (self.first_token, since)))
 
     def arrived(self, ids: Iterable[int]) -> None:
-        """Each gained a token. Most last did so together, so they are counted together."""
-        now, known = time.monotonic(), self._waiting.keys() & ids
-        for (histogram, since), times in Counter(map(self._waiting.__getitem__, known)).items():
+        """Each gained a token."""
+        now, gained, steady = time.monotonic(), set(ids), self._in_last_step
+        left_out = steady - gained
+        steady -= left_out
+        self._others.update(dict.fromkeys(left_out, (self.between_tokens, self._last_step_at)))
+        self.between_tokens.add(now - self._last_step_at, len(steady))
+        joined = self._others.keys() & (gained - steady)
+        for (histogram, since), times in Counter(map(self._others.pop, joined)).items():
             histogram.add(now - since, times)
-        self._waiting.update(dict.fromkeys(known, (self.between_tokens, now)))
+        steady |= joined
+        self._last_step_at = now
 
     def ended(self, ids: Iterable[int]) -> None:
         for each in ids:
-            self._waiting.pop(each, None)
+            self._in_last_step.discard(each)
+            self._others.pop(each, None)

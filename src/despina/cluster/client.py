@@ -192,7 +192,8 @@ class EngineClient(asyncio.Protocol):
                 generation.prompt_logprobs = logprobs
         for sequence_id, token_id in zip(step.ids, step.token_ids, strict=True):
             if generation := generations.get(sequence_id):
-                generation.unread_delta(sequence_id).token_ids.append(token_id)
+                delta = generation.unread.get(sequence_id) or generation.unread_delta(sequence_id)
+                delta.token_ids.append(token_id)
         for sequence_id, logprobs in step.logprobs.items():
             if generation := generations.get(sequence_id):
                 delta = generation.unread_delta(sequence_id)
@@ -220,16 +221,16 @@ class _Generation:
         self._cancel = cancel
         self._open = set(ids)  # Sequences whose last delta has not been read.
         self._begun: set[int] = set()  # Those that have been given the prompt's logprobs.
-        self._unread: dict[int, TokenDelta] = {}  # Oldest first.
+        self.unread: dict[int, TokenDelta] = {}  # Oldest first.
         self._reader: asyncio.Future[None] | None = None
         self._error: DespinaError | None = None
         self._ticket_was_read = False
 
     def unread_delta(self, sequence_id: int) -> TokenDelta:
         """The delta that the sequence's new tokens join."""
-        delta = self._unread.get(sequence_id)
+        delta = self.unread.get(sequence_id)
         if delta is None:
-            delta = self._unread[sequence_id] = TokenDelta(sequence_id - self._ids.start, [])
+            delta = self.unread[sequence_id] = TokenDelta(sequence_id - self._ids.start, [])
             if self.prompt_logprobs is not None and sequence_id not in self._begun:
                 self._begun.add(sequence_id)
                 delta.prompt_logprobs = self.prompt_logprobs
@@ -246,7 +247,7 @@ class _Generation:
         self._cancel(ids)
         for sequence_id in ids:
             self._open.discard(sequence_id)
-            self._unread.pop(sequence_id, None)
+            self.unread.pop(sequence_id, None)
         if self.end_lease and sample is None:
             self.end_lease(self._ticket_was_read)
             self.end_lease = None
@@ -256,15 +257,15 @@ class _Generation:
         return self
 
     async def __anext__(self) -> TokenDelta:
-        while not self._unread:
+        while not self.unread:
             if not self._open:
                 raise StopAsyncIteration
             if self._error:
                 raise self._error
             self._reader = asyncio.get_running_loop().create_future()
             await self._reader
-        sequence_id = next(iter(self._unread))
-        delta = self._unread.pop(sequence_id)
+        sequence_id = next(iter(self.unread))
+        delta = self.unread.pop(sequence_id)
         if delta.finish_reason:
             self._open.remove(sequence_id)
             self._ticket_was_read |= delta.ticket is not None

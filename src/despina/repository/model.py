@@ -31,7 +31,9 @@ class InferRequest(msgspec.Struct):
         self.started_ns = time.monotonic_ns()
 
 
-class InferResponse(msgspec.Struct, gc=False):
+class InferResponse(msgspec.Struct):
+    """The collector must track it: an error that is raised refers back to it through its frames."""
+
     outputs: dict[str, Array]
     final: bool = False
     parameters: Parameters | None = None

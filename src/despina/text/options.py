@@ -1,7 +1,7 @@
 """Generation options under their usual names, which the OpenAI routes and `LLM` share."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import KeysView, Mapping
 from typing import Any, Literal, TypedDict, TypeVar, cast
 
 import msgspec
@@ -59,8 +59,8 @@ Schema = TypeVar("Schema", bound=Options)
 _COMPLAINT = re.compile(r"(?P<what>.*) - at `(?:key` in `)?\$\.(?P<path>(?P<name>\w+).*)`", re.S)
 
 
-def option_names(schema: type[Options]) -> set[str]:
-    return set(schema.__annotations__)
+def option_names(schema: type[Options]) -> KeysView[str]:
+    return schema.__annotations__.keys()
 
 
 def checked(fields: Mapping[str, Any], schema: type[Schema]) -> Schema:
