@@ -2,6 +2,7 @@
 """From races.jsonl to the table and the plot of docs/performance.md. It needs matplotlib."""
 
 import json
+import re
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -9,42 +10,44 @@ from race import WORKLOADS
 from shapes import SHAPES
 
 HERE = Path(__file__).parent
-# By title: the shapes, the bytes of a weight, and the card's bytes and operations a second.
+BANDWIDTH = 4.59e12  # Of an H200, in bytes a second.
+# By title: the shapes, --quantization, the bytes of a weight, and the card's operations a second.
 MODELS = {
-    "Qwen2.5 0.5B, H100": ("qwen2.5-0.5b", 2, 3.17e12, 800e12),
-    "Llama 3.1 8B, H100": ("llama-3.1-8b", 2, 3.17e12, 800e12),
-    "Llama 3.1 8B fp8, H100": ("llama-3.1-8b", 1, 3.17e12, 1480e12),
-    "Qwen2.5 14B, H100": ("qwen2.5-14b", 2, 3.17e12, 800e12),
-    "Llama 2 13B int4, H200": ("llama-2-13b-int4", 4.25 / 8, 4.59e12, 800e12),
+    "Qwen2.5 0.5B": ("qwen2.5-0.5b", None, 2, 800e12),
+    "Llama 3.1 8B": ("llama-3.1-8b", None, 2, 800e12),
+    "Llama 3.1 8B, fp8": ("llama-3.1-8b", "fp8", 1, 1480e12),
+    "Qwen2.5 14B": ("qwen2.5-14b", None, 2, 800e12),
+    "Llama 2 13B, int4": ("llama-2-13b-int4", None, 4.25 / 8, 800e12),
 }
 THROUGHPUTS = "team", "chat", "flood", "documents"
 COLOURS = {"vLLM": "#9aa3b2", "despina": "#2160c4"}
 
 
-def limits(shapes, weight_bytes, bandwidth, operations):
+def limits(shapes, weight_bytes, operations):
     """The longer of the time to read the weights and the KV, and the time for the arithmetic."""
     _, layers, hidden, inner, heads, kv_heads, vocabulary, *_ = SHAPES[shapes]
     kv_width, head = hidden // heads * kv_heads, hidden * vocabulary
     weights = layers * hidden * (2 * hidden + 2 * kv_width + 3 * inner)
     step_bytes = weights * weight_bytes + 2 * head
-    found = {"single": 1000 * step_bytes / bandwidth}
+    found = {"single": 1000 * step_bytes / BANDWIDTH}
     for name in THROUGHPUTS:
         (users,) = WORKLOADS[name]
         length, kv_read = users.prompt + users.output, users.prompt + users.output / 2
         read = users.output * (step_bytes + users.count * kv_read * layers * 4 * kv_width)
         work = 2 * (weights * length + head * users.output + layers * hidden * length**2)
-        seconds = max(read / bandwidth, users.count * work / operations)
+        seconds = max(read / BANDWIDTH, users.count * work / operations)
         found[name] = users.count * users.output / seconds
     return found
 
 
-def raced(races, server, shapes, weight_bytes):
+def raced(races, server, shapes, quantization):
     (race,) = (
         each
         for each in races
         if f"-m {server.lower()}" in each["command"]
         and f"/{shapes} " in each["command"]
-        and ("fp8" in each["command"]) == (weight_bytes == 1)
+        and re.findall(r"--quantization (\w+)", each["command"])
+        == [quantization] * bool(quantization)
     )
     figures = {name: race[name]["out_tok_s"] for name in THROUGHPUTS}
     mixed = "{gap_p99_ms:.1f}; {first_ms:.0f}; {out_tok_s:,.0f}".format(**race["mixed"])
@@ -57,7 +60,7 @@ def main():
     figure, axes = plt.subplots(1, len(MODELS), figsize=(13, 3.1), sharex=True, sharey=True)
     for (title, model), plot in zip(MODELS.items(), axes, strict=True):
         rows = {name: raced(races, name, *model[:2]) for name in ("despina", "vLLM")}
-        best = limits(*model)
+        best = limits(model[0], *model[2:])
         for name, (figures, first, mixed) in (*rows.items(), ("limit", (best, 0, ""))):
             cells = [f"{figures['single']:.2f}", *(f"{figures[x]:,.0f}" for x in THROUGHPUTS)]
             cells += [f"{first:.0f}" if first else "", mixed]
@@ -77,7 +80,7 @@ def main():
         plot.set(yticks=range(len(best)), yticklabels=list(best), xlim=(0, 104), ylim=(4.6, -0.6))
         plot.set_title(title, size=10)
         plot.spines[["top", "right"]].set_visible(False)
-    axes[2].set_xlabel("Speed, as a percentage of the card's limit")
+    axes[2].set_xlabel("Speed, as a percentage of an H200's limit")
     axes[-1].legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
     figure.savefig(
         HERE.parent / "docs/speed.png", dpi=110, bbox_inches="tight", metadata={"Software": None}

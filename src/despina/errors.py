@@ -69,6 +69,12 @@ class Unauthenticated(DespinaError):
     code = "UNAUTHENTICATED"
 
 
+def last_message(error: DespinaError) -> str:
+    """Its text. It lets go of its frames, which hold the request and often the error itself."""
+    error.__traceback__ = error.__context__ = error.__cause__ = None
+    return str(error)
+
+
 def error_with_code(code: str, message: str) -> DespinaError:
     kinds = InvalidRequest, NotFound, AlreadyExists, Cancelled, Unknown, Unsupported, Unavailable
     return next((kind for kind in kinds if kind.code == code), DespinaError)(message)

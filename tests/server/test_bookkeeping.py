@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from despina import latency
+from despina.api.refusals import wording
 from despina.errors import InvalidRequest
 from despina.repository.model import InferRequest, InferResponse, Model
 
@@ -21,16 +22,26 @@ class Refusing(Model):
         yield InferResponse({}, final=True, error=InvalidRequest("No."))
 
 
-def test_a_request_that_is_answered_with_an_error_is_freed():
+@pytest.mark.parametrize("is_told", [False, True])
+def test_a_request_that_is_answered_with_an_error_is_freed(is_told):
+    """Once the client has been told, that takes no collection."""
+
     async def refused_input():
         values = np.zeros(3)
-        with pytest.raises(InvalidRequest):
+        try:
             await Refusing().infer_once(InferRequest({"x": values}))
-        return weakref.ref(values)
+        except InvalidRequest as error:
+            assert not is_told or wording(error) == "No."
+            return weakref.ref(values)
 
-    reference = asyncio.run(refused_input())
-    gc.collect()
-    assert reference() is None
+    gc.disable()
+    try:
+        reference = asyncio.run(refused_input())
+        if not is_told:
+            gc.collect()
+        assert reference() is None
+    finally:
+        gc.enable()
 
 
 def test_each_token_is_timed_from_the_one_before_or_from_its_request(monkeypatch):

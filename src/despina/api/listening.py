@@ -1,6 +1,7 @@
 """Accepting connections, watching them and ending them in good order, for HTTP and gRPC alike."""
 
 import asyncio
+import gc
 import socket
 import ssl
 from abc import ABC, abstractmethod
@@ -16,13 +17,15 @@ MAX_HELD_BYTES = 2**32  # Of all requests that are still arriving, or wait to be
 
 _SMALL_BYTES = 2**20  # A request of up to this size is never refused for want of room.
 _PROGRESS_BYTES = 2**12
+# A cancelled request stays in memory until a collection, which counts objects and not their size.
+_COLLECTED_BYTES = 2**26
 
 
 class Allowance:
     """The memory of one request, as a share of what all may hold."""
 
     __slots__ = ("size",)
-    _held = 0
+    _held = _uncollected = 0
 
     def __init__(self) -> None:
         self.size = 0
@@ -30,6 +33,10 @@ class Allowance:
     def resize(self, size: int) -> None:
         """Raises `Overloaded`, and then holds nothing."""
         Allowance._held -= self.size
+        Allowance._uncollected += max(self.size - size, 0)
+        if Allowance._uncollected > _COLLECTED_BYTES:
+            Allowance._uncollected = 0
+            gc.collect()
         grows, self.size = size > max(self.size, _SMALL_BYTES), 0
         if grows and Allowance._held + size > MAX_HELD_BYTES:
             raise Overloaded("Too many large requests are arriving at once. Try again later.")

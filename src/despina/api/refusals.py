@@ -5,7 +5,7 @@ import re
 from functools import cache
 from pathlib import Path
 
-from despina.errors import DespinaError, Unauthenticated, Unavailable
+from despina.errors import DespinaError, Unauthenticated, Unavailable, last_message
 
 logger = logging.getLogger(__name__)
 
@@ -15,7 +15,7 @@ _PATH = re.compile(r"(?<![\w/:.~-])/(?P<top>[^\s/'\"]+)/(?:[^\s/'\"]+/)*(?=[^\s/
 
 def wording(error: DespinaError) -> str:
     """With no traceback and no folder of this machine. Those, and all failures, go to the log."""
-    whole = str(error)
+    whole = last_message(error)
     told = _TRACEBACK.sub("", whole).strip()
     told = _PATH.sub(lambda found: "" if found["top"] in _top_folders() else found[0], told)
     if error.code == "INTERNAL" or told != whole.strip():

@@ -23,6 +23,10 @@ from despina.descriptors import allow_many_connections
 from despina.errors import DespinaError, StartupError
 from despina.logs import configure_logging
 
+# Frequent collections would only walk the open requests again and again. Full ones are as often as
+# by default, and `Allowance` adds more when requests are large.
+_COLLECTOR_THRESHOLDS = 10_000, 2, 2
+
 
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings:
@@ -86,6 +90,7 @@ class _Server:
             from despina.api.server import serve
 
             gc.freeze()  # Or each full collection would pause the streams to walk every module.
+            gc.set_threshold(*_COLLECTOR_THRESHOLDS)
             await stack.enter_async_context(serve(repository, ports, self._policy))
             stack.push_async_callback(target.stop)  # First, so that open requests are told why.
             self._serving = True

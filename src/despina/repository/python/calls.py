@@ -7,7 +7,7 @@ from collections.abc import Callable, Coroutine
 from contextlib import aclosing
 from typing import Any
 
-from despina.errors import DespinaError, InvalidRequest
+from despina.errors import DespinaError, InvalidRequest, last_message
 from despina.python_backend import wire
 from despina.repository.device_tensor import any_on_device
 from despina.repository.model import LONE_FINAL, InferRequest, InferResponse
@@ -90,5 +90,5 @@ class Calls:
         if any_on_device(response.outputs):
             self._being_copied.append(response)
         outputs = None if response is LONE_FINAL else channel.pack(response.outputs)
-        problem = (error.code, str(error)) if error else None
+        problem = (error.code, last_message(error)) if error else None
         channel.send(wire.Response(number, outputs, response.final, response.parameters, problem))
