@@ -68,7 +68,8 @@ async def run_follower(spec: RankSpec, host: str) -> str:
 
 async def _log_stacks(process: "subprocess.Popen[bytes]") -> None:
     """It writes them to standard error, even if it was stopped or holds the interpreter's lock."""
-    for number in (signal.SIGUSR1, signal.SIGCONT):
+    # In this order, the main thread writes them. Another could crash on frames that it is changing.
+    for number in (signal.SIGCONT, signal.SIGUSR1):
         process.send_signal(number)
     await asyncio.sleep(_STACKS_S)
 
