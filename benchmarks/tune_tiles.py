@@ -143,7 +143,7 @@ def candidates(tile: Choice, kind: str, rows: int, columns: int) -> Iterator[Cho
     yield None
     if card.has_teams and rows > 16 and kind != "fp8":
         for each in tall_tiles.tall_tiles(rows):
-            tasks = triton.cdiv(rows, each.rows) * triton.cdiv(columns, each.columns) * each.splits
+            tasks = each.tasks(rows, columns)
             if tasks >= 0.6 * card.processors and (
                 each.splits == 1 or tasks <= 4 * card.processors
             ):

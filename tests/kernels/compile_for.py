@@ -45,6 +45,16 @@ def launch_a_step(backend, rows, kind=None):
         backend.sample(logits, numbers, numbers, table, state)
 
 
+def launch_a_small_weight(backend):
+    """A large step unpacks it on every card."""
+    x = torch.empty(1024, 512, dtype=torch.bfloat16, device="meta")
+    rows = torch.empty(1024, dtype=torch.int32, device="meta")
+    norm = Norm(torch.empty(512, device="meta"), 1e-5)
+    batch = Batch(rows, rows, rows, False, rows[None], rows[None])
+    stream = backend.embed(batch, backend.projection(x, None), norm)
+    backend.swiglu(stream, backend.projection(quantise(x, "int4"), None))
+
+
 def main(card):
     triton.runtime.driver.set_active(
         SimpleNamespace(
@@ -60,8 +70,10 @@ def main(card):
             launch_a_step(backend, rows)
         for kind, rows in itertools.product(("int4", "fp8"), (1, 128, 256, 1024)):
             launch_a_step(backend, rows, kind)
-    own = {"_multiply_tall", "_attend_tall"} if card.has_teams else {"_unpack"}
-    assert {"_multiply", "_finish", "_attend", "_pick", *own} <= {each.name for each in kernels}
+        launch_a_small_weight(backend)
+    own = {"_multiply_tall", "_attend_tall"} if card.has_teams else set()
+    names = {kernel.name for kernel in kernels}
+    assert {"_multiply", "_finish", "_attend", "_pick", "_unpack", *own} <= names
     for kernel in kernels:
         print(kernel.name, kernel.metadata.shared)
         assert kernel.metadata.shared <= card.shared_bytes

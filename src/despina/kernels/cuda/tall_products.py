@@ -79,10 +79,9 @@ def multiply(
     while stages * slab_bytes + (steps_held := triton.cdiv(stages, slabs)) * step_bytes > room:
         stages -= 1
     form = kind, group, groups_each, slabs, panel, wide, tile.rows, half, stages, steps_held
-    tasks = triton.cdiv(rows, tile.rows) * triton.cdiv(columns, tile.columns) * tile.splits
     launch(
         _multiply_tall,
-        (min(tasks, launch.card.processors),),
+        (min(tile.tasks(rows, columns), launch.card.processors),),
         described(x, tile.rows, wide),
         described(weight.view(-1, wide) if panel > 1 else weight, half, wide),
         None if groups is None else described(groups.view(-1), half),

@@ -16,6 +16,9 @@ class TallTile(NamedTuple):
     columns: int
     splits: int = 1  # With more than one, the epilogue is a kernel of its own.
 
+    def tasks(self, rows: int, columns: int) -> int:
+        return int(cdiv(rows, self.rows) * cdiv(columns, self.columns) * self.splits)
+
 
 _SHAPES = (32, 128), (32, 256), (64, 128), (64, 256), (128, 128), (256, 128), (128, 256)
 _LARGEST = TallTile(256, 128)
@@ -50,8 +53,7 @@ def tall_tiles(rows: int) -> Iterator[TallTile]:
 
 
 def _waves(card: Card, tile: TallTile, rows: int, columns: int) -> int:
-    tasks = cdiv(rows, tile.rows) * cdiv(columns, tile.columns) * tile.splits
-    return int(cdiv(tasks, card.processors))
+    return int(cdiv(tile.tasks(rows, columns), card.processors))
 
 
 def _microseconds(
