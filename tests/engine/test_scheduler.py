@@ -290,8 +290,17 @@ def test_the_budget_is_time():
     assert rows(position=10**7) == 32 + 32
 
 
+def test_steps_grow_with_the_queue_up_to_a_limit():
+    def rows(waiting, **cost):
+        budget = dataclasses.replace(COST, sizes=range(256, 8193, 256), **cost)
+        return 32 + budget.prompt_rows(32, 0, 500 * waiting, 0, waiting)
+
+    assert [rows(waiting) for waiting in (1, 2, 4, 8, 60)] == [512, 512, 1024, 2304, 2304]
+    assert rows(60, row_s=1e-6) == 4096
+
+
 def test_a_crowd_is_admitted_at_once_only_to_a_large_batch():
     cost = dataclasses.replace(COST, efficient_rows=512)
     assert cost.prompt_rows(200, 0, 8000, 0, waiting=60) == 4096 - 200
-    assert cost.prompt_rows(200, 0, 8000, 0, waiting=10) == 512 - 200
-    assert cost.prompt_rows(20, 0, 8000, 0, waiting=60) == 512 - 20
+    assert cost.prompt_rows(200, 0, 8000, 0, waiting=10) == 1024 - 200  # The largest of `sizes`.
+    assert cost.prompt_rows(20, 0, 8000, 0, waiting=60) == 1024 - 20

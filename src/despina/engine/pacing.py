@@ -6,12 +6,14 @@ from dataclasses import dataclass
 
 _STRETCH = 2.0  # With streams running, a step may take this many times a decode-only step,
 _UNNOTICED_S = 0.006  # or this long, or as long as an efficient step, if those are more.
-_BACKLOG_PER_STREAM = 1024  # When more prompt tokens than this wait for each stream, steps grow,
-_MOST_GROWTH = 4.0  # up to this many times.
+# A queue makes steps grow. Longer ones cost less for each row, and shorten everybody's wait.
+_BACKLOG_PER_STREAM = 1024  # Growth begins beyond so many waiting tokens for each stream,
+_SHORT_QUEUE = 2  # or so many waiting sequences,
+_MOST_GROWTH = 4.0  # and ends at this many times.
+_MOST_ROWS = 4096  # A larger step costs no less for each row.
 _CROWD = 8  # Waiting sequences, and at least one
 _STREAMS_PER_WAITING = 16  # for so many streams.
-_CROWD_ROWS = 4096  # A larger step costs no less for each row.
-_ROOM_FOR_ATTENTION = 1.1
+_ROOM_FOR_ATTENTION = 1.06
 _ARITHMETIC_SHARE = 0.75
 _LEAST_CHUNK = 32  # So that prompts never starve.
 
@@ -40,17 +42,19 @@ class StepCost:
         """
         if not streams:
             return backlog
+        most = max(_MOST_ROWS - streams, streams)
         if self._admits_at_once(streams, waiting):
-            return max(_CROWD_ROWS - streams, streams)
+            return most
         reading_s, decode_s = context * self.context_s, self.decode_s(streams, context)
-        growth = min(max(backlog / (_BACKLOG_PER_STREAM * streams), 1), _MOST_GROWTH)
+        queue = max(backlog / (_BACKLOG_PER_STREAM * streams), waiting / _SHORT_QUEUE)
+        growth = min(max(queue, 1), _MOST_GROWTH)
         efficient_s = _ROOM_FOR_ATTENTION * self.efficient_rows * self.row_s + reading_s
         budget_s = max(_STRETCH * decode_s, _UNNOTICED_S, efficient_s) * growth
         spare_s = budget_s - reading_s - streams * self.row_s
         rows = streams + int(spare_s / (self.row_s + position * self.pair_s))
         if index := bisect.bisect_right(self.sizes, rows):
             rows = self.sizes[index - 1]
-        return max(rows - streams, _LEAST_CHUNK)
+        return min(max(rows - streams, _LEAST_CHUNK), most)
 
     def _admits_at_once(self, streams: int, waiting: int) -> bool:
         """In a batch that is bound by arithmetic, prompts no longer ride free on the streams.
