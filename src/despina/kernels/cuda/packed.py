@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from despina.kernels.cuda.launch import Launcher, follow
-from despina.kernels.cuda.widening import INT4_BASE, widen
+from despina.kernels.cuda.widening import INT4_UNIT, widen
 from despina.kernels.interface import Projection
 from despina.kernels.quantised import Quantised
 from despina.settings import Quantization
@@ -54,8 +54,8 @@ def pack(weight: Quantised, bias: Tensor | None, dtype: torch.dtype) -> Packed:
         gains = weight.scales[:, 0].contiguous()
     else:
         zeros = torch.zeros_like(weight.scales) if weight.zeros is None else weight.zeros
-        offsets = -zeros - (INT4_BASE[dtype] if weight.kind == "int4" else 0)
-        pairs = torch.stack([weight.scales.T, offsets.T], 2).to(dtype).contiguous()
+        unit = INT4_UNIT[dtype] if weight.kind == "int4" else 1
+        pairs = torch.stack([weight.scales.T / unit, -zeros.T * unit], 2).to(dtype).contiguous()
         padding = -(-codes.shape[1] // group) - len(pairs)
         groups = F.pad(
             pairs.view(torch.int32)[..., 0], (0, -rows % _TABLE_WIDTHS.value, 0, padding)

@@ -1,7 +1,9 @@
 """From codes to 16-bit floats, two to a register, by bit operations: conversions are too slow.
 
-- int4: the nibble becomes the low bits of a float whose last place is worth 1.
-- int8: so do its low seven bits, and its sign picks what to subtract from that.
+- int4: a float's lowest eight bits count in even steps, so either nibble of that byte can stay
+  where it is. The product that adds the offset also brings it up from the subnormal range.
+- int8: its low seven bits go into a float whose last place is worth 1, and its sign picks what to
+  subtract from that.
 - fp8: its bits move to their places in the wider float, and a product mends the exponent.
 """
 
@@ -11,8 +13,10 @@ import torch
 import triton
 import triton.language as tl
 
-INT4_BASE = {torch.bfloat16: 128, torch.float16: 1024}  # `widen` adds this to each 4-bit code.
+# What a 4-bit code of 1 is widened to: the least subnormal, times the greatest power of two.
+INT4_UNIT = {torch.bfloat16: 2.0**-6, torch.float16: 2.0**-9}
 
+_FP16_UNIT = tl.constexpr(INT4_UNIT[torch.float16])
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
@@ -24,12 +28,14 @@ def _assembly(kind: str, slab: int | None, dtype: Any, tables: int) -> str:
     base, one = (0x4300, 0x3F80) if brain else (0x6400, 0x3C00)
     # For each result, which two of the four bytes to take, each followed by its sign.
     picks = [0x9180, 0xB3A2] if slab is None else [0xB391 if slab else 0xA280]
-    lines = [".reg .b32 t, u, codes, one, nothing", f"mov.b32 codes, ${len(picks)}"]
-    lines += [f"mov.b32 one, {one * 0x10001}", "mov.b32 nothing, 0x80008000"]
+    lines = [".reg .b32 t, u, codes, one, by, nothing", f"mov.b32 codes, ${len(picks)}"]
+    lines += [f"mov.b32 one, {one * 0x10001}", "mov.b32 by, one", "mov.b32 nothing, 0x80008000"]
     for result, pick in enumerate(picks):
         if kind == "int4":
-            lines += [f"shr.u32 t, codes, {4 * (slab or 0)}"]
-            lines += [f"lop3.b32 t, t, 0x000F000F, {base * 0x10001}, 0xEA"]
+            byte, nibble = divmod(slab or 0, 2)
+            factor = ((0x7F00, 0x7D00) if brain else (0x7800, 0x6800))[nibble]
+            lines += [f"shr.u32 t, codes, {8 * byte}", f"and.b32 t, t, {0x000F000F << 4 * nibble}"]
+            lines += [f"mov.b32 by, {factor * 0x10001}"]
         elif kind == "int8":
             lines += [f"shr.u32 t, codes, {8 * (slab or 0)}"]
             lines += [f"lop3.b32 u, t, 0x00800080, {(base | 0x8000) * 0x10001}, 0xEA"]
@@ -39,7 +45,7 @@ def _assembly(kind: str, slab: int | None, dtype: Any, tables: int) -> str:
             lines += [f"prmt.b32 t, codes, 0, {pick}"]
             lines += [f"shl.b32 t, t, {shift}", f"and.b32 t, t, {mask * 0x10001}"]
             lines += [f"mov.b32 u, {factor * 0x10001}", f"{fma} t, t, u, nothing"]
-        lines += [f"{fma} t, t, one, $2", f"{fma} t, t, $3, nothing"][:tables]
+        lines += [f"{fma} t, t, by, $2", f"{fma} t, t, $3, nothing"][:tables]
         lines += [f"mov.b32 ${result}, t"]
     return f"{{ {'; '.join(lines)}; }}"
 
@@ -53,11 +59,14 @@ def widen(
     SLAB: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
-    """(value + offset) * scale, for a field of int16 codes. With no `SLAB`, they are fp8 bytes."""
+    """(value + offset) * scale, for a field of int16 codes. With no `SLAB`, they are fp8 bytes.
+
+    int4 must have offsets.
+    """
     TABLES: tl.constexpr = 0 if offsets is None else 1 if scales is None else 2
     if _INTERPRETED:  # It has no assembler, and no bf16.
         if KIND == "int4":
-            values = ((codes >> (4 * SLAB)) & 15).to(DTYPE) + 1024
+            values = ((codes >> (4 * SLAB)) & 15).to(DTYPE) * _FP16_UNIT
         else:
             signed = (codes >> 8 if SLAB else codes).to(tl.int8)
             if KIND == "int8":
