@@ -19,7 +19,7 @@ from kernel_cases import (
     stream_of,
 )
 
-from despina.kernels.cuda import tall_tiles, tiles
+from despina.kernels.cuda import pieces, tall_tiles, tiles
 from despina.kernels.cuda.tall_tiles import TallTile
 from despina.kernels.cuda.tiles import Tile
 from despina.kernels.interface import Heads
@@ -45,6 +45,11 @@ def assert_close(got, want, dtype):
     error, size = (got.float().cpu() - want).norm(dim=-1), want.norm(dim=-1)
     size = size.clamp(min=size[size > 0].median())
     assert (error / size).max() <= 4 * torch.finfo(dtype).eps
+
+
+def assert_close_with_an_fp8_cache(got, want):
+    # Some keys and values round the other way. With no rounding at all, the error is over 2%.
+    assert ((got - want).norm(dim=-1).sum() / want.norm(dim=-1).sum()) < 0.012
 
 
 def feed_forward(backend, rows, hidden, inner, vocab_size, form=None):
@@ -192,8 +197,7 @@ def test_attention_reads_an_fp8_cache(backend):
         return 1 if start + 3 >= layer.lengths[slot] else 65 if slot else 399
 
     got, want = (layer.run(each, next_count, kv_dtype=FP8) for each in (backend, REFERENCE))
-    # Some keys and values round the other way. With no rounding at all, the error is over 2%.
-    assert ((got - want).norm(dim=-1).sum() / want.norm(dim=-1).sum()) < 0.012
+    assert_close_with_an_fp8_cache(got, want)
 
 
 @pytest.mark.parametrize("qk_norm", [False, True])
@@ -225,6 +229,29 @@ def test_long_prompts_beside_short_ones_and_streams(backend, heads):
 
     got = layer.run(backend, next_count, stale=torch.nan)
     assert_close(got, layer.run(REFERENCE, next_count), backend.dtype)
+
+
+@pytest.mark.parametrize(
+    ("window", "kv_dtype"), [(None, None), (40, None), pytest.param(None, FP8, marks=gpu)]
+)
+def test_many_streams_take_half_a_block_at_a_time(backend, window, kv_dtype, monkeypatch):
+    """They end on either side of each half's edge, and on a GPU one context is divided."""
+    monkeypatch.setattr(pieces, "_MANY_TASKS", 0)
+    heads = Heads(40, 8, 128) if ON_GPU else Heads(7, 7, 72)
+    layer = Layer(heads, window, [34, 66, 98, 7, 1500 if ON_GPU else 130])
+
+    def next_count(slot, start):
+        return 1 if start else layer.lengths[slot] - 3
+
+    def decoded(backend, **options):
+        results = layer.run(backend, next_count, kv_dtype=kv_dtype, **options)
+        return torch.stack([results[slot, end - 3 : end] for slot, end in enumerate(layer.lengths)])
+
+    got, want = decoded(backend, stale=torch.nan), decoded(REFERENCE)
+    if kv_dtype:
+        assert_close_with_an_fp8_cache(got, want)
+    else:
+        assert_close(got, want, backend.dtype)
 
 
 @gpu

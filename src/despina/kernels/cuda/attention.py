@@ -66,6 +66,9 @@ def attend(
             STREAMS=streams,
             BESIDE_PROMPTS=streams and not batch.decode_only,
             PREFETCH=shape.prefetch,
+            KEYS=shape.keys,
+            COMBINED=1024 if shape.registers else 8192,
+            maxnreg=shape.registers,
             num_warps=shape.warps,
             num_stages=shape.stages,
         )
@@ -77,7 +80,7 @@ def attend(
         else:
             pieces = triton.cdiv(rows, PROMPT_LINES.value // group) + 2
             run(prompt_shape(heads), 2 * pieces * heads.num_kv, streams=False)
-    shape = stream_shape(card, heads, max_streams)
+    shape = stream_shape(card, heads, max_streams, batch.decode_only)
     programs = shape.programs * card.processors + max_streams * heads.num_kv
     run(shape, min(programs, (8 if batch.decode_only else 4) * card.processors), streams=True)
 
@@ -103,6 +106,8 @@ def _attend(
     STREAMS: tl.constexpr,
     BESIDE_PROMPTS: tl.constexpr,
     PREFETCH: tl.constexpr,
+    KEYS: tl.constexpr,
+    COMBINED: tl.constexpr,  # Values of the parts that are read at once.
     CHAINED: tl.constexpr,
 ) -> None:
     HALVES: tl.constexpr = 1 if STREAMS else 2
@@ -129,7 +134,8 @@ def _attend(
             wanted = (first + lane // 2 < end) & (lane < 2 * PREFETCH)
             block = tl.load(table + first + lane // 2, wanted, 0).to(tl.int64)
             starts = cache + ((2 * block + lane % 2) * NUM_KV + head) * (BLOCK * DIM)
-            prefetch(starts, tl.where(wanted, BLOCK * DIM * bytes_each(cache), 0))
+            held = tl.minimum(length - (first + lane // 2) * BLOCK, BLOCK)
+            prefetch(starts, tl.where(wanted, held * DIM * bytes_each(cache), 0))
         if not BESIDE_PROMPTS:
             follow(CHAINED)
 
@@ -141,18 +147,20 @@ def _attend(
         state = (
             tl.zeros((LINES, PADDED_DIM), tl.float32),
             tl.full((LINES,), HIDDEN, tl.float32),
-            tl.zeros((LINES,), tl.float32),
+            tl.zeros((LINES, KEYS) if STREAMS else (LINES,), tl.float32),
         )
         positions = position + tl.minimum(line // GROUP, tokens - 1)
         context = cache, table, head, positions, length, window
         if not STREAMS and window is None:
             # Every line sees all of the blocks before this one.
             whole = (position + tl.minimum(first_line // GROUP, tokens - 1) + 1) // BLOCK
-            state = _fold(state, q, context, 0, whole, SCALE, CAP, NUM_KV, DIM, MASKED=False)
+            state = _fold(state, q, context, 0, whole, SCALE, CAP, NUM_KV, DIM, KEYS, MASKED=False)
             first = whole
         total, top, mass = _fold(
-            state, q, context, first, end, SCALE, CAP, NUM_KV, DIM, MASKED=True
+            state, q, context, first, end, SCALE, CAP, NUM_KV, DIM, KEYS, MASKED=True
         )
+        if STREAMS:
+            mass = tl.sum(mass, 1)
 
         if not STREAMS or parts == 1:
             tl.store(out + places, total / mass[:, None], is_real)
@@ -171,6 +179,7 @@ def _attend(
                     GROUP,
                     DIM,
                     PADDED_DIM,
+                    COMBINED,
                 )
     # This kernel runs beside the prompts', which began only when the queries were ready. One
     # program waits for that kernel, so that the end of this one stands for the end of both.
@@ -190,15 +199,21 @@ def _fold(
     CAP: tl.constexpr,
     NUM_KV: tl.constexpr,
     DIM: tl.constexpr,
+    KEYS: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tl.tuple:
-    """The online softmax, in base 2, over blocks `first` to `end` of a sequence."""
+    """The online softmax, in base 2, over blocks `first` to `end` of a sequence.
+
+    A mass that has a column for each key is left for the caller to add up. Where the warps share a
+    line, that saves them a meeting in every turn.
+    """
     total, top, mass = state
     cache, table, head, positions, length, window = context
-    t, d = tl.arange(0, BLOCK), tl.arange(0, q.shape[1])
-    for index in range(first, end):
-        page, keyed = 2 * tl.load(table + index) * NUM_KV + head, t + index * BLOCK
-        keys = cache + page.to(tl.int64) * (BLOCK * DIM) + t[:, None] * DIM + d[None, :]
+    t, d = tl.arange(0, KEYS), tl.arange(0, q.shape[1])
+    for start in range(first * BLOCK, tl.minimum(end * BLOCK, length), KEYS):
+        index, keyed = start // BLOCK, t + start
+        page = (2 * tl.load(table + index) * NUM_KV + head).to(tl.int64)
+        keys = cache + ((page - index) * BLOCK + start) * DIM + (t[:, None] * DIM + d[None, :])
         # What an earlier holder left past the end may be NaN, which no zero weight hides.
         held = (d < DIM)[None, :] & (keyed < length)[:, None] if MASKED else (d < DIM)[None, :]
         k, v = tl.load(keys, held, 0), tl.load(keys + NUM_KV * BLOCK * DIM, held, 0)
@@ -215,7 +230,11 @@ def _fold(
         new_top = tl.maximum(top, tl.max(scores, 1) * SCALE)
         weights, decay = tl.exp2(scores * SCALE - new_top[:, None]), tl.exp2(top - new_top)
         total = tl.dot(weights.to(v.dtype), v, total * decay[:, None])
-        top, mass = new_top, mass * decay + tl.sum(weights, 1)
+        top = new_top
+        if len(mass.shape) == 2:
+            mass = mass * decay[:, None] + weights
+        else:
+            mass = mass * decay + tl.sum(weights, 1)
     return total, top, mass
 
 
@@ -228,9 +247,10 @@ def _combine(
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
+    COMBINED: tl.constexpr,
 ) -> None:
     LINES: tl.constexpr = triton.next_power_of_2(GROUP)
-    AT_ONCE: tl.constexpr = min(max(8192 // (LINES * PADDED_DIM), 1), 16)
+    AT_ONCE: tl.constexpr = min(max(COMBINED // (LINES * PADDED_DIM), 1), 16)
     line, d = tl.arange(0, LINES), tl.arange(0, PADDED_DIM)
     total = tl.zeros((LINES, PADDED_DIM), tl.float32)
     top, mass = tl.full((LINES,), HIDDEN, tl.float32), tl.zeros((LINES,), tl.float32)

@@ -22,25 +22,33 @@ HIDDEN = tl.constexpr(-1e30)  # Finite, so that a block that a line cannot see g
 _HEADER_WORDS = tl.constexpr(2)
 _PIECE_WORDS = tl.constexpr(6)
 _MAX_PARTS = 64
+_MANY_TASKS = 7  # For each processor.
 
 
 @dataclass(frozen=True, slots=True)
 class Shape:
     lines: int
-    stages: int  # The block table takes some of them: 5 keeps two blocks under way.
+    stages: int  # The block table takes some of them: 5 keeps two turns under way.
     warps: int = 4
     prefetch: int = 0  # Blocks read into the L2 cache while the kernel before still runs.
     programs: int = 1  # For each processor: how finely the streams' contexts are divided.
+    keys: int = BLOCK_SIZE  # Taken in each turn of the loop.
+    registers: int | None = None  # The most for each thread, so that more programs fit at once.
 
 
-def stream_shape(card: Card, heads: Heads, streams: int) -> Shape:
+def stream_shape(card: Card, heads: Heads, streams: int, decode_only: bool) -> Shape:
     lines = max(16, triton.next_power_of_2(heads.num_query // heads.num_kv))
     prefetch = 2 if card.hopper and heads.dim % 8 == 0 else 0
     if heads.dim > 128:
         return Shape(lines, 1, prefetch=prefetch)
     if streams * heads.num_kv <= 32:  # Bound by latency.
         return Shape(lines, 5, warps=2, prefetch=prefetch, programs=2)
-    return Shape(lines, 7 if heads.dim <= 64 else 5, prefetch=prefetch)
+    if heads.dim <= 64:
+        return Shape(lines, 7, prefetch=prefetch)
+    if decode_only and lines == 16 and streams * heads.num_kv > _MANY_TASKS * card.processors:
+        # Each task begins with a chain of loads. Four small programs hide that better than two.
+        return Shape(lines, 5, keys=32, registers=128)
+    return Shape(lines, 5, prefetch=prefetch)
 
 
 def prompt_shape(heads: Heads) -> Shape:
@@ -55,7 +63,8 @@ def plan(card: Card, spans: Spans, heads: Heads) -> Int32Array:
     streams, prompts = pieces[single], pieces[~single]
     if len(streams):
         blocks = streams[:, 2] // BLOCK_SIZE + 1
-        programs = stream_shape(card, heads, len(streams)).programs * card.processors
+        shape = stream_shape(card, heads, len(streams), decode_only=not len(prompts))
+        programs = shape.programs * card.processors
         blocks_each = -(-int(blocks.sum()) * heads.num_kv // programs)
         streams[:, 5] = parts = np.minimum(-(-blocks // blocks_each), _MAX_PARTS)
         if parts.max() > 1:
