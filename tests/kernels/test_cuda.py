@@ -238,7 +238,7 @@ def test_many_streams_take_half_a_block_at_a_time(backend, window, kv_dtype, mon
     """They end on either side of each half's edge, and on a GPU one context is divided."""
     monkeypatch.setattr(pieces, "_MANY_TASKS", 0)
     heads = Heads(40, 8, 128) if ON_GPU else Heads(7, 7, 72)
-    layer = Layer(heads, window, [34, 66, 98, 7, 1500 if ON_GPU else 130])
+    layer = Layer(heads, window, [34, 66, 98, 7, 800 if ON_GPU else 130])
 
     def next_count(slot, start):
         return 1 if start else layer.lengths[slot] - 3

@@ -22,7 +22,7 @@ HIDDEN = tl.constexpr(-1e30)  # Finite, so that a block that a line cannot see g
 _HEADER_WORDS = tl.constexpr(2)
 _PIECE_WORDS = tl.constexpr(6)
 _MAX_PARTS = 64
-_MANY_TASKS = 7  # For each processor.
+_MANY_TASKS = 8  # For each processor.
 
 
 @dataclass(frozen=True, slots=True)
