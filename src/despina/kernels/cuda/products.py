@@ -21,12 +21,12 @@ from despina.kernels.cuda.epilogues import (
 from despina.kernels.cuda.launch import Launcher, arrives_last, bytes_each, follow, prefetch
 from despina.kernels.cuda.packed import Packed, first_words, load_group
 from despina.kernels.cuda.stream import Scale
-from despina.kernels.cuda.tiles import MAX_PARTIAL_FLOATS, MAX_SPLIT_TILES, Tile
+from despina.kernels.cuda.tiles import MAX_PARTIAL_FLOATS, MAX_SPLIT_TILES, Tile, tile_corner
 from despina.kernels.cuda.widening import widen
 from despina.kernels.interface import Projection
 from despina.kernels.quantised import FP8
 
-_ROW_TILES_TOGETHER = tl.constexpr(16)  # They run at about the same time, and share their weights.
+_ROW_TILES_TOGETHER = tl.constexpr(16)
 _FINISHED_VALUES = 4096  # By each program of a lone epilogue.
 
 
@@ -136,11 +136,7 @@ def _multiply(
     CHAINED: tl.constexpr,
 ) -> None:
     tile, split = tl.program_id(0) // SPLITS, tl.program_id(0) % SPLITS
-    band_tiles = _ROW_TILES_TOGETHER * tl.cdiv(columns, BN)
-    band_start = tile // band_tiles * _ROW_TILES_TOGETHER
-    band_height = tl.minimum(tl.cdiv(rows, BM) - band_start, _ROW_TILES_TOGETHER)
-    first_row = (band_start + tile % band_tiles % band_height) * BM
-    first = tile % band_tiles // band_height * BN
+    first_row, first = tile_corner(tile, rows, columns, BM, BN, _ROW_TILES_TOGETHER)
     m, n = first_row + tl.arange(0, BM), first + tl.arange(0, BN)
     at = Place(m, n, first, rows, columns, n < columns)
     WIDE: tl.constexpr = BK // SLABS

@@ -21,13 +21,14 @@ from despina.kernels.cuda.packed import SLAB, Packed, split_group
 from despina.kernels.cuda.rings import Ring, described, rows_layout, sums_layout
 from despina.kernels.cuda.stream import Scale
 from despina.kernels.cuda.tall_tiles import TallTile
+from despina.kernels.cuda.tiles import tile_corner
 from despina.kernels.cuda.widening import widen
 from despina.kernels.interface import Projection
 
 _PIECE_VALUES = tl.constexpr(2048)  # That a team's epilogue takes at once.
 _BYTES_BESIDES_STAGES = 2 * 4 * _PIECE_VALUES.value + 1024  # For the pieces and the barriers.
 _MOST_STAGES = 24
-_ROWS_TOGETHER = tl.constexpr(2048)  # They run at about the same time, and share their weights.
+_ROWS_TOGETHER = tl.constexpr(2048)
 
 
 class Form(NamedTuple):
@@ -143,11 +144,7 @@ def _locate(task: tl.tensor, sizes: Sizes, form: Form) -> tl.tuple:
     """A task's first row and column, which split it is, and its steps."""
     BAND: tl.constexpr = _ROWS_TOGETHER // form.BM
     tile, split = task // sizes.splits, task % sizes.splits
-    band_tiles = BAND * gl.cdiv(sizes.columns, 2 * form.HALF)
-    band_start = tile // band_tiles * BAND
-    band_height = gl.minimum(gl.cdiv(sizes.rows, form.BM) - band_start, BAND)
-    first_row = (band_start + tile % band_tiles % band_height) * form.BM
-    first = tile % band_tiles // band_height * (2 * form.HALF)
+    first_row, first = tile_corner(tile, sizes.rows, sizes.columns, form.BM, 2 * form.HALF, BAND)
     begin, end = sizes.steps * split // sizes.splits, sizes.steps * (split + 1) // sizes.splits
     return first_row, first, split, begin, end
 

@@ -5,6 +5,7 @@ from functools import cache
 from typing import NamedTuple
 
 import triton
+import triton.language as tl
 
 from despina.kernels.cuda.launch import Card
 
@@ -29,6 +30,26 @@ class Tile:
     # first, so an early start can crowd them onto a few processors.
     late: bool = False
     prefetch: int = 0  # Depth that is read into the L2 cache while the kernel before still runs.
+
+
+@triton.jit
+def tile_corner(
+    tile: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    BM: tl.constexpr,
+    BN: tl.constexpr,
+    BAND: tl.constexpr,
+) -> tl.tuple:
+    """A tile's first row and column.
+
+    Tiles are numbered down the columns of bands that are BAND tiles high. So those that share their
+    weights run at about the same time.
+    """
+    band_tiles = BAND * tl.cdiv(columns, BN)
+    band_start, within = tile // band_tiles * BAND, tile % band_tiles
+    band_height = tl.minimum(tl.cdiv(rows, BM) - band_start, BAND)
+    return (band_start + within % band_height) * BM, within // band_height * BN
 
 
 class _Choice(NamedTuple):
