@@ -10,7 +10,14 @@ from torch import Tensor
 from despina.kernels.cpu.launch import Kernel, helper
 from despina.kernels.cpu.panels import Panels
 from despina.kernels.cpu.recording import perform, scratch
-from despina.kernels.cpu.tiles import FORMATS, PANEL, TILE_ROWS, accumulator
+from despina.kernels.cpu.tiles import (
+    FORMATS,
+    PANEL,
+    ROW_PANELS,
+    TILE_ROWS,
+    accumulator,
+    row_accumulator,
+)
 from despina.kernels.cpu.vectors import (
     LANES,
     Bytes,
@@ -53,7 +60,8 @@ def project(x: Tensor, projection: Projection, out: Tensor, finish: Finish) -> T
         given, x = x, scratch("reordered", rows, depth)
         perform(partial(torch.index_select, given, 1, projection.order, out=x))
     weight, gains, columns = projection.weight, projection.gains, projection.out_features
-    _KERNELS[projection.format].launch(
+    kernels = _ROW_KERNELS if rows == 1 else _KERNELS
+    kernels[projection.format].launch(
         x.data_ptr(),
         weight.data_ptr(),
         None if bias is None else bias.data_ptr(),
@@ -156,6 +164,41 @@ def _product_kernel(format_name: str) -> Kernel:
     return Kernel(multiply)
 
 
+def _row_kernel(format_name: str) -> Kernel:
+    """For one row. A thread cuts its share into ROW_PANELS runs, and reads them side by side."""
+    step_bytes, header_bytes = FORMATS[format_name].step_bytes, FORMATS[format_name].header_bytes
+    accumulate = row_accumulator(FORMATS[format_name])
+
+    def multiply_row(shared: Pointer[Product]) -> None:
+        job, sums = shared[0], stack_floats(ROW_PANELS * PANEL)
+        num_panels, group = -(-job.columns // PANEL), job.group if header_bytes else job.depth
+        group_bytes = header_bytes + group * step_bytes
+        panel_bytes = -(-job.depth // group) * group_bytes
+        while True:
+            share = claim(shared)
+            if share >= job.shares:
+                return
+            begin, end = num_panels * share // job.shares, num_panels * (share + 1) // job.shares
+            run = -((begin - end) // ROW_PANELS)
+            for first in range(begin, begin + run):
+                count = -((first - end) // run)
+                for at in range(0, job.depth, group):
+                    accumulate(
+                        sums,
+                        job.x + at,
+                        job.weight + (first * panel_bytes + at // group * group_bytes),
+                        run * panel_bytes,
+                        count,
+                        min(group, job.depth - at),
+                        at > 0,
+                        PREFETCH_BYTES // ROW_PANELS,
+                    )
+                for index in range(count):
+                    _finish(job, sums + index * PANEL, 0, (first + index * run) * PANEL)
+
+    return Kernel(multiply_row)
+
+
 @helper
 def _finish(job: Product, sums: Floats, row: int, column: int) -> None:
     """Turn one row of one panel's sums into output."""
@@ -178,3 +221,4 @@ def _finish(job: Product, sums: Floats, row: int, column: int) -> None:
 
 
 _KERNELS = {name: _product_kernel(name) for name in FORMATS}
+_ROW_KERNELS = {name: _row_kernel(name) for name in FORMATS}

@@ -8,6 +8,8 @@ several calls.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 from llvmlite import ir
 from numba.core import cgutils, types
@@ -33,6 +35,8 @@ PANEL = 2 * LANES
 TILE_ROWS = 12 if LANES == 16 else 6  # Two vectors of sums for each: 3/4 of the registers.
 _HEIGHTS = (1, TILE_ROWS // 3, 2 * TILE_ROWS // 3, TILE_ROWS)
 _CACHE_LINE = 64
+# One row of one panel is two chains of sums, too few to keep the arithmetic or the memory busy.
+ROW_PANELS = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,63 +120,109 @@ def accumulator(weights: Format) -> Callable[..., None]:
     """
     number = types.int64
     matrices = FLOATS, number, FLOATS, number, BYTES, number
+    signature = types.void(*matrices, number, number, types.boolean, BYTES)
+    return primitive(signature)(partial(_emit_call_to, _emit_tiles, weights))
 
-    def lower(b: ir.IRBuilder, *values: ir.Value) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [value.type for value in values])
-        function = cgutils.get_or_insert_function(b.module, kind, "accumulate")
-        if function.is_declaration:
-            function.linkage = "internal"
-            function.attributes.add("noinline")  # The tiles need all the registers to themselves.
-            _emit_tiles(ir.IRBuilder(function.append_basic_block()), weights, *function.args)
-        b.call(function, values)
 
-    return primitive(types.void(*matrices, number, number, types.boolean, BYTES))(lower)
+def row_accumulator(weights: Format) -> Callable[..., None]:
+    """Takes (sums, x, panel, apart, count, depth, resume, ahead), for one row of x.
+
+    sums[i, PANEL] = x @ the panel that is i * `apart` bytes on, plus the old sums if `resume`, for
+    i below `count`. `sums` needs room for ROW_PANELS. Each panel is prefetched `ahead` bytes ahead.
+    """
+    number = types.int64
+    signature = types.void(FLOATS, FLOATS, BYTES, number, number, number, types.boolean, number)
+    return primitive(signature)(partial(_emit_call_to, _emit_row, weights))
+
+
+def _emit_call_to(
+    emit: Callable[..., None], weights: Format, b: ir.IRBuilder, *values: ir.Value
+) -> None:
+    kind = ir.FunctionType(ir.VoidType(), [value.type for value in values])
+    function = cgutils.get_or_insert_function(b.module, kind, emit.__name__)
+    if function.is_declaration:
+        function.linkage = "internal"
+        function.attributes.add("noinline")  # The tiles need all the registers to themselves.
+        body = ir.IRBuilder(function.append_basic_block())
+        emit(body, weights, *function.args)
+        body.ret_void()
+    b.call(function, values)
+
+
+class _Strip(NamedTuple):
+    """A panel's part in a tile."""
+
+    panel: ir.Value
+    sums: list[ir.Value]  # For each row.
+    prefetched: ir.Value
 
 
 def _emit_tiles(b: ir.IRBuilder, weights: Format, *arguments: ir.Value) -> None:
     sums, sums_stride, x, x_stride, panel, panel_stride, rows, depth, resume, upcoming = arguments
-    step_bytes = weights.step_bytes
-    header, panel = panel, _at(b, panel, weights.header_bytes)
     num_tiles = b.udiv(b.add(rows, I64(TILE_ROWS - 1)), I64(TILE_ROWS))
-    prefetch_step = b.udiv(b.add(num_tiles, I64(step_bytes - 1)), num_tiles)
-
-    def emit_tile(tile: ir.Value, first_row: ir.Value, height: int) -> None:
-        numbers = [b.add(first_row, I64(row)) for row in range(height)]
-        # A tile that is taller than the rows left repeats the last one.
-        last_row = b.sub(rows, I64(1))
-        sources = [
-            _at(b, x, emit_call(b, "llvm.smin.i64", I64, row, last_row), x_stride)
-            for row in numbers
-        ]
-        homes = [_at(b, _at(b, sums, row, sums_stride), at) for row in numbers for at in (0, LANES)]
-        registers = [cgutils.alloca_once_value(b, F32_LANES(None)) for _ in homes]
-        with b.if_then(resume):
-            for home, register in zip(homes, registers, strict=True):
-                b.store(emit_load(b, home), register)
-        prefetched = _at(b, upcoming, b.mul(tile, depth), prefetch_step)
-        with cgutils.for_range(b, depth) as step:
-            for line in range(0, step_bytes, _CACHE_LINE):
-                address = _at(b, _at(b, prefetched, step.index, prefetch_step), line)
-                emit_call(b, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
-            columns = weights.widen(b, _at(b, panel, step.index, panel_stride))
-            if weights.grouped:
-                table = [emit_load(b, _at(b, header, 4 * LANES * at)) for at in range(4)]
-                columns = [emit_fma(b, x, *table[half::2]) for half, x in enumerate(columns)]
-            for row, source in enumerate(sources):
-                factor = emit_splat(b, b.load(_at(b, source, step.index)))
-                for register, column in zip(registers[2 * row :], columns, strict=False):
-                    b.store(emit_fma(b, factor, column, b.load(register)), register)
-        for home, register in zip(homes, registers, strict=True):
-            emit_store(b, home, b.load(register))
-
+    prefetch_step = b.udiv(b.add(num_tiles, I64(weights.step_bytes - 1)), num_tiles)
     with cgutils.for_range(b, num_tiles) as tile:
         first_row = b.mul(tile.index, I64(TILE_ROWS))
         rows_left = emit_call(b, "llvm.smin.i64", I64, b.sub(rows, first_row), I64(TILE_ROWS))
+        prefetched = _at(b, upcoming, b.mul(tile.index, depth), prefetch_step)
         for lower, height in zip((0, *_HEIGHTS), _HEIGHTS, strict=False):
             above = b.icmp_signed(">", rows_left, I64(lower))
             with b.if_then(b.and_(above, b.icmp_signed("<=", rows_left, I64(height)))):
-                emit_tile(tile.index, first_row, height)
-    b.ret_void()
+                numbers = [b.add(first_row, I64(row)) for row in range(height)]
+                sources = [_at(b, x, _below(b, row, rows), x_stride) for row in numbers]
+                strip = _Strip(
+                    panel, [_at(b, sums, row, sums_stride) for row in numbers], prefetched
+                )
+                _emit_tile(b, weights, sources, [strip], depth, resume, panel_stride, prefetch_step)
+
+
+def _emit_row(b: ir.IRBuilder, weights: Format, *arguments: ir.Value) -> None:
+    sums, x, first, apart, count, depth, resume, ahead = arguments
+    strips, step_bytes = [], I64(weights.step_bytes)
+    for index in range(ROW_PANELS):
+        panel = _at(b, first, _below(b, I64(index), count), apart)
+        strips.append(_Strip(panel, [_at(b, sums, index * PANEL)], _at(b, panel, ahead)))
+    _emit_tile(b, weights, [x], strips, depth, resume, step_bytes, step_bytes)
+
+
+def _emit_tile(
+    b: ir.IRBuilder,
+    weights: Format,
+    sources: list[ir.Value],
+    strips: list[_Strip],
+    depth: ir.Value,
+    resume: ir.Value,
+    panel_stride: ir.Value,
+    prefetch_step: ir.Value,
+) -> None:
+    homes = [_at(b, row, at) for strip in strips for row in strip.sums for at in (0, LANES)]
+    registers = [cgutils.alloca_once_value(b, F32_LANES(None)) for _ in homes]
+    with b.if_then(resume):
+        for home, register in zip(homes, registers, strict=True):
+            b.store(emit_load(b, home), register)
+    with cgutils.for_range(b, depth) as step:
+        in_order = iter(registers)
+        for panel, _, prefetched in strips:
+            for line in range(0, weights.step_bytes, _CACHE_LINE):
+                address = _at(b, _at(b, prefetched, step.index, prefetch_step), line)
+                emit_call(b, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
+            codes = _at(b, panel, weights.header_bytes)
+            columns = weights.widen(b, _at(b, codes, step.index, panel_stride))
+            if weights.grouped:
+                table = [emit_load(b, _at(b, panel, 4 * LANES * at)) for at in range(4)]
+                columns = [emit_fma(b, x, *table[half::2]) for half, x in enumerate(columns)]
+            for source in sources:
+                factor = emit_splat(b, b.load(_at(b, source, step.index)))
+                for column in columns:
+                    register = next(in_order)
+                    b.store(emit_fma(b, factor, column, b.load(register)), register)
+    for home, register in zip(homes, registers, strict=True):
+        emit_store(b, home, b.load(register))
+
+
+def _below(b: ir.IRBuilder, index: ir.Value, count: ir.Value) -> ir.Value:
+    """A tile that is larger than the rows or the panels left repeats the last one."""
+    return emit_call(b, "llvm.smin.i64", I64, index, b.sub(count, I64(1)))
 
 
 def _at(
