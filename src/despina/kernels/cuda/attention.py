@@ -67,6 +67,7 @@ def attend(
             BESIDE_PROMPTS=streams and not batch.decode_only,
             PREFETCH=shape.prefetch,
             KEYS=shape.keys,
+            WIDE_MASS=streams and shape.warps > 2,  # Two warps lack the registers.
             COMBINED=1024 if shape.registers else 8192,
             maxnreg=shape.registers,
             num_warps=shape.warps,
@@ -107,6 +108,7 @@ def _attend(
     BESIDE_PROMPTS: tl.constexpr,
     PREFETCH: tl.constexpr,
     KEYS: tl.constexpr,
+    WIDE_MASS: tl.constexpr,  # See `_fold`.
     COMBINED: tl.constexpr,  # Values of the parts that are read at once.
     CHAINED: tl.constexpr,
 ) -> None:
@@ -147,7 +149,7 @@ def _attend(
         state = (
             tl.zeros((LINES, PADDED_DIM), tl.float32),
             tl.full((LINES,), HIDDEN, tl.float32),
-            tl.zeros((LINES, KEYS) if STREAMS else (LINES,), tl.float32),
+            tl.zeros((LINES, KEYS) if WIDE_MASS else (LINES,), tl.float32),
         )
         positions = position + tl.minimum(line // GROUP, tokens - 1)
         context = cache, table, head, positions, length, window
@@ -159,7 +161,7 @@ def _attend(
         total, top, mass = _fold(
             state, q, context, first, end, SCALE, CAP, NUM_KV, DIM, KEYS, MASKED=True
         )
-        if STREAMS:
+        if WIDE_MASS:
             mass = tl.sum(mass, 1)
 
         if not STREAMS or parts == 1:
