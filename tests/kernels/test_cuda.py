@@ -19,7 +19,7 @@ from kernel_cases import (
     stream_of,
 )
 
-from despina.kernels.cuda import pieces, tall_tiles, tiles
+from despina.kernels.cuda import Card, pieces, tall_tiles, tiles
 from despina.kernels.cuda.tall_tiles import TallTile
 from despina.kernels.cuda.tiles import Tile
 from despina.kernels.interface import Heads
@@ -252,6 +252,15 @@ def test_many_streams_take_half_a_block_at_a_time(backend, window, kv_dtype, mon
         assert_close_with_an_fp8_cache(got, want)
     else:
         assert_close(got, want, backend.dtype)
+
+
+@pytest.mark.parametrize("streams", [1, 64])
+def test_keys_are_prefetched_only_in_multiples_of_16_bytes(streams):
+    """A block may hold one key, and an fp8 cache has a byte for each of its values."""
+    card = Card(90, 132, 232448)
+    dims = [64, 72, 80, 120, 128, 136, 256]
+    shapes = {dim: pieces.stream_shape(card, Heads(32, 8, dim), streams, True) for dim in dims}
+    assert [dim for dim in dims if shapes[dim].prefetch] == [64, 80, 128, 256]
 
 
 @gpu

@@ -38,7 +38,8 @@ class Shape:
 
 def stream_shape(card: Card, heads: Heads, streams: int, decode_only: bool) -> Shape:
     lines = max(16, triton.next_power_of_2(heads.num_query // heads.num_kv))
-    prefetch = 2 if card.hopper and heads.dim % 8 == 0 else 0
+    # Prefetches come in multiples of 16 bytes, and the least is one key of an fp8 cache.
+    prefetch = 2 if card.hopper and heads.dim % 16 == 0 else 0
     if heads.dim > 128:
         return Shape(lines, 1, prefetch=prefetch)
     if streams * heads.num_kv <= 32:  # Bound by latency.
