@@ -46,7 +46,8 @@ async def local_engine(
         for task in tasks:
             task.add_done_callback(lose)
         try:
-            await client.connect(connection)
+            # A copy, or an engine that woke would see it closed, and exit with no stacks logged.
+            await client.connect(connection.dup())
             yield client
         finally:
             client.close()
