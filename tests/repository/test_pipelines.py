@@ -1,9 +1,10 @@
 """Ensembles and BLS, where they go beyond Triton."""
 
-import time
+import json
 import uuid
+from contextlib import closing
+from http.client import HTTPConnection
 
-import httpx
 import numpy as np
 import pytest
 import tritonclient.grpc as grpc
@@ -26,6 +27,16 @@ def execute(self, requests):
     else:
         relay()
 """
+PATIENT = """
+def execute(self, requests):
+    (request,) = requests
+    key = given(request, "KEY")[0].decode()
+    print(key, "began", flush=True)
+    while not request.is_cancelled():
+        time.sleep(0.02)
+    print(key, "was cancelled", flush=True)
+    return [reply(STATE=["cancelled"])]
+"""
 JITTER = """
 def execute(self, requests):
     time.sleep(np.random.rand() * 0.01)
@@ -38,11 +49,12 @@ def server(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
     copy_conformance_models(
         root,
-        *("measure", "repeater", "affine", "ticker", "patient", "versioned", "sleeper"),
+        *("measure", "repeater", "affine", "ticker", "versioned", "sleeper"),
         *("ens_stream", "ens_chain", "bls_stream"),
     )
     strings = "TARGET STRING 1, KEY STRING 1, MODE STRING 1"
     python_model(root, "relay", strings, "STATE STRING 1", RELAY, DECOUPLED)
+    python_model(root, "patient", "KEY STRING 1", "STATE STRING 1", PATIENT)
     python_model(
         root, "jitter", "X INT32", "Y INT32", JITTER, "instance_group { count: 3 kind: KIND_CPU }"
     )
@@ -86,9 +98,9 @@ def ended(server, model, **values):
         return [each for each in stream.until_final() if each.get_response().outputs]
 
 
-def wait_until_cancelled(server, model, key):
+def wait_until_cancelled(server, key):
     wait_until(
-        lambda: generate(server, model=model, KEY=key, QUERY=True)[0]["STATE"] == "cancelled", 5
+        lambda: generate(server, model="ticker", KEY=key, QUERY=True)[0]["STATE"] == "cancelled", 5
     )
 
 
@@ -146,7 +158,7 @@ def test_cancellation_reaches_running_steps_and_callees(server, model, more):
     with grpc_stream(server) as stream:
         stream.send(model, **{name: vector(value) for name, value in (more | {"KEY": key}).items()})
         stream.receive()
-    wait_until_cancelled(server, "ticker", key)
+    wait_until_cancelled(server, key)
 
 
 def test_one_cancellation_leaves_the_calls_of_other_requests_alone(server):
@@ -158,9 +170,9 @@ def test_one_cancellation_leaves_the_calls_of_other_requests_alone(server):
         with grpc_stream(server) as leaving:
             start(leaving, "leaves")
             start(staying, "stays")
-        wait_until_cancelled(server, "ticker", "leaves")
+        wait_until_cancelled(server, "leaves")
         assert generate(server, model="ticker", KEY="stays", QUERY=True)[0]["STATE"] == "running"
-    wait_until_cancelled(server, "ticker", "stays")
+    wait_until_cancelled(server, "stays")
 
 
 def test_a_dropped_iterator_cancels_its_callee(server):
@@ -168,7 +180,7 @@ def test_a_dropped_iterator_cancels_its_callee(server):
         server, "generate_stream", "relay", TARGET="ticker", KEY="drop", MODE="drop"
     )
     assert event["STATE"] == "running"
-    wait_until_cancelled(server, "ticker", "drop")
+    wait_until_cancelled(server, "drop")
 
 
 @pytest.mark.parametrize("model", ["patient", "ens_patient"])
@@ -176,11 +188,12 @@ def test_a_dropped_iterator_cancels_its_callee(server):
 def test_a_dropped_connection_cancels(server, model, route):
     key = uuid.uuid4().hex
     tensor = {"name": "KEY", "datatype": "BYTES", "shape": [1], "data": [key]}
-    body, began = {"KEY": key} if route == "generate" else {"inputs": [tensor]}, time.monotonic()
-    with pytest.raises(httpx.ReadTimeout):
-        httpx.post(f"{server.url}/v2/models/{model}/{route}", json=body, timeout=0.3)
-    wait_until_cancelled(server, "patient", key)
-    assert time.monotonic() - began < 9  # Left alone, it waits for 10 s.
+    body = {"KEY": key} if route == "generate" else {"inputs": [tensor]}
+    with closing(HTTPConnection(server.http)) as connection:
+        connection.request("POST", f"/v2/models/{model}/{route}", json.dumps(body))
+        wait_until(lambda: f"{key} began" in server.output())
+        assert f"{key} was cancelled" not in server.output()
+    wait_until(lambda: f"{key} was cancelled" in server.output(), 5)
 
 
 def test_replies_carry_nothing_that_was_not_asked_for(server):

@@ -2,8 +2,8 @@
 
 import json
 import signal
-import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
@@ -23,7 +23,10 @@ def initialize(self, args):
         time.sleep(0.02)
 def execute(self, requests):
     mode = given(requests[0], "MODE")[0].decode()
+    print("fragile began to", mode, flush=True)
     time.sleep(0.3 * (mode != "ok"))
+    while mode == "wait" and os.path.exists(self.gate):
+        time.sleep(0.02)
     if mode == "die":
         os._exit(3)
     if mode == "crash":
@@ -108,19 +111,14 @@ ECHO = """
 def execute(self, requests):
     return [pb.InferenceResponse([pb.Tensor.from_dlpack("OUT", r.inputs()[0])]) for r in requests]
 """
-SLOW = """
-def execute(self, requests):
-    time.sleep(1)
-    return [reply(Y=[1]) for _ in requests]
-"""
 
 
 def parameter(name, value):
     return f'parameters {{ key: "{name}" value {{ string_value: "{value}" }} }}'
 
 
-def write_fragile(root, *more):
-    python_model(root, "fragile", "MODE STRING 1", "PID INT64 1, RANDOM FP64 1", FRAGILE, *more)
+def write_fragile(root, *more, name="fragile"):
+    python_model(root, name, "MODE STRING 1", "PID INT64 1, RANDOM FP64 1", FRAGILE, *more)
 
 
 @pytest.fixture(scope="module")
@@ -130,7 +128,7 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(root):
-    copy_conformance_models(root, "affine", "repeater", "faulty", "identity", "sleeper")
+    copy_conformance_models(root, "affine", "repeater", "faulty", "identity")
     write_fragile(root, parameter("execute_timeout_s", 1))
     ensemble(root, "around", "MODE STRING 1", "PID INT64 1", "fragile MODE=MODE -> PID=PID")
     python_model(root, "streamer", "MODE STRING 1", "OUT INT32", STREAMER, DECOUPLED)
@@ -140,7 +138,7 @@ def server(root):
     python_model(root, "self_test", "X INT32", "FAILED STRING 1", SELF_TEST)
     python_model(root, "echo", "IN BF16 -1 -1", "OUT BF16 -1 -1", ECHO)
     policy = "dynamic_batching { default_queue_policy { max_queue_size: 1 } }"
-    python_model(root, "narrow", "X INT32", "Y INT64", SLOW, policy)
+    write_fragile(root, policy, name="narrow")
     with running_triton(root) as running:
         yield running
 
@@ -149,8 +147,26 @@ def status(server, path):
     return httpx.get(f"{server.url}/v2/{path}").status_code
 
 
-def fragile(server, mode):
-    return generate(server, model="fragile", MODE=mode)[0]
+def fragile(server, mode, model="fragile", **parameters):
+    return generate(server, model=model, MODE=mode, **parameters)[0]
+
+
+@contextmanager
+def until_begun(server, mode):
+    """Ends once a fragile model is executing the request that was sent inside."""
+    logged = len(server.output())
+    yield
+    wait_until(lambda: f"fragile began to {mode}" in server.output()[logged:])
+
+
+@contextmanager
+def gate_closed(folder):
+    """Meanwhile the fragile model there neither starts nor answers a request to "wait"."""
+    (folder / "gate").touch()
+    try:
+        yield
+    finally:
+        (folder / "gate").unlink()
 
 
 def test_the_utilities(server):
@@ -171,11 +187,10 @@ def test_the_utilities(server):
     ],
 )
 def test_a_lost_process_fails_its_request_shows_and_is_restarted(server, root, mode, cause):
-    before, gate = fragile(server, "ok"), root / "fragile" / "gate"
-    gate.touch()
-    with ThreadPoolExecutor() as threads:
-        doomed = threads.submit(fragile, server, mode)
-        time.sleep(0.15)
+    before = fragile(server, "ok")
+    with ThreadPoolExecutor() as threads, gate_closed(root / "fragile"):
+        with until_begun(server, mode):
+            doomed = threads.submit(fragile, server, mode)
         queued = threads.submit(fragile, server, "ok")
         with pytest.raises(RefusedError, match=cause) as refusal:
             doomed.result()
@@ -183,8 +198,7 @@ def test_a_lost_process_fails_its_request_shows_and_is_restarted(server, root, m
         for path in ("health/ready", "models/fragile/ready", "models/around/ready"):
             assert status(server, path) == 400
         assert status(server, "models/affine/ready") == 200
-        gate.unlink()
-        after = queued.result()
+    after = queued.result()
     assert after["PID"] != before["PID"] and after["RANDOM"] != before["RANDOM"]
     assert status(server, "health/ready") == 200
     assert mode == "die" or 'fragile/1/model.py", line' in server.output()
@@ -262,11 +276,13 @@ def test_json_values_are_exact_or_refused(server):
         assert refusal.value.status == 400
 
 
-def test_a_fast_request_passes_a_slow_one_and_a_rejected_one_is_final(server):
+def test_a_fast_request_passes_a_slow_one_and_a_rejected_one_is_final(server, root):
     with grpc_stream(server) as stream:
-        stream.send("sleeper", "slow", MS=vector(500))
-        stream.send("affine", "fast", X=vector(1))
-        assert [each.get_response().id for each in stream.until_final(2)] == ["fast", "slow"]
+        with gate_closed(root / "narrow"):
+            stream.send("narrow", "slow", MODE=vector("wait"))
+            stream.send("affine", "fast", X=vector(1))
+            assert stream.receive().get_response().id == "fast"
+        assert stream.receive().get_response().id == "slow"
     with grpc.InferenceServerClient(server.grpc) as client:
         request = grpc.service_pb2.ModelInferRequest(model_name="affine")
         (reply,) = client._client_stub.ModelStreamInfer(iter([request]))
@@ -274,30 +290,30 @@ def test_a_fast_request_passes_a_slow_one_and_a_rejected_one_is_final(server):
     assert is_final(grpc.InferResult(reply.infer_response))
 
 
-def test_the_queue_has_a_size_and_requests_a_timeout(server):
-    def send(delay_s, **parameters):
-        time.sleep(delay_s)
-        try:
-            return generate(server, model="narrow", X=1, **parameters)[0]["Y"]
-        except RefusedError as refusal:
-            return refusal.status, str(refusal)[:23]
+def test_the_queue_has_a_size_and_requests_a_timeout(server, root):
+    def assert_refused(cause, **parameters):
+        with pytest.raises(RefusedError, match=f"^{cause}") as refusal:
+            fragile(server, "ok", "narrow", **parameters)
+        assert refusal.value.status == 503
 
-    with ThreadPoolExecutor() as threads:
-        sent = [threads.submit(send, 0), threads.submit(send, 0.2, timeout=500000)]
-        sent.append(threads.submit(send, 0.4))
-    assert [each.result() for each in sent] == [
-        1,
-        (503, "Request timeout expired"),
-        (503, "Exceeds maximum queue s"),
-    ]
+    with ThreadPoolExecutor() as threads, gate_closed(root / "narrow"):
+        with until_begun(server, "wait"):
+            running = threads.submit(fragile, server, "wait", "narrow")
+        assert_refused("Request timeout expired", timeout=100000)
+        queued = threads.submit(fragile, server, "ok", "narrow")
+        wait_until(lambda: server.metric("nv_inference_pending_request_count", model="narrow"))
+        assert_refused("Exceeds maximum queue size")
+    assert running.result()["PID"] == queued.result()["PID"]
 
 
 def test_sigterm_lets_running_requests_finish(tmp_path):
     write_fragile(tmp_path)
     with running_triton(tmp_path) as server, ThreadPoolExecutor() as threads:
-        running = threads.submit(fragile, server, "slow")
-        time.sleep(0.15)
-        server.process.terminate()
+        with gate_closed(tmp_path / "fragile"):
+            with until_begun(server, "wait"):
+                running = threads.submit(fragile, server, "wait")
+            server.process.terminate()
+            wait_until(lambda: status(server, "health/ready") != 200)
         assert running.result()["PID"] and server.process.wait(20) == 0
         assert "fragile was finalised" in server.output()
 
@@ -309,8 +325,8 @@ def test_a_hung_model_does_not_outlive_the_server(tmp_path, number):
         running_triton(tmp_path, "--exit-timeout-secs=0.5") as server,
         grpc_stream(server) as stream,
     ):
-        stream.send("fragile", MODE=vector("hang"))
-        time.sleep(0.5)
+        with until_begun(server, "hang"):
+            stream.send("fragile", MODE=vector("hang"))
         family = server.family()
         server.process.send_signal(number)
         assert server.process.wait(20) in (0, -signal.SIGKILL)
@@ -322,8 +338,8 @@ def test_a_hung_model_can_be_unloaded(tmp_path):
     flags = "--exit-timeout-secs=0.5", "--model-control-mode=explicit", "--load-model=fragile"
     with running_triton(tmp_path, *flags) as server, grpc_stream(server) as stream:
         process = psutil.Process(fragile(server, "ok")["PID"])
-        stream.send("fragile", MODE=vector("hang"))
-        time.sleep(0.2)
+        with until_begun(server, "hang"):
+            stream.send("fragile", MODE=vector("hang"))
         stream.client.unload_model("fragile")
         with pytest.raises(RefusedError, match="unloaded"):
             stream.receive()
