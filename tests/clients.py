@@ -4,11 +4,11 @@ import json
 import queue
 from contextlib import contextmanager
 
-import httpx
 import numpy as np
 import openai
 import tritonclient.grpc as grpc
 import tritonclient.http as http
+from servers import web
 from tritonclient.utils import np_to_triton_dtype
 
 _DTYPES = {bool: bool, int: np.int32, float: np.float32, str: object}
@@ -23,7 +23,9 @@ class RefusedError(Exception):
 
 
 def openai_client(server):
-    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+    return openai.OpenAI(
+        base_url=f"{server.url}/v1", api_key="none", max_retries=0, http_client=web
+    )
 
 
 def vector(*values):
@@ -92,7 +94,7 @@ def streamed(server, model, **values):
 
 def generate(server, route="generate", model="ensemble", **body):
     """The JSON of the reply, or of each of its events."""
-    reply = httpx.post(f"{server.url}/v2/models/{model}/{route}", json=body, timeout=200)
+    reply = web.post(f"{server.url}/v2/models/{model}/{route}", json=body, timeout=200)
     if reply.status_code != 200:
         raise RefusedError(reply.json()["error"], reply.status_code)
     return [json.loads(line.removeprefix("data: ")) for line in reply.text.split("\n\n") if line]

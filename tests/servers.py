@@ -26,6 +26,10 @@ _DEFAULTS = {
     None: {},
 }
 
+# One client, since making one reads the system's certificates, which takes up to 0.1 s. It keeps
+# no connection, so that each request stands alone and none waits for another.
+web = httpx.Client(limits=httpx.Limits(max_connections=None, max_keepalive_connections=0))
+
 
 def despina(*args):
     return subprocess.run([*DESPINA, *map(str, args)], capture_output=True, text=True, timeout=120)
@@ -101,7 +105,7 @@ class Server:
     def is_ready(self):
         """By OpenAI's route and KServe's, unless it changes between the two."""
         return all(
-            httpx.get(f"{self.url}/{route}").status_code == 200
+            web.get(f"{self.url}/{route}").status_code == 200
             for route in ("health", "v2/health/ready")
         )
 

@@ -7,14 +7,13 @@ import subprocess
 import sys
 import textwrap
 
-import httpx
 import pytest
 import trustme
 import yaml
 from adapters import adapted
 from checkpoints import SMOLLM, random_model, write_bpe_tokenizer
 from repositories import ROOT
-from servers import despina, running_server, started_server
+from servers import despina, running_server, started_server, web
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 SERVING = "serve", "tritonserver"
@@ -127,5 +126,5 @@ def test_the_kubernetes_example(folder):
         server.wait_for_output("Status page")
         url = re.search(r"Status page +(\S+?)/\\n", server.output())[1]
         for probe in ("startup", "readiness", "liveness"):
-            assert httpx.get(url + container[f"{probe}Probe"]["httpGet"]["path"]).status_code == 200
-        assert httpx.get(f"{url}/v2").status_code == 401
+            assert web.get(url + container[f"{probe}Probe"]["httpGet"]["path"]).status_code == 200
+        assert web.get(f"{url}/v2").status_code == 401

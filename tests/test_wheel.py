@@ -5,12 +5,11 @@ import sys
 import sysconfig
 import zipfile
 
-import httpx
 from checkpoints import SMOLLM
 from clients import text
 from expected import CAPITAL
 from repositories import ROOT
-from servers import running_server
+from servers import running_server, web
 
 
 def test_the_wheel_serves(tmp_path, monkeypatch):
@@ -35,4 +34,4 @@ def test_the_wheel_serves(tmp_path, monkeypatch):
     program = [python.with_name("despina"), "serve"]
     with running_server(SMOLLM, "--max-seq-len=256", program=program) as server:
         assert text(server, "openai", CAPITAL, 2) == " Paris."
-        assert "<title>despina</title>" in httpx.get(server.url).text
+        assert "<title>despina</title>" in web.get(server.url).text

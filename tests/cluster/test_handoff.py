@@ -3,13 +3,12 @@
 import base64
 import importlib.util
 
-import httpx
 import pytest
 from checkpoints import SMOLLM
 from clients import ROUTES, text
 from clusters import SMALL_PROMPT, assert_same_as_single, cluster_file, complete, tp
 from expected import COUNT, DAYS, greedy_text
-from servers import free_ports, running_server, wait_until
+from servers import free_ports, running_server, wait_until, web
 
 USED = "despina_worker_used_blocks"
 needs_nixl = pytest.mark.skipif(not importlib.util.find_spec("nixl"), reason="needs despina[nixl]")
@@ -69,7 +68,7 @@ def pair(running_pair):
 
 def post(url, prompt, params, **options):
     body = {"prompt": prompt, "max_tokens": 6, "temperature": 0, "disaggregated_params": params}
-    return httpx.post(f"{url}/v1/completions", json=body | options, timeout=60).json()
+    return web.post(f"{url}/v1/completions", json=body | options, timeout=60).json()
 
 
 def ticket_for(pair, prompt, **options):

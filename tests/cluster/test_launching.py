@@ -18,6 +18,7 @@ from servers import (
     running_server,
     started_server,
     wait_until,
+    web,
 )
 
 PROMPTS = SMALL_PROMPT[:5], SMALL_PROMPT
@@ -85,13 +86,13 @@ def test_two_commands_need_no_launcher(qwen, single, tmp_path):
     ):
         proxy.wait_until_ready()
         assert_same_as_single(proxy, single, *PROMPTS)
-        assert httpx.get(f"{proxy.url}/v1/models").json()["data"][0]["id"] == qwen.name
+        assert web.get(f"{proxy.url}/v1/models").json()["data"][0]["id"] == qwen.name
         other = {"DESPINA_CLUSTER_SECRET": "another"}
         assert "holds another secret" in refusal(
             "trtllm-serve", "disaggregated", "-c", path, command=None, env=other
         )
         workers.rank("context-0").suspend()
-        late = httpx.post(f"{proxy.url}/v1/completions", json={"prompt": "aa"}, timeout=30)
+        late = web.post(f"{proxy.url}/v1/completions", json={"prompt": "aa"}, timeout=30)
         assert late.status_code == 503 and "--request_timeout of 5 s" in late.text
         workers.rank("context-0").resume()
         proxy.wait_until_idle()
@@ -101,7 +102,7 @@ def test_two_commands_need_no_launcher(qwen, single, tmp_path):
         workers.rank("generation-0").suspend()
         with pytest.raises(httpx.TransportError), ThreadPoolExecutor() as threads:
             body = {"prompt": [8] * 100}
-            reply = threads.submit(httpx.post, f"{proxy.url}/v1/completions", json=body)
+            reply = threads.submit(web.post, f"{proxy.url}/v1/completions", json=body)
             wait_until(lambda: workers.metric("despina_worker_used_blocks") == 4)
             proxy.process.kill()
             reply.result()

@@ -21,6 +21,7 @@ from servers import (
     running_triton,
     started_server,
     wait_until,
+    web,
 )
 
 import despina
@@ -160,7 +161,7 @@ def test_a_client_reaches_and_sees_nothing_outside(models, tmp_path):
         running_triton(models, *flags) as server,
         grpc.InferenceServerClient(server.grpc) as client,
     ):
-        error = httpx.post(f"{server.url}/v2/models/echo/generate", json={"x": "fail"}).json()[
+        error = web.post(f"{server.url}/v2/models/echo/generate", json={"x": "fail"}).json()[
             "error"
         ]
         assert error == "FileNotFoundError: [Errno 2] No such file or directory: 'missing.bin'"
@@ -181,8 +182,8 @@ def test_a_client_reaches_and_sees_nothing_outside(models, tmp_path):
             client.register_system_shared_memory("r", f"/../..{tmp_path}/other.py", 1)
         with pytest.raises(grpc.InferenceServerException, match="CUDA shared memory is not"):
             client.register_cuda_shared_memory("r", b"", 0, 1)
-        assert httpx.post(f"{server.url}/v2/cudasharedmemory/region/r/register").status_code == 501
-        assert httpx.post(f"{server.url}/v2/cudasharedmemory/unregister").status_code == 200
+        assert web.post(f"{server.url}/v2/cudasharedmemory/region/r/register").status_code == 501
+        assert web.post(f"{server.url}/v2/cudasharedmemory/unregister").status_code == 200
     assert not (tmp_path / "ran").exists()
 
 
@@ -226,8 +227,8 @@ def test_json_logs_have_ids_and_no_prompts(endless):
             .split()[0]
         )
         body = {"prompt": " secret words", "max_tokens": 2}
-        named = httpx.post(f"{url}v1/completions", json=body, headers={"X-Request-Id": "mine-1"})
-        bad = httpx.post(f"{url}v1/completions", json=body | {"n": 0})
+        named = web.post(f"{url}v1/completions", json=body, headers={"X-Request-Id": "mine-1"})
+        bad = web.post(f"{url}v1/completions", json=body | {"n": 0})
         assert named.headers["x-request-id"] == "mine-1"
         wait_until(lambda: bad.headers["x-request-id"] in server.output())
         entries = {x["request_id"]: x for x in map(json.loads, server.output().splitlines())}
@@ -244,7 +245,7 @@ def test_prompts_are_logged_when_asked_for_and_stay_text(models):
         with grpc.InferenceServerClient(server.grpc) as client:
             given = inputs(grpc, x=vector("one\n\x1b[2Jtwo"))
             assert client.infer("echo", given, request_id="r7").as_numpy("y").shape == (1,)
-        httpx.get(f"{server.url}/v2/models/a%0Ab%1B")
+        web.get(f"{server.url}/v2/models/a%0Ab%1B")
         wait_until(lambda: "404 in" in server.output())
         assert r"[r7]: Prompt: {'x': [b'one\n\x1b[2Jtwo']}" in server.output()
         assert "[r7]: /inference.GRPCInferenceService/ModelInfer: OK" in server.output()

@@ -12,7 +12,6 @@ from contextlib import ExitStack
 from pathlib import Path
 from unittest.mock import AsyncMock
 
-import httpx
 import numpy as np
 import openai
 import psutil
@@ -20,7 +19,7 @@ import pytest
 import tritonclient.grpc as grpc
 from clients import RefusedError, grpc_stream, inputs, openai_client, text
 from repositories import DECOUPLED, ROOT, python_model
-from servers import alive, despina, running_server, wait_until
+from servers import alive, despina, running_server, wait_until, web
 
 from despina.api.listening import MAX_HELD_BYTES, Allowance
 from despina.cluster.watchdog import Backoff
@@ -53,7 +52,7 @@ def test_a_full_queue_refuses_at_once(limited):
         with pytest.raises(openai.RateLimitError, match="Maximum queue size of 1") as refused:
             endless_stream(limited)
         assert refused.value.response.headers["retry-after"] == "1"
-        reply = httpx.post(f"{limited.url}/v2/models/ensemble/generate", json={"text_input": " ab"})
+        reply = web.post(f"{limited.url}/v2/models/ensemble/generate", json={"text_input": " ab"})
         assert (reply.status_code, reply.headers["retry-after"]) == (503, "1")
         with pytest.raises(RefusedError, match="Maximum queue size"):
             text(limited, "grpc stream", " ab", 2)
@@ -82,19 +81,19 @@ TENSOR = {"name": "text_input", "datatype": "BYTES", "data": ["a"]}
 )
 def test_each_limit_is_named(limited, route, body, message):
     content = body if isinstance(body, bytes) else json.dumps(body)
-    reply = httpx.post(f"{limited.url}/{route}", content=content)
+    reply = web.post(f"{limited.url}/{route}", content=content)
     assert reply.status_code in (400, 413) and message in reply.text
 
 
 def test_brackets_in_strings_are_not_nesting(limited):
     body = {"prompt": '[{\\"\\' * 200 + " ab", "max_tokens": 1}
-    assert httpx.post(f"{limited.url}/v1/completions", json=body).status_code == 200
+    assert web.post(f"{limited.url}/v1/completions", json=body).status_code == 200
 
 
 def test_decompression_is_limited(limited):
     packed, headers = zlib.compress(bytes(10**8)), {"Content-Encoding": "deflate"}
     assert (
-        httpx.post(f"{limited.url}/v1/completions", content=packed, headers=headers).status_code
+        web.post(f"{limited.url}/v1/completions", content=packed, headers=headers).status_code
         == 413
     )
     given = inputs(grpc, input_ids=np.zeros((1, 10**7), np.int32))
@@ -184,7 +183,7 @@ def test_sigterm_lets_streams_finish_and_takes_no_more(endless):
         next(stream), triton.receive()
         (engine := server.rank("engine-0")).suspend()
         server.process.terminate()
-        wait_until(lambda: httpx.get(f"{server.url}/health").status_code == 503)
+        wait_until(lambda: web.get(f"{server.url}/health").status_code == 503)
         with pytest.raises(openai.InternalServerError, match="shutting down"):
             endless_stream(server)
         engine.resume()

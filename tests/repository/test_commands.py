@@ -5,7 +5,6 @@ import re
 import shutil
 from multiprocessing.shared_memory import SharedMemory
 
-import httpx
 import pytest
 import tritonclient.grpc as grpc
 from clients import generate, inputs, text, vector
@@ -16,7 +15,7 @@ from repositories import (
     python_model,
     write_config,
 )
-from servers import despina, refusal, running_server, running_triton, wait_until
+from servers import despina, refusal, running_server, running_triton, wait_until, web
 
 NOTHING = "def execute(self, requests): pass"
 BROKEN = "def initialize(self, args): 1 / 0\n" + NOTHING
@@ -120,10 +119,10 @@ def test_a_model_that_fails_to_start(tmp_path):
         with running_triton(
             tmp_path, "--exit-on-error", "false", f"--strict-readiness={strict}"
         ) as server:
-            assert httpx.get(f"{server.url}/v2/health/ready").status_code == ready
-            index = httpx.post(f"{server.url}/v2/repository/index").json()
+            assert web.get(f"{server.url}/v2/health/ready").status_code == ready
+            index = web.post(f"{server.url}/v2/repository/index").json()
             assert [each["state"] for each in index] == ["READY", "UNAVAILABLE", "UNAVAILABLE"]
-            assert httpx.post(f"{server.url}/v2/repository/models/broken/load").status_code == 503
+            assert web.post(f"{server.url}/v2/repository/models/broken/load").status_code == 503
 
 
 def test_explicit_mode_loads_and_unloads_an_ensembles_steps(tmp_path):
@@ -176,7 +175,7 @@ def test_shared_memory_stays_in_its_place(tmp_path):
     for flags, key, status in (([], "/any", 501), (["--allow-client-shm"], f"/../..{secret}", 400)):
         with running_server(tmp_path, *flags) as server:
             url = f"{server.url}/v2/systemsharedmemory/region/r/register"
-            assert httpx.post(url, json={"key": key, "byte_size": 8}).status_code == status
+            assert web.post(url, json={"key": key, "byte_size": 8}).status_code == status
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-import httpx
 import numpy as np
 import psutil
 import pytest
@@ -14,7 +13,7 @@ import tritonclient.grpc as grpc
 import tritonclient.http as http
 from clients import RefusedError, generate, grpc_stream, infer, inputs, is_final, streamed, vector
 from repositories import DECOUPLED, copy_conformance_models, ensemble, python_model
-from servers import alive, running_triton, wait_until
+from servers import alive, running_triton, wait_until, web
 
 FRAGILE = """
 def initialize(self, args):
@@ -144,7 +143,7 @@ def server(root):
 
 
 def status(server, path):
-    return httpx.get(f"{server.url}/v2/{path}").status_code
+    return web.get(f"{server.url}/v2/{path}").status_code
 
 
 def fragile(server, mode, model="fragile", **parameters):

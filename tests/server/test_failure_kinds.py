@@ -23,7 +23,7 @@ from clients import (
     text,
 )
 from expected import CAPITAL, COUNT, DAYS
-from servers import running_server
+from servers import running_server, web
 
 every_route = pytest.mark.parametrize("route", ROUTES)
 every_stream = pytest.mark.parametrize("route", STREAMS)
@@ -229,7 +229,7 @@ def test_the_step_budget_is_no_length_limit(server):
 @every_stream
 def test_dropped_streams_are_cancelled(server, route):
     def drop_http(path, body):
-        with httpx.stream("POST", server.url + path, json=body | {"stream": True}) as reply:
+        with web.stream("POST", server.url + path, json=body | {"stream": True}) as reply:
             events = filter(None, reply.iter_lines())
             assert all(next(events).startswith("data: {") for _ in range(3))
 
@@ -253,7 +253,7 @@ def test_a_dropped_unary_request_is_cancelled(server):
     body = {"text_input": COUNT, "max_tokens": 2000}
     before = server.metric("despina_generated_tokens_total")
     with pytest.raises(httpx.ReadTimeout):
-        httpx.post(f"{server.url}/v2/models/ensemble/generate", json=body, timeout=0.3)
+        web.post(f"{server.url}/v2/models/ensemble/generate", json=body, timeout=0.3)
     server.wait_until_idle()
     assert server.metric("despina_generated_tokens_total") - before < 1000
 

@@ -1,13 +1,13 @@
 """The KServe routes and the built-in models, through `tritonclient`."""
 
 import expected
-import httpx
 import numpy as np
 import pytest
 import tritonclient.grpc as grpc
 import tritonclient.http as http
 from clients import RefusedError, generate, grpc_stream, infer, inputs, is_final, streamed, text
 from expected import CAPITAL, COUNT, DAYS
+from servers import web
 
 MODELS = ["ensemble", "tensorrt_llm", "tensorrt_llm_bls"]
 
@@ -68,7 +68,7 @@ def test_statistics_and_metrics_count_a_request(server):
     before = counts()
     text(server, "generate_stream", CAPITAL, 5)
     assert (counts() - before).tolist() == [1, 1, 1, 4]
-    page = httpx.get(f"{server.url}/metrics").text
+    page = web.get(f"{server.url}/metrics").text
     assert "# TYPE nv_inference_count counter\nnv_inference_count{" in page
 
 
@@ -89,7 +89,7 @@ def test_json_tensors_and_chosen_outputs(server):
         ],
         "outputs": [{"name": "sequence_length"}],
     }
-    assert httpx.post(f"{server.url}/v2/models/tensorrt_llm/infer", json=body).json() == {
+    assert web.post(f"{server.url}/v2/models/tensorrt_llm/infer", json=body).json() == {
         "id": "mine",
         "model_name": "tensorrt_llm",
         "model_version": "1",

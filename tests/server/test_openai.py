@@ -3,12 +3,12 @@
 import json
 
 import expected
-import httpx
 import openai
 import pytest
 from checkpoints import SMOLLM
 from clients import openai_client
 from expected import CAPITAL, DAYS
+from servers import web
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 
@@ -28,7 +28,7 @@ def chat(client, messages=QUESTION, **options):
 
 def test_models_and_health(server, client):
     assert [model.id for model in client.models.list()] == [SMOLLM]
-    assert httpx.get(f"{server.url}/health").status_code == 200
+    assert web.get(f"{server.url}/health").status_code == 200
     with pytest.raises(openai.NotFoundError, match=SMOLLM):
         client.models.retrieve("other")
 
@@ -106,14 +106,14 @@ def test_errors_name_the_field(client, fields, message):
 )
 @pytest.mark.parametrize("path", ["/v1/completions", "/v2/models/ensemble/generate"])
 def test_a_body_that_is_not_a_json_object(shared_server, path, body):
-    reply = httpx.post(shared_server.url + path, content=body)
+    reply = web.post(shared_server.url + path, content=body)
     assert reply.status_code == 400 and "JSON" in reply.text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_body_as_windows_saves_it(server, encoding):
     body = json.dumps({"prompt": CAPITAL, "max_tokens": 2, "temperature": 0}, indent="\t")
-    reply = httpx.post(
+    reply = web.post(
         f"{server.url}/v1/completions", content=body.replace("\n", "\r\n").encode(encoding)
     )
     assert reply.json()["choices"][0]["text"] == " Paris."
