@@ -2,6 +2,7 @@
 
 import json
 import signal
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -313,6 +314,9 @@ def test_sigterm_lets_running_requests_finish(tmp_path):
                 running = threads.submit(fragile, server, "wait")
             server.process.terminate()
             wait_until(lambda: status(server, "health/ready") != 200)
+            with pytest.raises(subprocess.TimeoutExpired):
+                server.process.wait(3)  # Longer than unloading alone would wait for a request.
+            assert not running.done()
         assert running.result()["PID"] and server.process.wait(20) == 0
         assert "fragile was finalised" in server.output()
 
