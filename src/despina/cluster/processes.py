@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -17,6 +16,7 @@ from despina.cluster import wire
 from despina.cluster.client import EngineClient
 from despina.errors import StartupError
 from despina.messages import Address, Failed, Progress, RankSpec
+from despina.stacks import ask_for_stacks
 
 _STACKS_S = 0.3
 
@@ -52,7 +52,8 @@ async def local_engine(
         finally:
             client.close()
             if client.hung:
-                await _log_stacks(process)
+                ask_for_stacks(process.pid)
+                await asyncio.sleep(_STACKS_S)
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
@@ -65,14 +66,6 @@ async def run_follower(spec: RankSpec, host: str) -> str:
         except OSError:
             return f"The process of rank {spec.rank} ended. It may have run out of memory."
         return failed.message
-
-
-async def _log_stacks(process: "subprocess.Popen[bytes]") -> None:
-    """It writes them to standard error, even if it was stopped or holds the interpreter's lock."""
-    # In this order, the main thread writes them. Another could crash on frames that it is changing.
-    for number in (signal.SIGCONT, signal.SIGUSR1):
-        process.send_signal(number)
-    await asyncio.sleep(_STACKS_S)
 
 
 @asynccontextmanager

@@ -1,9 +1,7 @@
 """python -m despina.engine SPEC_JSON SUPERVISOR LISTENER, as `cluster.processes` runs it."""
 
-import faulthandler
 import logging
 import os
-import signal
 import socket
 import sys
 import threading
@@ -11,6 +9,7 @@ import threading
 import msgspec
 
 from despina.messages import RankSpec
+from despina.stacks import write_stacks_when_asked
 
 
 def _exit_with_parent() -> None:
@@ -19,8 +18,7 @@ def _exit_with_parent() -> None:
 
 
 def main() -> None:
-    faulthandler.enable()
-    faulthandler.register(signal.SIGUSR1)  # The watchdog's last question.
+    write_stacks_when_asked()
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     from despina.engine.process import RankProcess  # Takes seconds; the parent may die meanwhile.
 

@@ -5,7 +5,6 @@ python -m despina.python_backend DESCRIPTOR. Each packet on that socket gets a n
 """
 
 import ctypes
-import faulthandler
 import os
 import signal
 import socket
@@ -17,6 +16,7 @@ import numpy as np
 
 from despina.python_backend.link import Link
 from despina.python_backend.worker import Worker
+from despina.stacks import write_stacks_when_asked
 
 _SET_PARENT_DEATH_SIGNAL = 1
 
@@ -25,8 +25,7 @@ def _become_model(descriptors: list[int]) -> None:
     os.setpgid(0, 0)  # So that whatever the model starts ends with it.
     ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     np.random.seed()  # `random` reseeds itself after a fork.
-    faulthandler.enable()
-    faulthandler.register(signal.SIGUSR1)
+    write_stacks_when_asked()
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     sockets = [socket.socket(fileno=each) for each in descriptors]
     for each in sockets:

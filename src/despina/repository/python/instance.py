@@ -2,8 +2,6 @@
 
 import asyncio
 import logging
-import os
-import signal
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,6 +18,7 @@ from despina.repository.python.calls import Calls
 from despina.repository.python.forks import ForkServer
 from despina.repository.python.process import Process
 from despina.repository.registry import Repository
+from despina.stacks import ask_for_stacks
 
 logger = logging.getLogger(__name__)
 
@@ -119,7 +118,7 @@ class Instance:
         """A process hangs if it is in `execute`, waits for no call, and says nothing."""
         if self._calls.waiting:
             return process.watchdog.wake()
-        os.kill(process.pid, signal.SIGUSR1)  # It logs its threads' stacks.
+        ask_for_stacks(process.pid)
         timeout_s = self._host.execute_timeout_s
         cause = (
             f"was killed, having been silent in execute() for {timeout_s:g} s (execute_timeout_s)"
