@@ -281,8 +281,8 @@ def test_a_fast_request_passes_a_slow_one_and_a_rejected_one_is_final(server, ro
         with gate_closed(root / "narrow"):
             stream.send("narrow", "slow", MODE=vector("wait"))
             stream.send("affine", "fast", X=vector(1))
-            assert stream.receive().get_response().id == "fast"
-        assert stream.receive().get_response().id == "slow"
+            assert [each.get_response().id for each in stream.until_final()] == ["fast"]
+        assert [each.get_response().id for each in stream.until_final()] == ["slow"]
     with grpc.InferenceServerClient(server.grpc) as client:
         request = grpc.service_pb2.ModelInferRequest(model_name="affine")
         (reply,) = client._client_stub.ModelStreamInfer(iter([request]))
