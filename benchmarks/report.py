@@ -10,7 +10,8 @@ from race import WORKLOADS
 from shapes import SHAPES
 
 HERE = Path(__file__).parent
-BANDWIDTH = 4.59e12  # Of an H200, in bytes a second.
+CARD = "H200"
+BANDWIDTH = 4.59e12  # The card's, in bytes a second.
 # By title: the shapes, --quantization, the bytes of a weight, and the card's operations a second.
 MODELS = {
     "Qwen2.5 0.5B": ("qwen2.5-0.5b", None, 2, 800e12),
@@ -44,7 +45,8 @@ def raced(races, server, shapes, quantization):
     (race,) = (
         each
         for each in races
-        if f"-m {server.lower()}" in each["command"]
+        if CARD in each["card"]
+        and f"-m {server.lower()}" in each["command"]
         and f"/{shapes} " in each["command"]
         and re.findall(r"--quantization (\w+)", each["command"])
         == [quantization] * bool(quantization)
@@ -80,7 +82,7 @@ def main():
         plot.set(yticks=range(len(best)), yticklabels=list(best), xlim=(0, 104), ylim=(4.6, -0.6))
         plot.set_title(title, size=10)
         plot.spines[["top", "right"]].set_visible(False)
-    axes[2].set_xlabel("Speed, as a percentage of an H200's limit")
+    axes[2].set_xlabel(f"Speed, as a percentage of an {CARD}'s limit")
     axes[-1].legend(frameon=False, loc="center left", bbox_to_anchor=(1, 0.5))
     figure.savefig(
         HERE.parent / "docs/speed.png", dpi=110, bbox_inches="tight", metadata={"Software": None}
