@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Where one step's time goes on the GPU, kernel by kernel, with random weights.
 
-Usage: profile_step.py MODEL_FOLDER [--streams 1,16] [--context 640] [--quantization KIND]
+Usage: profile_step.py MODEL_FOLDER [--streams 1,16] [--context 640] [--mixed] [--quantization KIND]
 Chained kernels overlap, so each is charged the time from the end of the one before to its own.
 """
 
@@ -22,6 +22,12 @@ from despina.models.group import Group
 from despina.settings import EngineSettings
 
 STEPS = 8
+LONG_PROMPT = 3800
+
+
+def request(prompt: int, output: int) -> GenerateRequest:
+    ids = random.choices(range(300, 30000), k=prompt)
+    return GenerateRequest(ids, Sampling(max_tokens=output, temperature=0))
 
 
 def kernels_of(engine: Engine, steps: int) -> list[dict]:
@@ -58,18 +64,19 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     parser.add_argument("--streams", default="1,16", help="0 is one step of a prompt")
     parser.add_argument("--context", type=int, default=640)
+    parser.add_argument("--mixed", action="store_true", help="a long prompt joins the streams")
     parser.add_argument("--quantization")
     args = parser.parse_args()
     settings = EngineSettings(load_format="dummy", max_seq_len=4096, quantization=args.quantization)
     startup = Startup(args.model, settings)
     engine = startup.engine(startup.runner(Group()))
     for streams in map(int, args.streams.split(",")):
-        sampling = Sampling(max_tokens=2000 if streams else 1, temperature=0)
-        for each in range(streams or 1):
-            prompt = random.choices(range(300, 30000), k=args.context if streams else 3800)
-            engine.submit(0, each, GenerateRequest(prompt, sampling))
+        for each in range(streams):
+            engine.submit(0, each, request(args.context, 2000))
         while streams and (engine.scheduler.stats.waiting or engine.scheduler.stats.prefilling):
             engine.advance()
+        if args.mixed or not streams:
+            engine.submit(0, streams, request(LONG_PROMPT, 1))
         steps = STEPS if streams else 1
         report(f"{streams} streams" if streams else "A prompt", kernels_of(engine, steps), steps)
         engine.cancel(0)
