@@ -42,18 +42,27 @@ def limits(shapes, weight_bytes, operations):
 
 
 def raced(races, server, shapes, quantization):
-    (race,) = (
+    """vLLM's speed varies with the machine, so it gets the best of its races in each figure."""
+    full = [
         each
         for each in races
         if CARD in each["card"]
+        and each.keys() >= WORKLOADS.keys()
         and f"-m {server.lower()}" in each["command"]
         and f"/{shapes} " in each["command"]
         and re.findall(r"--quantization (\w+)", each["command"])
         == [quantization] * bool(quantization)
+    ]
+    counted = full if server == "vLLM" else full[-1:]
+
+    def best(workload, key):
+        return (min if key.endswith("_ms") else max)(each[workload][key] for each in counted)
+
+    figures = {name: best(name, "out_tok_s") for name in THROUGHPUTS}
+    mixed = "{:.1f}; {:.0f}; {:,.0f}".format(
+        *(best("mixed", key) for key in ("gap_p99_ms", "first_ms", "out_tok_s"))
     )
-    figures = {name: race[name]["out_tok_s"] for name in THROUGHPUTS}
-    mixed = "{gap_p99_ms:.1f}; {first_ms:.0f}; {out_tok_s:,.0f}".format(**race["mixed"])
-    return {"single": race["single"]["token_ms"], **figures}, race["single"]["first_ms"], mixed
+    return {"single": best("single", "token_ms"), **figures}, best("single", "first_ms"), mixed
 
 
 def main():
