@@ -9,7 +9,7 @@ import sys
 
 from race import Users, load
 
-from despina.descriptors import allow_many_connections
+from despina.system.descriptors import allow_many_connections
 
 
 def memory():

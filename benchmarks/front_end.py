@@ -22,18 +22,18 @@ from pathlib import Path
 import uvloop
 from shapes import END, tokenizer
 
-from despina import messages
 from despina.api.policy import Policy
 from despina.api.ports import Endpoint, Endpoints, claim_ports
 from despina.api.server import serve
-from despina.cluster.client import EngineClient
-from despina.cluster.fleet import Fleet
-from despina.cluster.plan import replicated
-from despina.cluster.worker import Worker
-from despina.generation import EngineInfo, EngineStats
-from despina.latency import Latencies
+from despina.cluster.config.plan import replicated
+from despina.cluster.routing.client import EngineClient
+from despina.cluster.routing.pool import WorkerPool
+from despina.cluster.routing.worker import Worker
+from despina.protocol import messages
+from despina.protocol.generation import EngineInfo, EngineStats
+from despina.protocol.latency import Latencies
+from despina.protocol.settings import EngineSettings
 from despina.repository.builtin import checkpoint_repository
-from despina.settings import EngineSettings
 from despina.text.generator import TextGenerator
 from despina.text.tokenizer import Tokenizer
 
@@ -83,8 +83,8 @@ async def measure(words: Tokenizer, streams: int, step_ms: float) -> None:
     worker = Worker(plan.workers[0], lambda: nullcontext(client), latencies)
     with claim_ports(Endpoints(*[Endpoint("127.0.0.1", 0)] * 2)) as ports:
         async with worker.running(), AsyncExitStack() as stack:
-            fleet = Fleet(plan, [worker], latencies)
-            repository = checkpoint_repository("fake", TextGenerator(words, fleet))
+            pool = WorkerPool(plan, [worker], latencies)
+            repository = checkpoint_repository("fake", TextGenerator(words, pool))
             await stack.enter_async_context(serve(repository, ports, Policy()))
             urls = {"SSE": f"http://{ports.http.address}", "gRPC": f"grpc://{ports.grpc.address}"}
             for name, url in urls.items():

@@ -17,9 +17,9 @@ from torch.profiler import ProfilerActivity, profile
 
 from despina.engine.engine import Engine
 from despina.engine.startup import Startup
-from despina.generation import GenerateRequest, Sampling
 from despina.models.group import Group
-from despina.settings import EngineSettings
+from despina.protocol.generation import GenerateRequest, Sampling
+from despina.protocol.settings import EngineSettings
 
 STEPS = 8
 LONG_PROMPT = 3800

@@ -20,9 +20,10 @@ import torch
 import triton
 from shapes import SHAPES
 
-from despina.kernels.cuda import Card, CudaBackend, compiling_ahead, tall_tiles, tiles
-from despina.kernels.cuda.tall_tiles import TallTile
-from despina.kernels.cuda.tiles import Tile
+from despina.kernels.cuda import Card, CudaBackend, compiling_ahead
+from despina.kernels.cuda.linear import tiles, tiles_hopper
+from despina.kernels.cuda.linear.tiles import Tile
+from despina.kernels.cuda.linear.tiles_hopper import TallTile
 from despina.kernels.interface import Batch, Heads, Norm, Projection, Spans
 from despina.kernels.quantised import quantise
 
@@ -97,10 +98,10 @@ class Layers:
             return choose
 
         ops, heads, batch, norm = self.ops, self.heads, self.batch, self.norm
-        tall = choosing(tall_tiles.choose_tall_tile, TallTile)
+        tall = choosing(tiles_hopper.choose_tall_tile, TallTile)
         with (
             mock.patch.multiple(tiles, **{x: choosing(getattr(tiles, x), Tile) for x in CHOOSERS}),
-            mock.patch.object(tall_tiles, "choose_tall_tile", tall),
+            mock.patch.object(tiles_hopper, "choose_tall_tile", tall),
         ):
             stream = ops.embed(batch, self.table, norm)
             for layer in np.arange(layers) % len(self.weights):
@@ -142,7 +143,7 @@ def candidates(tile: Choice, kind: str, rows: int, columns: int) -> Iterator[Cho
     card = Card.of(DEVICE)
     yield None
     if card.has_teams and rows > 16 and kind != "fp8":
-        for each in tall_tiles.tall_tiles(rows):
+        for each in tiles_hopper.tall_tiles(rows):
             tasks = each.tasks(rows, columns)
             if tasks >= 0.6 * card.processors and (
                 each.splits == 1 or tasks <= 4 * card.processors

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from despina.engine.startup import Startup
 from despina.models.group import Group
-from despina.settings import EngineSettings
+from despina.protocol.settings import EngineSettings
 
 
 @dataclass
@@ -28,14 +28,14 @@ def run(engine, requests):
         engine.submit(0, first_id, request)
         first_id += request.num_samples
     while (by_client := engine.advance()) is not None:
-        for news in by_client.values():
-            for each, token_id in zip(news.ids, news.token_ids, strict=True):
+        for output in by_client.values():
+            for each, token_id in zip(output.ids, output.token_ids, strict=True):
                 outputs[each].token_ids.append(token_id)
-            for each, logprobs in news.logprobs.items():
+            for each, logprobs in output.logprobs.items():
                 outputs[each].logprobs += logprobs
-            for each, logprobs in news.prompt_logprobs.items():
+            for each, logprobs in output.prompt_logprobs.items():
                 outputs[each].prompt_logprobs = logprobs
-            for each, reason in news.finished.items():
+            for each, reason in output.finished.items():
                 outputs[each].finish_reason = reason
     assert engine.scheduler.stats.used_blocks == 0
     return [outputs[each] for each in range(first_id)]

@@ -58,6 +58,6 @@ def _greedy_ids(prompt, max_tokens):
 
 @cache
 def _folder():
-    from despina.models.checkpoint import locate
+    from despina.models.weights.checkpoint import locate
 
     return locate(SMOLLM, with_weights=True, on_progress=lambda _: None)

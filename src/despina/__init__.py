@@ -10,9 +10,9 @@ from despina.errors import DespinaError, InvalidRequest, StartupError, Unavailab
 from despina.version import __version__
 
 if TYPE_CHECKING:
-    from despina.generation import Logprob
     from despina.llm import LLM, Completion
-    from despina.text.replies import ToolCall
+    from despina.protocol.generation import Logprob
+    from despina.text.chat.parser import ToolCall
 
 __all__ = [
     "LLM",
@@ -27,8 +27,12 @@ __all__ = [
 ]
 
 # Every process of a server imports this package, so these load only when they are asked for.
-_LAZY = {"LLM": "despina.llm", "Completion": "despina.llm", "Logprob": "despina.generation"}
-_LAZY["ToolCall"] = "despina.text.replies"
+_LAZY = {
+    "LLM": "despina.llm",
+    "Completion": "despina.llm",
+    "Logprob": "despina.protocol.generation",
+}
+_LAZY["ToolCall"] = "despina.text.chat.parser"
 
 
 def __dir__() -> list[str]:

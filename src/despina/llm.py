@@ -12,24 +12,24 @@ from typing import Any, Literal, Self, Unpack
 import numpy as np
 from numpy.typing import NDArray
 
+from despina.cluster.config.plan import Plan, replicated
 from despina.cluster.deployment import Deployment, Part
-from despina.cluster.launch import handed_down_task
-from despina.cluster.plan import Plan, replicated
+from despina.cluster.launch.progress import Stages
+from despina.cluster.launch.tasks import handed_down_task
 from despina.cluster.portal import Portal
-from despina.cluster.progress import Stages
 from despina.errors import InvalidRequest, naming_fields
-from despina.generation import Logprob
-from despina.models.embeddings import read_embeddings
-from despina.settings import DType, EngineSettings, KvCacheDType, LoadFormat, Quantization
-from despina.spelling import quoted
+from despina.models.prompt_embeddings import read_embeddings
+from despina.protocol.generation import Logprob
+from despina.protocol.settings import DType, EngineSettings, KvCacheDType, LoadFormat, Quantization
+from despina.system.spelling import quoted
 from despina.text import completion
 from despina.text.batch import Batch
-from despina.text.chat import Chat
+from despina.text.chat.parser import ToolCall
+from despina.text.chat.prompting import Chat
 from despina.text.deployed import start_with_tokenizer, text_generator
 from despina.text.generator import TextDelta, TextGenerator
 from despina.text.options import ChatOptions, Options, checked
 from despina.text.prompts import encode_chats, encode_prompts, split_chats, split_prompts
-from despina.text.replies import ToolCall
 
 Prompts = str | list[int] | Sequence[str | list[int]]
 Conversation = Sequence[Mapping[str, Any]]
@@ -220,7 +220,7 @@ class LLM:
                 read_embeddings, np.asarray(table), llm.tokens.info
             )
         logits, prompt_logits = bool(options.get("logits")), bool(options.get("prompt_logits"))
-        besides = completion.Besides(
+        context = completion.RequestContext(
             logprobs=options.get("logprobs", 0 if logits or prompt_logits else None),
             prompt_logprobs=options.get("prompt_logprobs", 0 if prompt_logits else None),
             logits=logits,
@@ -229,7 +229,7 @@ class LLM:
             adapter=llm.adapters.get(name or ""),
             embeddings=embeddings,
         )
-        _, batch = await completion.start(llm, prompts, options, besides)
+        _, batch = await completion.start(llm, prompts, options, context)
         return _Running(batch, options)
 
 
@@ -241,7 +241,7 @@ async def _running(plan: Plan, stages: Stages) -> AsyncIterator[TextGenerator]:
         deployment = Deployment(plan, Part(task=task), stack, stages)
         tokenizer = await start_with_tokenizer(deployment)
         assert tokenizer
-        yield await text_generator(tokenizer, deployment.fleet())
+        yield await text_generator(tokenizer, deployment.pool())
 
 
 async def _collected(start: Callable[..., _Start], *request: Any) -> list[Completion]:

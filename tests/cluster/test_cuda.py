@@ -9,8 +9,8 @@ from clusters import SMALL_PROMPT, cluster_file, complete, tp
 from engines import engine_for, run
 from servers import assert_all_sleep, running_server, wait_until
 
-from despina.engine.collectives import NcclGroup, Store
-from despina.generation import GenerateRequest, Sampling
+from despina.engine.rank.collectives import NcclGroup, Store
+from despina.protocol.generation import GenerateRequest, Sampling
 
 pytestmark = pytest.mark.gpu
 FLAGS = ["--device=cuda:0", "--dtype=float16", "--max-batch-size=4", "--max-num-tokens=64"]

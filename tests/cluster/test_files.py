@@ -8,9 +8,9 @@ import pytest
 from clusters import cluster_file, tp
 from servers import despina
 
-from despina.cluster.file import read_cluster_file
-from despina.cluster.launch import current_task, expand_hosts
-from despina.messages import Address
+from despina.cluster.config.file import read_cluster_file
+from despina.cluster.launch.tasks import current_task, expand_hosts
+from despina.protocol.messages import Address
 
 NEW = """\
 hostname: localhost
@@ -53,7 +53,7 @@ def read(tmp_path, content):
 def test_the_new_spelling(tmp_path):
     file = read(tmp_path, NEW)
     plan, (first, _, last) = file.plan, file.plan.workers
-    assert all(each.quiet for each in file.findings)
+    assert all(each.quiet for each in file.diagnostics)
     assert (plan.first_ranks, plan.seat_of(3), plan.max_local_prefill) == (
         [0, 2, 4, 5],
         (1, 1),
@@ -82,7 +82,7 @@ def test_the_new_spelling(tmp_path):
 )
 def test_other_forms_read_the_same(tmp_path, saved):
     file = read(tmp_path, saved)
-    assert file.plan == read(tmp_path, NEW).plan and all(each.quiet for each in file.findings)
+    assert file.plan == read(tmp_path, NEW).plan and all(each.quiet for each in file.diagnostics)
 
 
 @pytest.mark.parametrize(
@@ -110,7 +110,7 @@ def test_other_forms_read_the_same(tmp_path, saved):
     ids=lambda each: str(each)[:20],
 )
 def test_a_fault_has_its_line(tmp_path, old, new, line, message):
-    faults = [each for each in read(tmp_path, NEW.replace(old, new)).findings if each.fatal]
+    faults = [each for each in read(tmp_path, NEW.replace(old, new)).diagnostics if each.fatal]
     assert [each.line for each in faults if message in each.message] == [line], faults
 
 

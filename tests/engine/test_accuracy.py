@@ -8,7 +8,7 @@ import torch
 from checkpoints import random_model
 from engines import engine_for, run
 
-from despina.generation import GenerateRequest, Sampling
+from despina.protocol.generation import GenerateRequest, Sampling
 
 FIELDS = "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads"
 SHAPES = {

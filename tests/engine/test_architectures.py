@@ -6,8 +6,8 @@ import torch
 from checkpoints import random_model
 from engines import engine_for, run
 
-from despina.generation import GenerateRequest, Sampling
 from despina.kernels import cpu
+from despina.protocol.generation import GenerateRequest, Sampling
 
 
 def rope(kind, **fields):

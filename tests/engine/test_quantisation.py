@@ -13,10 +13,10 @@ from safetensors.torch import save_file
 
 import despina
 from despina.errors import StartupError
-from despina.generation import GenerateRequest, Sampling
 from despina.kernels.quantised import FP8, quantise
-from despina.models.published import read_quantised
-from despina.models.schemes import read_scheme
+from despina.models.weights.quantised_formats import read_quantised
+from despina.models.weights.quantization_config import read_scheme
+from despina.protocol.generation import GenerateRequest, Sampling
 
 # Random weights, packed by AutoGPTQ 0.7.1, AutoAWQ 0.2.7, compressed-tensors 0.21 and, for
 # "fp8-blocks", transformers. Each has its quantization_config, and the weight that it stands for.

@@ -8,7 +8,7 @@ from engines import engine_for, run
 from scipy import stats
 from transformers.generation import logits_process as processors
 
-from despina.generation import GenerateRequest, Sampling
+from despina.protocol.generation import GenerateRequest, Sampling
 
 PROMPT = [5, 9, 200, 9, 31]
 

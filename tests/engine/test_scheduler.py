@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from despina.engine.engine import Engine
-from despina.engine.pacing import StepCost
-from despina.engine.scheduler import Scheduler
+from despina.engine.schedule.pacing import StepCost
+from despina.engine.schedule.scheduler import Scheduler
 from despina.engine.steps import StepResult
-from despina.extras import Adapter, Beams
-from despina.generation import EngineInfo, GenerateRequest, Logprob, Sampling, Ticket
+from despina.protocol.attachments import Adapter, Beams
+from despina.protocol.generation import EngineInfo, GenerateRequest, Logprob, Sampling, Ticket
 
 BLOCK, VOCAB_SIZE = 4, 5
 COST = StepCost(least_s=0.006, row_s=2e-5, pair_s=1e-9, context_s=5e-8, sizes=(16, 256, 512, 1024))
@@ -51,8 +51,8 @@ class Device:
             self.slots[slot][1].append(block)
         for source, target in step.changes.copies:
             self.cache[target] = dict(self.cache[source])
-        for slot, position, guesses in step.changes.drafts:
-            self.slots[slot][0][position:] = guesses
+        for slot, position, draft_ids in step.changes.drafts:
+            self.slots[slot][0][position:] = draft_ids
         spans, prefixes = np.array(step.spans).T.tolist(), []
         for slot, start, count in spans:
             tokens, blocks, _ = self.slots[slot]
@@ -163,17 +163,17 @@ def test_no_block_or_request_is_lost(
     owed, unscored = {}, {}  # By client and id: tokens still to come; the request.
 
     def advance():
-        for client, news in (engine.advance() or {}).items():
-            for each, scores in news.prompt_logprobs.items():
+        for client, outputs in (engine.advance() or {}).items():
+            for each, scores in outputs.prompt_logprobs.items():
                 prompt = unscored[client, each].pop().prompt
                 assert [s.top for s in scores] == [prompt[: n + 1] for n in range(1, len(prompt))]
-            for each, token in zip(news.ids, news.token_ids, strict=True):
+            for each, token in zip(outputs.ids, outputs.token_ids, strict=True):
                 assert not unscored[client, each]
                 assert token == owed[client, each].pop(0)
-            for each in set(news.ids):
-                if (client, each) in drafted and each in news.finished:
+            for each in set(outputs.ids):
+                if (client, each) in drafted and each in outputs.finished:
                     owed[client, each] = []  # A full step has no room for all of a draft.
-                assert (each in news.finished) == (not owed[client, each])
+                assert (each in outputs.finished) == (not owed[client, each])
 
     for number, (kind, detail) in enumerate(script):
         if kind == "submit":
@@ -219,8 +219,8 @@ def test_a_late_fetch_harms_nobody(script, num_blocks, depth, policy):
 
     def advance():
         by_client = engine.advance()
-        for news in (by_client or {}).values():
-            for each, token in zip(news.ids, news.token_ids, strict=True):
+        for outputs in (by_client or {}).values():
+            for each, token in zip(outputs.ids, outputs.token_ids, strict=True):
                 assert token == owed[each].pop(0)
         return by_client is not None
 

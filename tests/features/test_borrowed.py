@@ -11,8 +11,8 @@ from engines import engine_for, run
 from servers import running_server
 
 import despina
-from despina.extras import Embeddings
-from despina.generation import GenerateRequest, Sampling
+from despina.protocol.attachments import Embeddings
+from despina.protocol.generation import GenerateRequest, Sampling
 
 WINDOW = {"sliding_window": 20, "head_dim": 16, "pad_token_id": 0}
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}

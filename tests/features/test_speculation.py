@@ -10,9 +10,9 @@ from engines import engine_for, run
 from msgspec.structs import replace
 from scipy import stats
 
-from despina.engine.speculation import look_up
-from despina.generation import GenerateRequest, Sampling
-from despina.models.checkpoint import locate
+from despina.engine.schedule.speculation import look_up
+from despina.models.weights.checkpoint import locate
+from despina.protocol.generation import GenerateRequest, Sampling
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 ALLOWED = [7, 8, 9]

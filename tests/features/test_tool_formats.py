@@ -12,8 +12,8 @@ from servers import running_server
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 import despina
-from despina.text import tools
-from despina.text.replies import ReplyReader
+from despina.text.chat import tools
+from despina.text.chat.parser import ReplyReader
 
 ARGUMENTS = {
     "type": "object",

@@ -8,7 +8,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from despina.engine.graphs import _sizes
+from despina.engine.execute.graphs import _sizes
 from despina.kernels.cuda import Card, CudaBackend, compiling_ahead
 from despina.kernels.interface import Batch, Heads, Norm
 from despina.kernels.quantised import quantise

@@ -19,9 +19,11 @@ from kernel_cases import (
     stream_of,
 )
 
-from despina.kernels.cuda import Card, pieces, tall_tiles, tiles
-from despina.kernels.cuda.tall_tiles import TallTile
-from despina.kernels.cuda.tiles import Tile
+from despina.kernels.cuda import Card
+from despina.kernels.cuda.attention import work
+from despina.kernels.cuda.linear import tiles, tiles_hopper
+from despina.kernels.cuda.linear.tiles import Tile
+from despina.kernels.cuda.linear.tiles_hopper import TallTile
 from despina.kernels.interface import Heads
 from despina.kernels.quantised import FP8
 from despina.kernels.reference import ReferenceBackend
@@ -144,14 +146,14 @@ def test_widened_weights_match_the_reference(backend, shape, form, monkeypatch):
 def test_tall_products_match_the_reference(backend, form, tile, monkeypatch):
     """No size is a multiple of a tile's, and some programs have several tasks."""
     monkeypatch.setattr(tiles, "narrows_activations", lambda *_: False)
-    monkeypatch.setattr(tall_tiles, "choose_tall_tile", lambda *_: tile)
+    monkeypatch.setattr(tiles_hopper, "choose_tall_tile", lambda *_: tile)
     assert_same_feed_forward(backend, 900, 1000, 2424, 500, form)
 
 
 @hopper
 @pytest.mark.parametrize("tile", [TallTile(256, 128), TallTile(128, 256, 2)], ids=str)
 def test_tall_products_place_the_heads(backend, tile, monkeypatch):
-    monkeypatch.setattr(tall_tiles, "choose_tall_tile", lambda *_: tile)
+    monkeypatch.setattr(tiles_hopper, "choose_tall_tile", lambda *_: tile)
     layer = Layer(Heads(6, 2, 64), None, [402, 1, 68], hidden=136)
     got, want = (layer.run(each, lambda slot, start: 290) for each in (backend, REFERENCE))
     assert_close(got, want, backend.dtype)
@@ -236,7 +238,7 @@ def test_long_prompts_beside_short_ones_and_streams(backend, heads):
 )
 def test_many_streams_take_half_a_block_at_a_time(backend, window, kv_dtype, monkeypatch):
     """They end on either side of each half's edge, and on a GPU one context is divided."""
-    monkeypatch.setattr(pieces, "_MANY_TASKS", 0)
+    monkeypatch.setattr(work, "_MANY_TASKS", 0)
     heads = Heads(40, 8, 128) if ON_GPU else Heads(7, 7, 72)
     layer = Layer(heads, window, [34, 66, 98, 7, 800 if ON_GPU else 130])
 
@@ -259,7 +261,7 @@ def test_keys_are_prefetched_only_in_multiples_of_16_bytes(streams):
     """A block may hold one key, and an fp8 cache has a byte for each of its values."""
     card = Card(90, 132, 232448)
     dims = [64, 72, 80, 120, 128, 136, 256]
-    shapes = {dim: pieces.stream_shape(card, Heads(32, 8, dim), streams, True) for dim in dims}
+    shapes = {dim: work.stream_shape(card, Heads(32, 8, dim), streams, True) for dim in dims}
     assert [dim for dim in dims if shapes[dim].prefetch] == [64, 80, 128, 256]
 
 

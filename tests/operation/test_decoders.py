@@ -11,17 +11,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from despina import messages, tensors
 from despina.api.bodies import MAX_JSON_DEPTH, json_object
 from despina.api.kserve import generate_format, infer_format
 from despina.api.kserve.shared_memory import Regions
 from despina.api.openai import requests
-from despina.cluster import tickets
+from despina.cluster.routing import tickets
 from despina.errors import DespinaError, InvalidRequest
-from despina.generation import EngineStats, GenerateRequest, Logprob, Sampling, Ticket
+from despina.protocol import messages, tensors
+from despina.protocol.generation import EngineStats, GenerateRequest, Logprob, Sampling, Ticket
 from despina.repository.llm.models import BuiltInTokenModel
 from despina.repository.served import ServedModel
-from despina.text import grammars, options, tools
+from despina.text import grammars, options
+from despina.text.chat import tools
 
 seeded = settings(max_examples=250, derandomize=True, deadline=None, database=None)
 

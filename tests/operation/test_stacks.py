@@ -7,11 +7,11 @@ import psutil
 import pytest
 from servers import wait_until
 
-from despina.stacks import ask_for_stacks
+from despina.system.stacks import ask_for_stacks
 
 SPINNING = """
 import threading
-from despina.stacks import write_stacks_when_asked
+from despina.system.stacks import write_stacks_when_asked
 
 def spin():
     print(flush=True)

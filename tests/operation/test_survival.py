@@ -22,7 +22,7 @@ from repositories import DECOUPLED, ROOT, python_model
 from servers import alive, despina, running_server, wait_until, web
 
 from despina.api.listening import MAX_HELD_BYTES, Allowance
-from despina.cluster.watchdog import Backoff
+from despina.cluster.routing.watchdog import Backoff
 from despina.errors import Overloaded
 
 LIMITS = "--max-batch-size=2 --max-queue-size=1 --max-body-bytes=20000000 --client-timeout=1"

@@ -9,9 +9,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from despina import latency
 from despina.api.refusals import wording
 from despina.errors import InvalidRequest
+from despina.protocol import latency
 from despina.repository.model import InferRequest, InferResponse, Model
 
 

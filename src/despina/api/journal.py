@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from itertools import count
 from typing import Any
 
-from despina.logs import request_id
-from despina.tensors import Array
+from despina.protocol.tensors import Array
+from despina.system.logs import request_id
 
 logger = logging.getLogger(__name__)
 

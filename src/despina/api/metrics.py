@@ -8,13 +8,13 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.core import HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from despina import gpus
 from despina.api.http import Request, Response, Route, Router
-from despina.generation import TokenGenerator, WorkerState
-from despina.latency import BOUNDS_S, Histogram
+from despina.protocol.generation import TokenGenerator, WorkerState
+from despina.protocol.latency import BOUNDS_S, Histogram
 from despina.repository.custom_metrics import Family
 from despina.repository.registry import Repository
 from despina.repository.served import ServedModel
+from despina.system import nvml
 
 # The library would add "_total" to a counter's name, and Triton's dashboards know them without.
 _TRITON_COUNTER = "untyped"
@@ -32,7 +32,7 @@ _BY_WORKER: dict[str, tuple[str, Callable[[WorkerState], float]]] = {
 
 def add_routes(router: Router, repository: Repository) -> None:
     async def metrics(_: Request) -> Response:
-        collector = _Collector(repository, await asyncio.to_thread(gpus.read_all))
+        collector = _Collector(repository, await asyncio.to_thread(nvml.read_all))
         body = generate_latest(collector).replace(b" untyped\n", b" counter\n")
         headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
         return Response(body, headers=headers)
@@ -57,7 +57,7 @@ class _Collector(Collector):
         yield from families.values()
         for name, by_gpu in self._readings.items():
             kind = _TRITON_COUNTER if name == "nv_energy_consumption" else "gauge"
-            yield _labelled(name, gpus.READINGS[name][0], kind, "gpu_uuid", by_gpu)
+            yield _labelled(name, nvml.READINGS[name][0], kind, "gpu_uuid", by_gpu)
         yield from starmap(_custom, self._repository.custom_metrics.families.items())
 
 

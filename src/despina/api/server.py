@@ -13,7 +13,7 @@ from despina.api.kserve.descriptions import Site
 from despina.api.kserve.shared_memory import Regions
 from despina.api.policy import Policy
 from despina.api.ports import Ports
-from despina.cluster.remote import GATE_ROUTE, gate_key
+from despina.cluster.launch.remote import RENDEZVOUS_ROUTE, rendezvous_key
 from despina.repository.registry import Repository
 
 
@@ -25,9 +25,9 @@ async def serve(repository: Repository, ports: Ports, policy: Policy) -> AsyncIt
     http_routes.add_routes(everything, site)
     openai.add_routes(everything, repository)
     status.add_routes(everything, repository)
-    if repository.gate_port:
-        tell = partial(_tell_gate, repository.gate_port)
-        everything.add([Route("GET", GATE_ROUTE, tell, other_key=gate_key())])
+    if repository.rendezvous_port:
+        tell = partial(_tell_rendezvous, repository.rendezvous_port)
+        everything.add([Route("GET", RENDEZVOUS_ROUTE, tell, other_key=rendezvous_key())])
     for router in (everything, metrics_alone):
         metrics.add_routes(router, repository)
     async with AsyncExitStack() as stack:
@@ -43,5 +43,5 @@ async def serve(repository: Repository, ports: Ports, policy: Policy) -> AsyncIt
         yield
 
 
-async def _tell_gate(port: int, _: Request) -> Response:
+async def _tell_rendezvous(port: int, _: Request) -> Response:
     return json_reply({"port": port})

@@ -10,7 +10,7 @@ from despina.bench.plan import Address, BenchError, Load
 from despina.bench.prompts import random_prompts
 from despina.bench.report import Report, summarise
 from despina.bench.target import Prompt, RequestFailed, Target
-from despina.descriptors import allow_many_connections
+from despina.system.descriptors import allow_many_connections
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 

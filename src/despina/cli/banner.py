@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from rich.console import Console
 
-from despina.logs import current_logging
+from despina.system.logs import current_logging
 
 if TYPE_CHECKING:
     from despina.api.policy import Policy
     from despina.api.ports import Ports
-    from despina.cluster.plan import WorkerPlan
+    from despina.cluster.config.plan import WorkerPlan
     from despina.repository.registry import Repository
     from despina.text.generator import TextGenerator
 

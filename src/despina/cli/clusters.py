@@ -8,33 +8,34 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from despina import cuda_driver, peers
 from despina.api.ports import Endpoint, Endpoints
 from despina.cli.banner import say
-from despina.cluster.file import ClusterFile, read_cluster_file
-from despina.cluster.placement import gpu_of
-from despina.cluster.plan import Plan, WorkerPlan
-from despina.cluster.slurm import batch_script
+from despina.cluster.config.file import ClusterFile, read_cluster_file
+from despina.cluster.config.plan import Plan, WorkerPlan
+from despina.cluster.launch.placement import gpu_of
+from despina.cluster.launch.slurm import batch_script
 from despina.errors import StartupError
-from despina.findings import Finding, raise_faults
-from despina.models.checkpoint import config_of
 from despina.models.config import ModelConfig
 from despina.models.sizes import in_gib, token_bytes, weight_bytes
+from despina.models.weights.checkpoint import config_of
+from despina.protocol import peers
+from despina.system import cuda_driver
+from despina.system.diagnostics import Diagnostic, raise_faults
 
 
 def load(path: Path, overrides: Mapping[str, Any], *, proxy_only: bool = False) -> ClusterFile:
     file = read_cluster_file(path, overrides, proxy_only=proxy_only)
-    report(str(path), file.findings)
+    report(str(path), file.diagnostics)
     if file.secret:
         os.environ[peers.SECRET_VARIABLE] = file.secret
     return file
 
 
-def report(subject: str, findings: list[Finding]) -> None:
-    raise_faults(subject, findings)
-    for finding in findings:
-        if not finding.quiet:
-            say(f"Warning: {finding}", "yellow")
+def report(subject: str, diagnostics: list[Diagnostic]) -> None:
+    raise_faults(subject, diagnostics)
+    for diagnostic in diagnostics:
+        if not diagnostic.quiet:
+            say(f"Warning: {diagnostic}", "yellow")
 
 
 def clear_of_urls(plan: Plan, endpoints: Iterable[Endpoint], movable: Iterable[bool]) -> Endpoints:
@@ -49,25 +50,25 @@ def clear_of_urls(plan: Plan, endpoints: Iterable[Endpoint], movable: Iterable[b
     return Endpoints(*listed)
 
 
-def check(path: Path) -> tuple[list[str], list[Finding]]:
+def check(path: Path) -> tuple[list[str], list[Diagnostic]]:
     """The plan, if it has no faults; and what was found."""
     file, configs = read_cluster_file(path, {}), []
-    if any(each.fatal for each in file.findings):
-        return [], file.findings
+    if any(each.fatal for each in file.diagnostics):
+        return [], file.diagnostics
     for worker in file.plan.workers:
         try:
             configs.append(config_of(worker.model or "", worker.settings.tp_size))
         except StartupError as error:
-            file.findings.append(Finding(path, None, f"{worker.roles[0]}_servers: {error}"))
-    if any(each.fatal for each in file.findings):
-        return [], file.findings
+            file.diagnostics.append(Diagnostic(path, None, f"{worker.roles[0]}_servers: {error}"))
+    if any(each.fatal for each in file.diagnostics):
+        return [], file.diagnostics
     rows: list[tuple[str, ...]] = [
         ("Worker", "Ranks", "Host", "GPUs", "Weights a rank", "KV a rank for 1,000 tokens")
     ]
     rows += map(_row, file.plan.workers, file.plan.first_ranks, configs)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     table = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return [*table, "", *_summary(file)], file.findings
+    return [*table, "", *_summary(file)], file.diagnostics
 
 
 def slurm_script(path: Path, device: str, gpus_per_node: int | None) -> str:

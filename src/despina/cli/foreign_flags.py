@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 
 from despina.cli.banner import say
 from despina.errors import StartupError
-from despina.spelling import did_you_mean
+from despina.system.spelling import did_you_mean
 
 
 class Parser(argparse.ArgumentParser):

@@ -18,10 +18,10 @@ from despina.api.ports import Endpoints, claim_ports
 from despina.cli.banner import say, show
 from despina.cli.operating import Operating
 from despina.cli.targets import Target
-from despina.cluster.progress import Stages
-from despina.descriptors import allow_many_connections
+from despina.cluster.launch.progress import Stages
 from despina.errors import DespinaError, StartupError
-from despina.logs import configure_logging
+from despina.system.descriptors import allow_many_connections
+from despina.system.logs import configure_logging
 
 # Frequent collections would only walk the open requests again and again. Full ones are as often as
 # by default, and `Allowance` adds more when requests are large.

@@ -11,11 +11,11 @@ from typing import Annotated, Any, Self, get_args
 
 import typer
 
-from despina import trust
 from despina.api.policy import CLIENT_TIMEOUT_S, MAX_BODY_BYTES, Policy, tls_context
 from despina.cli.foreign_flags import Parser, boolean
 from despina.errors import StartupError
-from despina.logs import Logging
+from despina.system import trust
+from despina.system.logs import Logging
 
 KEY_VARIABLE = "DESPINA_API_KEY"
 

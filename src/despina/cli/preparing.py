@@ -10,7 +10,7 @@ import typer
 
 from despina.cli.banner import fail
 from despina.errors import StartupError
-from despina.findings import Finding
+from despina.system.diagnostics import Diagnostic
 
 _TEMPLATE = Path(__file__).with_name("template")
 
@@ -22,26 +22,26 @@ def check(
 ) -> None:
     """Find the faults in a repository or cluster file, and what is ignored, without running it."""
     from despina.cli import clusters
-    from despina.cluster.file import is_cluster_file
+    from despina.cluster.config.file import is_cluster_file
 
     if is_cluster_file(path):
-        (plan, findings), subject = clusters.check(path), "1 cluster file"
+        (plan, diagnostics), subject = clusters.check(path), "1 cluster file"
         print(*plan, sep="\n", end="\n\n" * bool(plan))
     else:
-        subject, findings = _check_repository(path)
-    findings = sorted(dict.fromkeys(findings), key=lambda each: (each.path, each.line or 0))
-    faults = [each for each in findings if each.fatal]
-    for title, listed in ("Ignored:", [f for f in findings if not f.fatal]), ("Faults:", faults):
+        subject, diagnostics = _check_repository(path)
+    diagnostics = sorted(dict.fromkeys(diagnostics), key=lambda each: (each.path, each.line or 0))
+    faults = [each for each in diagnostics if each.fatal]
+    for title, listed in ("Ignored:", [f for f in diagnostics if not f.fatal]), ("Faults:", faults):
         if listed:
             print(title, *listed, sep="\n  ", end="\n\n")
     print(f"{subject}, {_counted(len(faults), 'fault')}.")
     raise typer.Exit(bool(faults))
 
 
-def _check_repository(path: Path) -> tuple[str, list[Finding]]:
-    from despina.repository.checking import check_sources
-    from despina.repository.folders import model_folders
-    from despina.repository.sources import read_source
+def _check_repository(path: Path) -> tuple[str, list[Diagnostic]]:
+    from despina.repository.files.checking import check_sources
+    from despina.repository.files.folders import model_folders
+    from despina.repository.files.sources import read_source
 
     try:
         folders = model_folders([path])
@@ -51,8 +51,8 @@ def _check_repository(path: Path) -> tuple[str, list[Finding]]:
         fail(f"{path} is no repository. Give the folder that holds each model's own folder.")
     sources = {name: read_source(folder) for name, folder in folders.items()}
     check_sources(sources, folders)
-    findings = [each for source in sources.values() for each in source.findings]
-    return _counted(len(sources), "model"), findings
+    diagnostics = [each for source in sources.values() for each in source.diagnostics]
+    return _counted(len(sources), "model"), diagnostics
 
 
 def slurm(
@@ -80,7 +80,7 @@ def init(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
 ) -> None:
     """Write a short model repository to edit: an ensemble around the LLM, and a BLS example."""
-    from despina.models.checkpoint import config_of
+    from despina.models.weights.checkpoint import config_of
 
     try:
         if folder.exists() and any(folder.iterdir()):

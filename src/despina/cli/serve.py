@@ -152,9 +152,9 @@ def _settings(flags: _Flags, operating: Operating) -> "ServerSettings":
 def _of_model(flags: _Flags) -> "ServerSettings":
     from despina.cli.targets import engine_settings
     from despina.cli.tasks import server_for
-    from despina.cluster.file import is_cluster_file
-    from despina.cluster.plan import replicated
-    from despina.repository.folders import is_repository
+    from despina.cluster.config.file import is_cluster_file
+    from despina.cluster.config.plan import replicated
+    from despina.repository.files.folders import is_repository
 
     engine, path = engine_settings(flags.engine, {}), Path(flags.model).expanduser()
     plan = replicated(flags.model, engine, 1 if flags.replicas is None else flags.replicas)

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, Protocol
 from despina.api.policy import Policy
 from despina.api.ports import Endpoint, Endpoints, claim_ports
 from despina.cli import banner
+from despina.cluster.config.plan import Plan
 from despina.cluster.deployment import Deployment, Part
-from despina.cluster.plan import Plan
-from despina.cluster.progress import Stages
+from despina.cluster.launch.progress import Stages
 from despina.errors import StartupError
-from despina.settings import EngineSettings, fault_in
+from despina.protocol.settings import EngineSettings, fault_in
 from despina.text.deployed import start_with_tokenizer, text_generator
 
 if TYPE_CHECKING:
@@ -54,15 +54,15 @@ class Workers:
         from despina.repository.builtin import checkpoint_repository
 
         assert tokenizer
-        name, gates = self._name or deployment.model_name, deployment.gates
+        name, rendezvous = self._name or deployment.model_name, deployment.rendezvous
         for index, ports in own_ports.items():
             alone = await text_generator(tokenizer, deployment.alone(index))
             await stack.enter_async_context(
-                serve(checkpoint_repository(name, alone, gates[index].port), ports, policy)
+                serve(checkpoint_repository(name, alone, rendezvous[index].port), ports, policy)
             )
-        self._served = name, await text_generator(tokenizer, deployment.fleet())
-        lone_gate = gates[0].port if gates and len(self._plan.workers) == 1 else 0
-        return checkpoint_repository(*self._served, lone_gate)
+        self._served = name, await text_generator(tokenizer, deployment.pool())
+        lone_rendezvous = rendezvous[0].port if rendezvous and len(self._plan.workers) == 1 else 0
+        return checkpoint_repository(*self._served, lone_rendezvous)
 
     def describe(self, elapsed_s: float) -> banner.Banner:
         shown = [self._plan.workers[index] for index in self._deployment.workers]

@@ -11,12 +11,12 @@ import msgspec
 from despina.api.ports import Endpoints
 from despina.cli.lifecycle import ServerSettings
 from despina.cli.targets import Workers
+from despina.cluster.config.plan import Plan
 from despina.cluster.deployment import Part
-from despina.cluster.follower import follow
-from despina.cluster.launch import LAUNCHERS_PREFIXES, TASK_VARIABLE, Task, current_task
-from despina.cluster.plan import Plan
+from despina.cluster.launch.follower import follow
+from despina.cluster.launch.tasks import LAUNCHERS_PREFIXES, TASK_VARIABLE, Task, current_task
 from despina.errors import StartupError
-from despina.messages import Address
+from despina.protocol.messages import Address
 
 _STOPS = {signal.SIGINT, signal.SIGTERM}
 
@@ -27,10 +27,10 @@ def server_for(plan: Plan, endpoints: Endpoints | None, name: str | None = None)
         task.check_fits(plan)
         index, rank = plan.seat_of(task.rank)
         if rank:
-            _follow(task, task.gate(index, task.rank - rank, plan.workers[index].url), rank)
+            _follow(task, task.rendezvous(index, task.rank - rank, plan.workers[index].url), rank)
     host = endpoints.http.host if endpoints and endpoints.http else Part.host
     routes = endpoints is not None and not (task and task.rank)
-    part = Part(task=task, routes=routes, has_gates=True, host=host)
+    part = Part(task=task, routes=routes, has_rendezvous=True, host=host)
     return ServerSettings(
         target=Workers(plan, part, name),
         endpoints=endpoints if endpoints and routes else Endpoints(),
@@ -44,7 +44,7 @@ def run_on_first_task(command: list[str]) -> NoReturn:
     environment = dict(os.environ)
     if task := current_task():
         if task.rank:
-            _follow(task, task.gate(0, 0, None), task.rank)
+            _follow(task, task.rendezvous(0, 0, None), task.rank)
         environment = {k: v for k, v in environment.items() if not k.startswith(LAUNCHERS_PREFIXES)}
         environment[TASK_VARIABLE] = msgspec.json.encode(task).decode()
     try:
@@ -61,9 +61,9 @@ def sleep_unless_first() -> None:
         raise SystemExit
 
 
-def _follow(task: Task, gate: Address, rank: int) -> NoReturn:
+def _follow(task: Task, rendezvous: Address, rank: int) -> NoReturn:
     async def until_stopped() -> None:
-        work = asyncio.create_task(follow(task, gate, rank))
+        work = asyncio.create_task(follow(task, rendezvous, rank))
         for number in _STOPS:
             asyncio.get_running_loop().add_signal_handler(number, work.cancel)
         with suppress(asyncio.CancelledError):

@@ -7,7 +7,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from despina import peers
 from despina.api.ports import Endpoint, Endpoints
 from despina.cli import clusters
 from despina.cli.foreign_flags import Parser
@@ -15,11 +14,12 @@ from despina.cli.lifecycle import ServerSettings
 from despina.cli.operating import Operating, add_to_parser
 from despina.cli.targets import Workers, engine_settings
 from despina.cli.tasks import server_for
+from despina.cluster.config.options import EngineOptions, read_engine_options, take_text
+from despina.cluster.config.plan import replicated
+from despina.cluster.config.tables import read_table
 from despina.cluster.deployment import Part
-from despina.cluster.options import EngineOptions, read_engine_options, take_text
-from despina.cluster.plan import replicated
-from despina.cluster.tables import read_table
 from despina.errors import StartupError
+from despina.protocol import peers
 
 # By setting: its flags, and its type.
 _ENGINE = {
@@ -102,7 +102,7 @@ def _read_config(path: Path) -> EngineOptions:
     if secret := take_text(table, "internal_request_auth_key"):
         os.environ[peers.SECRET_VARIABLE] = secret
     options = read_engine_options(table)
-    clusters.report(str(path), table.findings)
+    clusters.report(str(path), table.diagnostics)
     return options
 
 

@@ -11,23 +11,23 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from despina.cluster import placement
-from despina.cluster.client import EngineClient
-from despina.cluster.fleet import Fleet
-from despina.cluster.gate import Gate
-from despina.cluster.launch import Task
-from despina.cluster.plan import Plan, WorkerPlan, served_name
-from despina.cluster.processes import Follower, local_engine, run_follower
-from despina.cluster.progress import Stages
-from despina.cluster.remote import Remote
-from despina.cluster.worker import Worker
+from despina.cluster.config.plan import Plan, WorkerPlan, served_name
+from despina.cluster.launch import placement
+from despina.cluster.launch.processes import Follower, local_engine, run_follower
+from despina.cluster.launch.progress import Stages
+from despina.cluster.launch.remote import Remote
+from despina.cluster.launch.rendezvous import Rendezvous
+from despina.cluster.launch.tasks import Task
+from despina.cluster.routing.client import EngineClient
+from despina.cluster.routing.pool import WorkerPool
+from despina.cluster.routing.worker import Worker
 from despina.errors import StartupError
-from despina.latency import Latencies
-from despina.logs import current_logging
-from despina.messages import Address, Progress, RankSpec
-from despina.models.checkpoint import config_of, locate, locate_tokenizer
 from despina.models.config import read_config
-from despina.settings import EngineSettings
+from despina.models.weights.checkpoint import config_of, locate, locate_tokenizer
+from despina.protocol.latency import Latencies
+from despina.protocol.messages import Address, Progress, RankSpec
+from despina.protocol.settings import EngineSettings
+from despina.system.logs import current_logging
 
 _LOOPBACK_OF = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}  # By wildcard.
 
@@ -39,7 +39,7 @@ class Part:
     task: Task | None = None  # It leads at most the worker whose first rank is this task's.
     leads: bool = True
     routes: bool = True  # It connects to the workers that it does not lead.
-    has_gates: bool = False  # Proxies may connect to those that it leads.
+    has_rendezvous: bool = False  # Proxies may connect to those that it leads.
     host: str = "127.0.0.1"  # Where those listen, unless they have a url or a task.
     start_timeout_s: float | None = None
     neighbours: Sequence[placement.Tenant] = ()  # Ranks of other models, running or to come.
@@ -63,14 +63,17 @@ class Deployment:
         self._latencies = Latencies()
         self._remotes: list[Remote] = []
         self.workers: dict[int, Worker] = {}  # By their index in the plan.
-        self.gates: dict[int, Gate] = {}
+        self.rendezvous: dict[int, Rendezvous] = {}
 
     async def prepare(self) -> None:
         plan, part, task = self._plan, self._part, self._part.task
         led = part.led(plan)
-        for index in led if task or part.has_gates else ():  # Tasks wait at them from the first.
-            gate = self.gates[index] = Gate(self._host(index), task.gate_port(index) if task else 0)
-            self._stack.enter_context(gate.open())
+        # Each rendezvous opens at once, since other tasks are already waiting for it.
+        for index in led if task or part.has_rendezvous else ():
+            rendezvous = self.rendezvous[index] = Rendezvous(
+                self._host(index), task.rendezvous_port(index) if task else 0
+            )
+            self._stack.enter_context(rendezvous.open())
         folders = {index: await self._locate(plan.workers[index]) for index in led}
         if led:
             first = plan.workers[led[0]]
@@ -85,8 +88,8 @@ class Deployment:
             elif part.routes:
                 remote = self._remote(index, wants_tokenizer=not (led or self._remotes))
                 self.workers[index] = Worker(planned, remote.connect, self._latencies)
-        for index, gate in self.gates.items():
-            gate.introduce(self.workers[index], self.model_name, self.tokenizer)
+        for index, rendezvous in self.rendezvous.items():
+            rendezvous.introduce(self.workers[index], self.model_name, self.tokenizer)
 
     async def start(self) -> None:
         self._stages.show(
@@ -107,21 +110,21 @@ class Deployment:
         if not self.leads:
             self._adopt_tokenizer()
 
-    def fleet(self) -> Fleet:
+    def pool(self) -> WorkerPool:
         """Of all workers; or if this process does not route, of the first that it leads."""
         if not self._part.routes:
             return self.alone(next(iter(self.workers)))
-        return Fleet(self._plan, list(self.workers.values()), self._latencies)
+        return WorkerPool(self._plan, list(self.workers.values()), self._latencies)
 
     def close(self) -> None:
         """Open requests are told at once."""
         for worker in self.workers.values():
             worker.close()
 
-    def alone(self, index: int) -> Fleet:
+    def alone(self, index: int) -> WorkerPool:
         settings = self._plan.workers[index].settings
         plan = Plan(workers=[WorkerPlan(name="", model=None, settings=settings)])
-        return Fleet(plan, [self.workers[index]], self._latencies)
+        return WorkerPool(plan, [self.workers[index]], self._latencies)
 
     async def _locate(self, worker: WorkerPlan) -> Path:
         assert worker.model
@@ -161,7 +164,7 @@ class Deployment:
             spec = replace(leader, name=f"{planned.name} rank {rank}", rank=rank)
             if self._part.task:
                 spec = replace(spec, checkpoint=planned.model, settings=planned.settings)
-                return partial(self.gates[index].run_follower, spec)
+                return partial(self.rendezvous[index].run_follower, spec)
             reachable = _LOOPBACK_OF.get(host, host)
             return lambda port: run_follower(
                 replace(spec, settings=seats[rank], leader=Address(reachable, port)), host
@@ -182,7 +185,7 @@ class Deployment:
     def _advertised(self, index: int) -> str:
         task, url, host = self._part.task, self._plan.workers[index].url, self._host(index)
         if task and task.local_size < task.size:
-            return task.gate(index, task.rank, url).host
+            return task.rendezvous(index, task.rank, url).host
         if host in _LOOPBACK_OF:
             with suppress(OSError, UnicodeError):  # Some containers cannot find their own name.
                 socket.getaddrinfo(name := socket.gethostname(), None)
@@ -191,7 +194,7 @@ class Deployment:
 
     def _remote(self, index: int, *, wants_tokenizer: bool) -> Remote:
         task, url = self._part.task, self._plan.workers[index].url
-        address = task.gate(index, self._plan.first_ranks[index], url) if task else url
+        address = task.rendezvous(index, self._plan.first_ranks[index], url) if task else url
         assert address
         watchdog_s = self._plan.workers[index].settings.watchdog_seconds
         self._remotes.append(

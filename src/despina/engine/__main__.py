@@ -8,8 +8,8 @@ import threading
 
 import msgspec
 
-from despina.messages import RankSpec
-from despina.stacks import write_stacks_when_asked
+from despina.protocol.messages import RankSpec
+from despina.system.stacks import write_stacks_when_asked
 
 
 def _exit_with_parent() -> None:
@@ -20,7 +20,9 @@ def _exit_with_parent() -> None:
 def main() -> None:
     write_stacks_when_asked()
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    from despina.engine.process import RankProcess  # Takes seconds; the parent may die meanwhile.
+    from despina.engine.rank.process import (
+        RankProcess,  # Takes seconds; the parent may die meanwhile.
+    )
 
     spec, *descriptors = sys.argv[1:]
     supervisor, listener = (socket.socket(fileno=int(each)) for each in descriptors)

@@ -5,10 +5,10 @@ import time
 from collections.abc import Sequence
 
 from despina.engine.engine import Engine, Launcher
-from despina.engine.pacing import StepCost
-from despina.engine.scheduler import Scheduler
-from despina.generation import EngineInfo, GenerateRequest, Sampling
+from despina.engine.schedule.pacing import StepCost
+from despina.engine.schedule.scheduler import Scheduler
 from despina.models.config import ModelConfig, count_parameters
+from despina.protocol.generation import EngineInfo, GenerateRequest, Sampling
 
 _DECODE_STEPS = 4
 _GPU_ROW_MULTIPLE = 256  # The products cost least for each row at multiples of this.

@@ -8,7 +8,7 @@ from despina.errors import StartupError
 from despina.kernels.interface import Backend
 from despina.kernels.reference import ReferenceBackend
 from despina.models.config import ModelConfig
-from despina.settings import EngineSettings
+from despina.protocol.settings import EngineSettings
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _LEAST_CAPABILITY = (8, 0)

@@ -4,13 +4,13 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
-from despina.engine.beams import BeamSearches
-from despina.engine.guides import Guide
-from despina.engine.leases import Fetch
-from despina.engine.scheduler import Planned, Scheduler
+from despina.engine.schedule.beams import BeamSearches
+from despina.engine.schedule.grammar import GrammarMatcher
+from despina.engine.schedule.leases import Fetch
+from despina.engine.schedule.scheduler import Planned, Scheduler
 from despina.engine.steps import Masks, Step, StepResult
-from despina.generation import EngineInfo, GenerateRequest
-from despina.messages import StepOutput
+from despina.protocol.generation import EngineInfo, GenerateRequest
+from despina.protocol.messages import StepOutput
 
 
 class Launcher(Protocol):
@@ -33,13 +33,17 @@ class Engine:
         self._searches = BeamSearches(scheduler, info.block_size)
 
     def submit(
-        self, client: int, first_id: int, request: GenerateRequest, guide: Guide | None = None
+        self,
+        client: int,
+        first_id: int,
+        request: GenerateRequest,
+        matcher: GrammarMatcher | None = None,
     ) -> None:
-        """`guide` is the request's grammar, compiled."""
+        """`matcher` is the request's grammar, compiled."""
         if request.beams:
             self._searches.submit(client, first_id, request)
         else:
-            self.scheduler.submit(client, first_id, request, guide)
+            self.scheduler.submit(client, first_id, request, matcher)
 
     def cancel(self, client: int, ids: list[int] | None = None) -> None:
         self._searches.cancel(client, ids)
@@ -50,7 +54,7 @@ class Engine:
 
         Gives the news by client, or None if nothing can be done until something comes from outside.
         """
-        must_wait = self._under_way and self.scheduler.needs_news
+        must_wait = self._under_way and self.scheduler.needs_outputs
         if planned := None if must_wait else self.scheduler.schedule():
             result = self._runner.launch(planned.step, planned.masks)
             self._under_way.append(_UnderWay(planned, result, []))
@@ -61,7 +65,7 @@ class Engine:
         if planned and len(self._under_way) < self._runner.depth:
             return {}
         oldest = self._under_way.popleft()
-        news = self.scheduler.retire(oldest.planned, oldest.result())
-        self._searches.take_in(news)
+        outputs = self.scheduler.retire(oldest.planned, oldest.result())
+        self._searches.take_in(outputs)
         self.due_fetches += oldest.fetches
-        return news
+        return outputs

@@ -9,7 +9,7 @@ import torch
 from despina.errors import StartupError
 from despina.models.config import ModelConfig
 from despina.models.sizes import GIB, in_gib, weight_bytes
-from despina.settings import EngineSettings
+from despina.protocol.settings import EngineSettings
 
 _CONTEXT_BYTES = GIB  # What a process takes of a GPU beside its tensors.
 _CPU_CACHE_BYTES = GIB

@@ -9,31 +9,31 @@ import numpy as np
 import torch
 
 from despina.engine import devices, sizing
+from despina.engine.cache.handoff.memory import CacheMemory, GpuMemory, HostMemory
+from despina.engine.cache.handoff.site import Site
 from despina.engine.calibration import calibrate
 from despina.engine.engine import Engine, Launcher
-from despina.engine.graphs import Eager, Graphs, Recordings
-from despina.engine.handoff.memory import CacheMemory, GpuMemory, HostMemory
-from despina.engine.handoff.site import Site
-from despina.engine.runner import Runner
-from despina.engine.scheduler import Scheduler
+from despina.engine.execute.graphs import Eager, Graphs, Recordings
+from despina.engine.execute.runner import Runner
+from despina.engine.schedule.scheduler import Scheduler
 from despina.errors import StartupError
-from despina.extras import MAX_LORA_RANK
-from despina.generation import EngineInfo
 from despina.kernels.interface import Backend
 from despina.kernels.quantised import FP8
-from despina.messages import Progress
-from despina.models.adapters import column_bytes
-from despina.models.checkpoint import weights_digest
 from despina.models.config import read_config
 from despina.models.decoder import Decoder
+from despina.models.families.llama import Llama
 from despina.models.group import Group
 from despina.models.layout import Layout
-from despina.models.llama import Llama
-from despina.models.loading import Loader
+from despina.models.lora.weights import column_bytes
 from despina.models.sharding import check_divisible
 from despina.models.sizes import quantization_of, token_bytes, weight_bytes
-from despina.models.weights import DummyWeights, StoredWeights, Weights
-from despina.settings import EngineSettings
+from despina.models.weights.checkpoint import weights_digest
+from despina.models.weights.loader import Loader
+from despina.models.weights.sources import DummyWeights, StoredWeights, Weights
+from despina.protocol.attachments import MAX_LORA_RANK
+from despina.protocol.generation import EngineInfo
+from despina.protocol.messages import Progress
+from despina.protocol.settings import EngineSettings
 
 
 class Startup:
@@ -128,13 +128,13 @@ class Startup:
         trial = Runner(shallow, self._info(num_blocks=1), graphs, memory.cache)
         with compiling_ahead():
             for rows, decode_only in steps:
-                trial.rehearse(rows, decode_only=decode_only)
+                trial.warm_up(rows, decode_only=decode_only)
                 if self._settings.lora_modules and not self.config.borrowed:
-                    trial.rehearse(rows, decode_only=decode_only, adapted=True)
+                    trial.warm_up(rows, decode_only=decode_only, adapted=True)
         memory.copy(np.array([memory.address]), np.array([memory.address]), 16)  # To compile it.
         torch.cuda.empty_cache()
-        trial.rehearse(limits.max_num_tokens, decode_only=False)
-        trial.rehearse(limits.max_batch_size, decode_only=True)
+        trial.warm_up(limits.max_num_tokens, decode_only=False)
+        trial.warm_up(limits.max_batch_size, decode_only=True)
         num_blocks = self._num_blocks()  # What the trial holds, the real runner will need.
         del trial
         torch.cuda.empty_cache()
@@ -152,7 +152,7 @@ class Startup:
         graphs.capturing = True
         for done, (rows, decode_only) in enumerate(steps):
             self.on_progress(Progress("Capturing CUDA graphs", done, len(steps)))
-            runner.rehearse(rows, decode_only=decode_only)
+            runner.warm_up(rows, decode_only=decode_only)
         return runner
 
     def _load(self, backend: Backend) -> Decoder:
@@ -161,7 +161,7 @@ class Startup:
         return self._model
 
     def _borrow(self, backend: Backend) -> Decoder:
-        from despina.models.borrowed.model import borrow
+        from despina.models.transformers_backend.model import borrow
 
         self.on_progress(Progress("Loading weights"))
         self._warnings.append(

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from despina.extras import Adapter
-from despina.generation import Logprob, Sampling
 from despina.kernels.interface import Int32Array, Spans
+from despina.protocol.attachments import Adapter
+from despina.protocol.generation import Logprob, Sampling
 
 # A sample's index, and a bit for each token that it may be. They are worked out as they are read.
 Masks = Iterable[tuple[int, NDArray[np.uint8]]]
@@ -33,7 +33,7 @@ class AdapterLoad(NamedTuple):
     adapter: Adapter
 
 
-class GivenRows(NamedTuple):
+class PromptEmbeddings(NamedTuple):
     """Rows whose embeddings came with their request."""
 
     rows: Int32Array
@@ -67,7 +67,7 @@ class Changes:
     copies: list[tuple[int, int]] = field(default_factory=list)  # From and to a block, in order.
     drafts: list[tuple[int, int, list[int]]] = field(default_factory=list)  # Slot, position, ids.
     adapters: list[AdapterLoad] = field(default_factory=list)
-    given: list[GivenRows] = field(default_factory=list)
+    prompt_embeddings: list[PromptEmbeddings] = field(default_factory=list)
 
 
 @dataclass(slots=True)

@@ -92,7 +92,7 @@ class Batch:
     decode_only: bool  # Every span is one token.
     tokens: Tensor  # [slot, position]
     block_tables: Tensor  # [slot, position // block_size]
-    given: Tensor | None = None  # Floats: the embedding of each row whose id is past the table.
+    prompt_embeddings: Tensor | None = None  # Floats, for each row whose id is past the table.
 
 
 class Backend(Protocol):

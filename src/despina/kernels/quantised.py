@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from despina.settings import Quantization
+from despina.protocol.settings import Quantization
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0

@@ -141,9 +141,11 @@ def picked(stream: Residual, x: Tensor, rows: Tensor) -> tuple[Residual, Tensor]
 
 def embedded(batch: Batch, table: Projection, look_up: Callable[[Tensor], Tensor]) -> Tensor:
     token_ids = batch.tokens[batch.slots, batch.positions]
-    if batch.given is None or (is_word := token_ids < table.out_features).all():
+    if batch.prompt_embeddings is None or (is_word := token_ids < table.out_features).all():
         return look_up(token_ids)
-    return look_up(token_ids * is_word).where(is_word[:, None], batch.given[: len(token_ids)])
+    return look_up(token_ids * is_word).where(
+        is_word[:, None], batch.prompt_embeddings[: len(token_ids)]
+    )
 
 
 def edit_logits(logits: Tensor, history: Tensor, settings: np.void, rules: Tensor | None) -> None:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import msgspec
 
 from despina.errors import StartupError
-from despina.models.schemes import Scheme, read_scheme
+from despina.models.weights.quantization_config import Scheme, read_scheme
 
 _Size = Annotated[int, msgspec.Meta(gt=0)]
 _Positive = Annotated[float, msgspec.Meta(gt=0)]
@@ -119,7 +119,7 @@ def read_config(folder: Path) -> ModelConfig:
             raise StartupError(f"{path} cannot be served: {fault}.")
         if not (lack := _lack(config)):
             return config
-    from despina.models.borrowed.config import common_fields
+    from despina.models.transformers_backend.config import common_fields
 
     fields, reason = common_fields(path, given), f"despina has no code for {lack or model_type}"
     if scheme:

@@ -1,7 +1,7 @@
 """The memory that one rank of a model takes, worked out from its config."""
 
 from despina.models.config import ModelConfig, count_parameters
-from despina.settings import EngineSettings, Quantization
+from despina.protocol.settings import EngineSettings, Quantization
 
 GIB = 2**30
 

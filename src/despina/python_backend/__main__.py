@@ -16,7 +16,7 @@ import numpy as np
 
 from despina.python_backend.link import Link
 from despina.python_backend.worker import Worker
-from despina.stacks import write_stacks_when_asked
+from despina.system.stacks import write_stacks_when_asked
 
 _SET_PARENT_DEATH_SIGNAL = 1
 

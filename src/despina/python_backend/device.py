@@ -11,9 +11,9 @@ import numpy as np
 import torch
 import torch.utils.dlpack
 
-from despina import cuda_driver
+from despina.protocol.tensors import DTYPES, Array
 from despina.python_backend.wire import DeviceHandle, WireTensor
-from despina.tensors import DTYPES, Array
+from despina.system import cuda_driver
 
 _TORCH_TYPES = {"BF16": torch.bfloat16} | {
     datatype: getattr(torch, dtype.name)

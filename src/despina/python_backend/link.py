@@ -11,7 +11,7 @@ from itertools import count
 from queue import SimpleQueue
 from typing import Any
 
-from despina.messages import MessageReader, encode
+from despina.protocol.messages import MessageReader, encode
 from despina.python_backend import wire
 from despina.python_backend.transfer import Transfer
 from despina.python_backend.values import (

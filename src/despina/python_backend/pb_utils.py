@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from despina.protocol.tensors import DTYPES, Array, split_strings, to_bytes
 from despina.python_backend import requests
 from despina.python_backend.link import Link
 from despina.python_backend.metrics import MetricFamily as MetricFamily
@@ -17,7 +18,6 @@ from despina.python_backend.values import InferenceResponse as InferenceResponse
 from despina.python_backend.values import Tensor as Tensor
 from despina.python_backend.values import TritonError as TritonError
 from despina.python_backend.values import TritonModelException as TritonModelException
-from despina.tensors import DTYPES, Array, split_strings, to_bytes
 
 TRITONSERVER_RESPONSE_COMPLETE_FINAL = requests.FINAL
 TRITONSERVER_REQUEST_FLAG_SEQUENCE_START = requests.SEQUENCE_START

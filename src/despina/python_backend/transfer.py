@@ -13,8 +13,8 @@ from itertools import count
 
 import numpy as np
 
+from despina.protocol.tensors import DATATYPES, DTYPES, Array, split_strings, to_bytes
 from despina.python_backend.wire import DeviceHandle, WireTensor
-from despina.tensors import DATATYPES, DTYPES, Array, split_strings, to_bytes
 
 LARGE_BYTES = 2**17
 

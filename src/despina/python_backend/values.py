@@ -6,9 +6,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from despina.protocol.tensors import DATATYPES, DTYPES, Array
 from despina.python_backend.transfer import Transfer
 from despina.python_backend.wire import DeviceHandle, Parameters, Response, WireTensor
-from despina.tensors import DATATYPES, DTYPES, Array
 
 # In the order of their numbers in Triton's C API.
 ERROR_CODES = (

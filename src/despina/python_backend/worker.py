@@ -13,7 +13,6 @@ from pathlib import Path
 from types import CoroutineType
 from typing import Any
 
-from despina.logs import Logging, configure_logging
 from despina.python_backend import pb_utils, wire
 from despina.python_backend.link import Duty, Link, executing
 from despina.python_backend.model_config import ModelConfig
@@ -24,6 +23,7 @@ from despina.python_backend.values import (
     TritonModelException,
     unpack,
 )
+from despina.system.logs import Logging, configure_logging
 
 
 class Worker:

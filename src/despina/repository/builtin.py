@@ -7,10 +7,10 @@ from despina.repository.served import ServedModel
 from despina.text.generator import TextGenerator
 
 
-def checkpoint_repository(name: str, llm: TextGenerator, gate_port: int = 0) -> Repository:
+def checkpoint_repository(name: str, llm: TextGenerator, rendezvous_port: int = 0) -> Repository:
     """Its models have the names and tensors of TensorRT-LLM's stock repository."""
     repository = Repository()
-    repository.llms[name], repository.gate_port = llm, gate_port
+    repository.llms[name], repository.rendezvous_port = llm, rendezvous_port
     features = Features(llm.tokens, llm.tokenizer)
     for model in (
         BuiltInTokenModel("tensorrt_llm", llm.tokens, features),

@@ -6,7 +6,7 @@ from google.protobuf.descriptor import FieldDescriptor
 from google.protobuf.message import Message
 from tritonclient.grpc import model_config_pb2
 
-from despina.tensors import DTYPES
+from despina.protocol.tensors import DTYPES
 
 # A config spells KServe's INT32 as TYPE_INT32, and its BYTES as TYPE_STRING.
 CONFIG_TYPES: dict[str, int] = {

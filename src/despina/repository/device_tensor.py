@@ -5,8 +5,8 @@ import weakref
 from collections.abc import Awaitable, Callable
 from typing import Any, Self
 
+from despina.protocol.tensors import DTYPES, Array
 from despina.python_backend.wire import DeviceHandle, WireTensor
-from despina.tensors import DTYPES, Array
 
 
 class DeviceTensor:

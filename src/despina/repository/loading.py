@@ -8,12 +8,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from despina.cluster.deployment import Deployment, Part
-from despina.cluster.placement import Tenant, tenants_of
-from despina.cluster.progress import Stages
+from despina.cluster.launch.placement import Tenant, tenants_of
+from despina.cluster.launch.progress import Stages
 from despina.errors import StartupError
-from despina.models.checkpoint import config_of
+from despina.models.weights.checkpoint import config_of
 from despina.repository.ensemble.model import Ensemble
 from despina.repository.ensemble.plan import plan, stages_for
+from despina.repository.files.sources import Source
+from despina.repository.files.validation import check_tensors
 from despina.repository.llm.features import Features
 from despina.repository.llm.models import TokenModel
 from despina.repository.llm.parameters import read_llm_options
@@ -22,8 +24,6 @@ from despina.repository.python.forks import ForkServer
 from despina.repository.python.model import PythonModel
 from despina.repository.registry import Repository
 from despina.repository.served import ServedModel, wait_while
-from despina.repository.sources import Source
-from despina.repository.validation import check_tensors
 from despina.text.deployed import start_with_tokenizer, text_generator
 from despina.text.generator import TextGenerator
 
@@ -107,7 +107,7 @@ class Loader:
             tokenizer = await start_with_tokenizer(deployment, optional=not needed)
             self._started_llms.add(source.name)
             loaded.resources.callback(self._started_llms.discard, source.name)
-        engine = deployment.fleet()
+        engine = deployment.pool()
         for warning in engine.info.warnings:
             logger.warning("Model '%s': %s", source.name, warning)
         loaded.llm = await text_generator(tokenizer, engine) if tokenizer else None

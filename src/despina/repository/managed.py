@@ -8,18 +8,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from despina.cluster.progress import Stages
+from despina.cluster.launch.progress import Stages
 from despina.errors import DespinaError, InvalidRequest, NotFound, StartupError
-from despina.findings import raise_faults
-from despina.messages import Progress
-from despina.repository.checking import check_sources, step_names
+from despina.protocol.messages import Progress
 from despina.repository.ensemble.model import Ensemble
-from despina.repository.folders import model_folders
+from despina.repository.files.checking import check_sources, step_names
+from despina.repository.files.folders import model_folders
+from despina.repository.files.overrides import confine
+from despina.repository.files.sources import Source, read_source
 from despina.repository.loading import Loaded, Loader
-from despina.repository.overrides import confine
 from despina.repository.registry import Listing, Repository
-from despina.repository.sources import Source, read_source
-from despina.spelling import did_you_mean, quoted
+from despina.system.diagnostics import raise_faults
+from despina.system.spelling import did_you_mean, quoted
 
 logger = logging.getLogger(__name__)
 
@@ -68,7 +68,9 @@ class ManagedRepository(Repository):
             raise StartupError(f"--load-model: {_no_folder(min(unknown), folders)}")
         sources = self._read(folders, folders if everything else settings.load_first, {})
         if settings.exit_on_error:
-            raise_faults("The repository", (f for each in sources.values() for f in each.findings))
+            raise_faults(
+                "The repository", (f for each in sources.values() for f in each.diagnostics)
+            )
         self._loader.stages = stages
         stages.show(Progress("Loading models"))
         failures = await self._load_all(sources, sources.keys())
@@ -161,8 +163,8 @@ class ManagedRepository(Repository):
 
     async def _load_one(self, source: Source, llms: list[Source]) -> None:
         name = source.name
-        for finding in source.findings:
-            logger.log(logging.DEBUG if finding.quiet else logging.WARNING, "%s", finding)
+        for diagnostic in source.diagnostics:
+            logger.log(logging.DEBUG if diagnostic.quiet else logging.WARNING, "%s", diagnostic)
         async with self._turns[name]:
             self._absent[name] = [Listing(name, str(each), "LOADING") for each in source.versions]
             loaded = await self._loader.load(source, llms)

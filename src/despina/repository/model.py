@@ -9,9 +9,9 @@ import msgspec
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from despina.errors import DespinaError, InvalidRequest
-from despina.generation import TokenGenerator
+from despina.protocol.generation import TokenGenerator
+from despina.protocol.tensors import Array
 from despina.python_backend.wire import Parameters
-from despina.tensors import Array
 
 
 class InferRequest(msgspec.Struct):

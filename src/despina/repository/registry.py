@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from despina.errors import NotFound, Unavailable
 from despina.repository.custom_metrics import CustomMetrics
 from despina.repository.served import ServedModel, wait_while
-from despina.spelling import did_you_mean, quoted
+from despina.system.spelling import did_you_mean, quoted
 from despina.text.generator import TextGenerator
 
 
@@ -29,7 +29,7 @@ class Repository:
         self.custom_metrics = CustomMetrics()
         self.draining = False
         self.open_completions = 0  # Requests on the OpenAI routes.
-        self.gate_port = 0  # If it is one worker, where a proxy can connect to that.
+        self.rendezvous_port = 0  # If it is one worker, where a proxy can connect to that.
 
     def __iter__(self) -> Iterator[ServedModel]:
         for name in sorted(self.models):

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from tritonclient.grpc.model_config_pb2 import ModelConfig, ModelInput, ModelOutput
 
 from despina.errors import InvalidRequest
+from despina.protocol.tensors import DATATYPES, Array
 from despina.repository.config import WIRE_TYPES
 from despina.repository.model import InferRequest
-from despina.spelling import did_you_mean, quoted
-from despina.tensors import DATATYPES, Array
+from despina.system.spelling import did_you_mean, quoted
 
 
 @dataclass(frozen=True, slots=True)

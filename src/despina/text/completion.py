@@ -7,11 +7,11 @@ from typing import Literal
 from msgspec.structs import replace
 
 from despina.errors import naming_fields
-from despina.extras import Adapter, Embeddings
-from despina.generation import GenerateRequest, Sampling
+from despina.protocol.attachments import Adapter, Embeddings
+from despina.protocol.generation import GenerateRequest, Sampling
 from despina.text import grammars
 from despina.text.batch import Batch
-from despina.text.chat import Chat
+from despina.text.chat.prompting import Chat
 from despina.text.generator import TextDelta, TextGenerator, TextOptions
 from despina.text.options import Options, beams_of, sampling_fields
 
@@ -26,7 +26,7 @@ _OPTION_NAMES = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Besides:
+class RequestContext:
     """What each interface asks for in its own way."""
 
     logprobs: int | None = None
@@ -51,7 +51,7 @@ def outcome(delta: TextDelta) -> Outcome | None:
 
 
 async def start(
-    llm: TextGenerator, prompts: Sequence[list[int]], options: Options, besides: Besides
+    llm: TextGenerator, prompts: Sequence[list[int]], options: Options, context: RequestContext
 ) -> tuple[list[GenerateRequest], Batch[TextDelta]]:
     """Start all of the prompts, or none. `options` have been `checked`."""
     eos_token_ids = [] if options.get("ignore_eos") else llm.eos_token_ids
@@ -59,10 +59,10 @@ async def start(
         **sampling_fields(options),
         end_token_ids=eos_token_ids + (options.get("stop_token_ids") or []),
         bad_sequences=await llm.encode_bad_words(options.get("bad_words") or ()),
-        logprobs=besides.logprobs,
-        prompt_logprobs=besides.prompt_logprobs,
-        logits=besides.logits,
-        prompt_logits=besides.prompt_logits,
+        logprobs=context.logprobs,
+        prompt_logprobs=context.prompt_logprobs,
+        logits=context.logits,
+        prompt_logits=context.prompt_logits,
     )
     stop = options.get("stop") or ()
     include_stop = bool(options.get("include_stop_str_in_output"))
@@ -72,7 +72,7 @@ async def start(
         include_end=include_stop,
         skip_special_tokens=options.get("skip_special_tokens") is not False,
     )
-    n, chat, constraint = num_samples(options), besides.chat, grammars.requested(options)
+    n, chat, constraint = num_samples(options), context.chat, grammars.requested(options)
     beams, requests, texts = beams_of(options, n), [], []
     for prompt in prompts:
         if chat:
@@ -84,12 +84,12 @@ async def start(
             sampling,
             n,
             grammar=grammar,
-            lexicon=llm.tokenizer.lexicon if grammar else None,
+            tokenizer_spec=llm.tokenizer.spec if grammar else None,
             beams=beams,
-            adapter=besides.adapter,
-            embeddings=besides.embeddings,
+            adapter=context.adapter,
+            embeddings=context.embeddings,
         )
-        requests.append(besides.phase(request) if besides.phase else request)
+        requests.append(context.phase(request) if context.phase else request)
         texts.append(replace(shared, reader=chat.reader(prompt)) if chat else shared)
     with naming_fields(_OPTION_NAMES | {"grammar": constraint.param if constraint else "tools"}):
         return requests, Batch(len(requests), lambda row: llm.generate(requests[row], texts[row]))

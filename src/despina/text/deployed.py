@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Callable
 
 from despina.cluster.deployment import Deployment
-from despina.cluster.fleet import Fleet
+from despina.cluster.routing.pool import WorkerPool
 from despina.errors import StartupError
-from despina.models.checkpoint import locate_adapter
-from despina.models.lora import read_peft
+from despina.models.lora.reading import read_peft
+from despina.models.weights.checkpoint import locate_adapter
 from despina.text.generator import TextGenerator
 from despina.text.tokenizer import Tokenizer, has_tokenizer
 
@@ -39,10 +39,10 @@ async def start_with_tokenizer(
     return loading.result()
 
 
-async def text_generator(tokenizer: Tokenizer, fleet: Fleet) -> TextGenerator:
+async def text_generator(tokenizer: Tokenizer, pool: WorkerPool) -> TextGenerator:
     """With the adapters that the workers' settings name. Raises `StartupError`."""
-    llm, info = TextGenerator(tokenizer, fleet), fleet.info
-    paths = {name: x for each in fleet.plan.workers for name, x in each.settings.adapters.items()}
+    llm, info = TextGenerator(tokenizer, pool), pool.info
+    paths = {name: x for each in pool.plan.workers for name, x in each.settings.adapters.items()}
     for name, path in paths.items():
         folder = await asyncio.to_thread(locate_adapter, path)
         adapter = llm.adapters[name] = await asyncio.to_thread(read_peft, folder, info)

@@ -7,8 +7,8 @@ from typing import Self
 import msgspec
 
 from despina.errors import InvalidRequest
-from despina.extras import Adapter
-from despina.generation import (
+from despina.protocol.attachments import Adapter
+from despina.protocol.generation import (
     FinishReason,
     GenerateRequest,
     Generation,
@@ -18,8 +18,8 @@ from despina.generation import (
     TokenDelta,
     TokenGenerator,
 )
+from despina.text.chat.parser import ReplyReader, ToolCall
 from despina.text.detokenizer import Detokenizer
-from despina.text.replies import ReplyReader, ToolCall
 from despina.text.stops import StopStrings
 from despina.text.tokenizer import Tokenizer
 

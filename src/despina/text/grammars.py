@@ -11,7 +11,7 @@ from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
 from despina.errors import InvalidRequest, Overloaded
-from despina.spelling import quoted
+from despina.system.spelling import quoted
 
 MAX_GRAMMAR_CHARS = 2**18
 MAX_WAITING_GRAMMARS = 256
@@ -132,7 +132,7 @@ def _verdict(parts: str) -> Future[dict[str, str]]:
 
 
 def _vet(parts: str) -> dict[str, str]:
-    command = [sys.executable, "-P", "-m", "despina.text.vetting"]
+    command = [sys.executable, "-P", "-m", "despina.text.grammar_check"]
     done = subprocess.run(command, input=parts.encode(), capture_output=True, process_group=0)
     if done.returncode or not done.stdout:
         slow = done.returncode == -signal.SIGALRM

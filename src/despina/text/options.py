@@ -7,9 +7,9 @@ from typing import Any, Literal, TypedDict, TypeVar, cast
 import msgspec
 
 from despina.errors import InvalidRequest
-from despina.extras import Beams
-from despina.generation import Sampling
-from despina.spelling import did_you_mean
+from despina.protocol.attachments import Beams
+from despina.protocol.generation import Sampling
+from despina.system.spelling import did_you_mean
 
 
 class Options(TypedDict, total=False):

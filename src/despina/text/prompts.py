@@ -6,7 +6,7 @@ from typing import Any
 
 from despina.errors import InvalidRequest
 from despina.text.batch import naming_row
-from despina.text.chat import Chat
+from despina.text.chat.prompting import Chat
 from despina.text.generator import TextGenerator
 from despina.text.options import Options
 

@@ -11,11 +11,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from despina import trust
 from despina.errors import InvalidRequest, StartupError
-from despina.extras import Lexicon
-from despina.logs import current_logging
 from despina.models.config import read_json
+from despina.protocol.attachments import TokenizerSpec
+from despina.system import trust
+from despina.system.logs import current_logging
 from despina.text.detokenizer import Vocabulary
 
 _INLINE_CHARS = 1024  # A text this short is done before a thread would have begun on it.
@@ -69,10 +69,10 @@ class Tokenizer:
         return "".join(template.values()) if isinstance(template, dict) else str(template)
 
     @cached_property
-    def lexicon(self) -> Lexicon:
+    def spec(self) -> TokenizerSpec:
         source: str = self._backend.to_str()
         digest = hashlib.sha256(f"{self.eos_token_ids}{source}".encode()).digest()
-        return Lexicon(digest, source, self.eos_token_ids)
+        return TokenizerSpec(digest, source, self.eos_token_ids)
 
     async def encode(
         self, text: str, *, add_special_tokens: bool = True, max_seq_len: int | None = None

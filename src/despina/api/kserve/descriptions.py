@@ -14,7 +14,7 @@ from despina.repository.model import InferRequest
 from despina.repository.registry import Repository
 from despina.repository.served import ServedModel
 from despina.repository.statistics import Duration
-from despina.spelling import quoted
+from despina.system.spelling import quoted
 from despina.version import __version__
 
 _EXTENSIONS = "model_repository model_configuration binary_tensor_data parameters statistics"

@@ -3,14 +3,14 @@
 import math
 from typing import Any
 
-from despina import tensors
 from despina.api.bodies import encode_json, json_object
 from despina.api.kserve.infer_format import heading
 from despina.errors import InvalidRequest
+from despina.protocol import tensors
 from despina.repository.model import InferRequest, InferResponse
 from despina.repository.served import ServedModel
 from despina.repository.signature import TensorSpec
-from despina.spelling import did_you_mean, quoted
+from despina.system.spelling import did_you_mean, quoted
 
 
 def read_request(body: bytes, served: ServedModel) -> InferRequest:

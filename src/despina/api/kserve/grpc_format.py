@@ -5,9 +5,9 @@ from typing import Any
 
 from tritonclient.grpc import service_pb2 as pb
 
-from despina import tensors
 from despina.api.kserve.shared_memory import IN_REGION, Regions
 from despina.errors import InvalidRequest
+from despina.protocol import tensors
 from despina.python_backend.wire import Parameters
 from despina.repository.model import InferRequest, InferResponse
 

@@ -19,7 +19,7 @@ from despina.api.kserve.grpc_parsing import parsed
 from despina.api.refusals import wording
 from despina.errors import DespinaError
 from despina.repository.model import LONE_FINAL
-from despina.spelling import quoted
+from despina.system.spelling import quoted
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"].full_name
 HEALTH = {f"/{_SERVICE}/Server{each}".encode() for each in ("Live", "Ready")}

@@ -5,11 +5,11 @@ from typing import Any
 
 import msgspec
 
-from despina import tensors
 from despina.api.bodies import bounded_json, encode_json, json_reply
 from despina.api.http import Response
 from despina.api.kserve.shared_memory import IN_REGION, Regions
 from despina.errors import InvalidRequest
+from despina.protocol import tensors
 from despina.python_backend.wire import Parameters
 from despina.repository.model import InferRequest, InferResponse
 from despina.repository.served import ServedModel

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from despina import tensors
 from despina.errors import AlreadyExists, InvalidRequest, NotFound, Unsupported
-from despina.spelling import quoted
+from despina.protocol import tensors
+from despina.system.spelling import quoted
 
 # The parameters of a tensor that is in one.
 IN_REGION = {"shared_memory_region", "shared_memory_byte_size", "shared_memory_offset"}

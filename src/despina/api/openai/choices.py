@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from despina.generation import Logprob
+from despina.protocol.generation import Logprob
 from despina.text.completion import outcome
 from despina.text.detokenizer import Detokenizer, Vocabulary
 from despina.text.generator import TextDelta

@@ -9,9 +9,9 @@ from despina.api.http import EventStream, Response
 from despina.api.openai.choices import Choice, Choices
 from despina.api.openai.errors import error_body
 from despina.api.openai.requests import StreamOptions
-from despina.cluster.tickets import seal
+from despina.cluster.routing.tickets import seal
 from despina.errors import DespinaError
-from despina.generation import GenerateRequest
+from despina.protocol.generation import GenerateRequest
 from despina.text.batch import Batch
 from despina.text.completion import collect
 from despina.text.generator import TextDelta

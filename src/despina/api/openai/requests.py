@@ -6,9 +6,9 @@ from typing import Any, Required, TypeVar
 import msgspec
 
 from despina.api.bodies import json_object
-from despina.cluster import tickets
+from despina.cluster.routing import tickets
 from despina.errors import InvalidRequest
-from despina.generation import GenerateRequest
+from despina.protocol.generation import GenerateRequest
 from despina.text.options import ChatOptions, Options, checked, option_names
 
 

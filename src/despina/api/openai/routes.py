@@ -13,11 +13,11 @@ from despina.api.openai.errors import error_reply
 from despina.api.openai.replies import streamed_reply, whole_reply
 from despina.api.openai.requests import ChatRequest, CompletionRequest, HandOff, Request, parse
 from despina.errors import InvalidRequest, NotFound, Unavailable, naming_fields
-from despina.generation import GenerateRequest
+from despina.protocol.generation import GenerateRequest
 from despina.repository.registry import Repository
 from despina.text import completion
 from despina.text.batch import Batch
-from despina.text.chat import Chat
+from despina.text.chat.prompting import Chat
 from despina.text.generator import TextDelta, TextGenerator
 from despina.text.prompts import encode_chats, encode_prompts, split_prompts
 from despina.version import __version__
@@ -75,13 +75,13 @@ class _Routes:
             echo=sent if echo else None,
             echo_only=echo_only,
         )
-        besides = completion.Besides(
+        context = completion.RequestContext(
             logprobs=logprobs,
             prompt_logprobs=logprobs if echo else None,
             adapter=llm.adapters.get(name),
             phase=_phase(body),
         )
-        started = await completion.start(llm, prompts, body, besides)
+        started = await completion.start(llm, prompts, body, context)
         return await _reply(request, body, name, choices, *started)
 
     async def chat(self, request: http.Request) -> http.Reply:
@@ -104,10 +104,10 @@ class _Routes:
             prompt = body.get("prompt_token_ids")
             if prompt is None:
                 (prompt,) = await encode_chats(llm, chat, [body["messages"]], body)
-            besides = completion.Besides(
+            context = completion.RequestContext(
                 logprobs=logprobs, chat=chat, adapter=llm.adapters.get(name), phase=_phase(body)
             )
-            started = await completion.start(llm, [prompt], body, besides)
+            started = await completion.start(llm, [prompt], body, context)
         vocabulary, n = llm.tokenizer.vocabulary, completion.num_samples(body)
         choices = ChatChoices(vocabulary, prompt, n, logprobs=logprobs is not None)
         return await _reply(request, body, name, choices, *started)

@@ -12,7 +12,7 @@ import msgspec
 from despina.api.bodies import json_reply
 from despina.api.http import Request, Response, Route, Router
 from despina.api.refusals import headers_for
-from despina.generation import TokenGenerator
+from despina.protocol.generation import TokenGenerator
 from despina.repository.ensemble.model import Ensemble
 from despina.repository.registry import Listing, Repository
 from despina.version import __version__

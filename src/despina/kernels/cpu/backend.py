@@ -9,9 +9,9 @@ from numba.core import config
 from torch import Tensor
 
 from despina.kernels.cpu import attention, sampling
+from despina.kernels.cpu.gemm import Finish, project
 from despina.kernels.cpu.launch import openmp_parallel
 from despina.kernels.cpu.panels import pack, weight_rows
-from despina.kernels.cpu.products import Finish, project
 from despina.kernels.cpu.recording import perform, scratch
 from despina.kernels.cpu.rowwise import place_heads, rms_norm
 from despina.kernels.cpu.vectors import CPU_FEATURES

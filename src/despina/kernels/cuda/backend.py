@@ -8,22 +8,15 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from despina.kernels.cuda import (
-    attention,
-    epilogues,
-    fp8,
-    pieces,
-    products,
-    sampling,
-    tall_products,
-    tall_tiles,
-    tiles,
-)
+from despina.kernels.cuda import epilogues
+from despina.kernels.cuda.attention import paged_attention, work
 from despina.kernels.cuda.epilogues import Addition, Epilogue, HeadNorms, Placement
 from despina.kernels.cuda.launch import Card, Launcher
-from despina.kernels.cuda.packed import Packed, pack, unpack
-from despina.kernels.cuda.stream import Scale, Stream, embed, picked_rows
-from despina.kernels.cuda.tall_tiles import TallTile
+from despina.kernels.cuda.linear import fp8, gemm, gemm_hopper, tiles, tiles_hopper
+from despina.kernels.cuda.linear.packed import Packed, pack, unpack
+from despina.kernels.cuda.linear.tiles_hopper import TallTile
+from despina.kernels.cuda.residual import Scale, Stream, embed, picked_rows
+from despina.kernels.cuda.sampling import sampler
 from despina.kernels.interface import Batch, Heads, Int32Array, Norm, Projection, Residual, Spans
 from despina.kernels.quantised import Matrix
 from despina.kernels.sampling import SamplingState
@@ -37,7 +30,7 @@ class CudaBackend:
     """
 
     name: Literal["cuda", "cpu", "reference"] = "cuda"
-    block_size = pieces.BLOCK_SIZE
+    block_size = work.BLOCK_SIZE
 
     def __init__(
         self,
@@ -64,7 +57,7 @@ class CudaBackend:
         return Norm(weight.float() / gain, eps, gain)
 
     def attention_work(self, spans: Spans, heads: Heads) -> Int32Array:
-        return pieces.plan(self._card, spans, heads)
+        return work.plan(self._card, spans, heads)
 
     def embed(self, batch: Batch, table: Projection, norm: Norm) -> Residual:
         return embed(self._launch, batch, table.weight, norm, self._max_rows)
@@ -84,9 +77,7 @@ class CudaBackend:
         queries, epilogue = self._placing(x, qk_norms, heads, rope, cache, batch)
         if qk_norms:
             product = self._product(x, projection, x.new_empty(len(x), projection.out_features))
-            products.finish(
-                self._launch, product, stream.scale, projection.bias, epilogue, heads.dim
-            )
+            gemm.finish(self._launch, product, stream.scale, projection.bias, epilogue, heads.dim)
         else:
             self._project(x, stream.scale, projection, epilogue)
         return queries
@@ -95,7 +86,7 @@ class CudaBackend:
         self, projected: Tensor, heads: Heads, rope: Tensor, cache: Tensor, batch: Batch
     ) -> Tensor:
         queries, epilogue = self._placing(projected, None, heads, rope, cache, batch)
-        products.finish(self._launch, projected, None, None, epilogue)
+        gemm.finish(self._launch, projected, None, None, epilogue)
         return queries
 
     def attend(
@@ -103,7 +94,7 @@ class CudaBackend:
     ) -> Tensor:
         rows, width = queries.shape
         out = self._launch.buffer("attended", queries.dtype, self._max_rows, width)[:rows]
-        attention.attend(self._launch, queries, heads, window, cache, batch, out)
+        paged_attention.attend(self._launch, queries, heads, window, cache, batch, out)
         return out
 
     def swiglu(self, stream: Residual, gate_up: Projection) -> Tensor:
@@ -121,7 +112,7 @@ class CudaBackend:
         if projection.reduce:
             part = self._product(x, projection, torch.empty_like(stream.values))
             total = projection.reduce(part if projection.bias is None else part + projection.bias)
-            products.finish(self._launch, total, None, None, epilogues.added(addition))
+            gemm.finish(self._launch, total, None, None, epilogues.added(addition))
         else:
             self._project(x, None, projection, epilogues.added(addition))
         scale = Scale(squares, stream.scale.width, norm.eps, norm.gain)
@@ -148,7 +139,7 @@ class CudaBackend:
     def sample(
         self, logits: Tensor, slots: Tensor, positions: Tensor, tokens: Tensor, state: SamplingState
     ) -> Tensor:
-        return sampling.sample(self._launch, logits, slots, positions, tokens, state)
+        return sampler.sample(self._launch, logits, slots, positions, tokens, state)
 
     def _logits_buffer(self, rows: int, columns: int) -> Tensor:
         return self._launch.buffer("logits", torch.float32, self._max_logit_rows, columns)[:rows]
@@ -178,16 +169,16 @@ class CudaBackend:
         shape = len(x), projection.out_features, projection.in_features
         if projection.low_rank:
             product = self._product(x, projection, x.new_empty(len(x), projection.out_features))
-            products.finish(self._launch, product, scale, projection.bias, epilogue)
+            gemm.finish(self._launch, product, scale, projection.bias, epilogue)
         elif isinstance(projection, Packed):
             self._project_packed(x, scale, projection, epilogue)
-        elif tall := tall_tiles.choose_tall_tile(self._card, *shape, None):
+        elif tall := tiles_hopper.choose_tall_tile(self._card, *shape, None):
             self._project_tall(x, scale, projection, epilogue, tall)
         elif tile := tiles.choose_tile(self._card, *shape):
-            products.multiply(self._launch, x, scale, projection, epilogue, tile)
+            gemm.multiply(self._launch, x, scale, projection, epilogue, tile)
         else:
             product = torch.mm(x, projection.weight.T)
-            products.finish(self._launch, product, scale, projection.bias, epilogue)
+            gemm.finish(self._launch, product, scale, projection.bias, epilogue)
 
     def _project_packed(
         self, x: Tensor, scale: Scale | None, weight: Packed, epilogue: Epilogue
@@ -199,14 +190,14 @@ class CudaBackend:
         if suits_fp8 and tiles.narrows_activations(card, len(x)):
             x, scale = fp8.narrow(launch, x, scale, weight.weight.shape[1])
             if tile := tiles.choose_fp8_tile(card, *shape):
-                products.multiply(launch, x, scale, weight, epilogue, tile)
+                gemm.multiply(launch, x, scale, weight, epilogue, tile)
             else:
                 product = fp8.multiply(launch, x, weight.weight.view(x.dtype))
-                products.finish(launch, product, scale, weight.bias, epilogue, gains=weight.gains)
-        elif tall := tall_tiles.choose_tall_tile(card, *shape, weight.step):
+                gemm.finish(launch, product, scale, weight.bias, epilogue, gains=weight.gains)
+        elif tall := tiles_hopper.choose_tall_tile(card, *shape, weight.step):
             self._project_tall(x, scale, weight, epilogue, tall)
         elif tile := tiles.choose_packed_tile(card, *shape, weight.step, weight.slabs):
-            products.multiply(launch, x, scale, weight, epilogue, tile)
+            gemm.multiply(launch, x, scale, weight, epilogue, tile)
         else:
             self.has_unpacked = True
             self._project(x, scale, unpack(launch, weight, x.dtype), epilogue)
@@ -215,12 +206,12 @@ class CudaBackend:
         self, x: Tensor, scale: Scale | None, weight: Projection, epilogue: Epilogue, tile: TallTile
     ) -> None:
         if tile.splits == 1:
-            tall_products.multiply(self._launch, x, scale, weight, epilogue, tile)
+            gemm_hopper.multiply(self._launch, x, scale, weight, epilogue, tile)
         else:
             parts = x.new_empty(tile.splits, len(x), weight.out_features)
             bare = replace(weight, bias=None)
-            tall_products.multiply(self._launch, x, None, bare, epilogues.stored(parts), tile)
-            products.finish(self._launch, parts, scale, weight.bias, epilogue)
+            gemm_hopper.multiply(self._launch, x, None, bare, epilogues.stored(parts), tile)
+            gemm.finish(self._launch, parts, scale, weight.bias, epilogue)
 
     def _product(self, x: Tensor, projection: Projection, out: Tensor) -> Tensor:
         """Without the bias."""

@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.experimental.gluon import language as gl
 
-from despina.kernels.cuda.stream import Scale, row_factors
+from despina.kernels.cuda.residual import Scale, row_factors
 
 
 class Epilogue(NamedTuple):

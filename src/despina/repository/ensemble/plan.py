@@ -12,9 +12,9 @@ from graphlib import CycleError, TopologicalSorter
 
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
+from despina.repository.files.sources import Source
 from despina.repository.signature import Signature, TensorSpec
-from despina.repository.sources import Source
-from despina.spelling import did_you_mean
+from despina.system.spelling import did_you_mean
 
 
 @dataclass(eq=False)
@@ -57,7 +57,7 @@ def stages_for(steps: list[Step], outputs: Collection[str]) -> list[Stage]:
 
 
 def plan(source: Source, configs: Mapping[str, ModelConfig | None]) -> list[Step]:
-    """The steps in order, given their models' configs. Adds to the source's findings.
+    """The steps in order, given their models' configs. Adds to the source's diagnostics.
 
     A config of None is one that cannot be known yet.
     """

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from despina.cluster.tickets import seal
-from despina.generation import GenerateRequest, Logprob, Measures, TokenDelta
+from despina.cluster.routing.tickets import seal
+from despina.protocol.generation import GenerateRequest, Logprob, Measures, TokenDelta
+from despina.protocol.tensors import Array
 from despina.repository.model import InferResponse, Responses
-from despina.tensors import Array
 from despina.text.batch import Batch
 from despina.text.generator import TextDelta
 

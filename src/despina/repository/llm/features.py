@@ -5,12 +5,12 @@ from collections import OrderedDict
 from typing import Any
 
 from despina.errors import InvalidRequest, Unsupported
-from despina.extras import Adapter, Beams
-from despina.generation import TokenGenerator
-from despina.models import lora
-from despina.models.embeddings import read_embeddings
+from despina.models.lora import reading
+from despina.models.prompt_embeddings import read_embeddings
+from despina.protocol.attachments import Adapter, Beams
+from despina.protocol.generation import TokenGenerator
 from despina.repository.llm.rows import Row, warn_once
-from despina.spelling import quoted
+from despina.system.spelling import quoted
 from despina.text import grammars
 from despina.text.tokenizer import Tokenizer
 
@@ -37,7 +37,7 @@ class Features:
             if not self._tokenizer:
                 raise Unsupported("A grammar needs a tokenizer. Set tokenizer_dir in the config.")
             fields["grammar"] = await grammars.compiled(_constraint(kind, row))
-            fields["lexicon"] = self._tokenizer.lexicon
+            fields["tokenizer_spec"] = self._tokenizer.spec
         if (table := row.array("prompt_embedding_table")).size:
             table = table[: max(row.value("prompt_vocab_size", 0), 0) or None]
             fields["embeddings"] = await asyncio.to_thread(
@@ -54,7 +54,7 @@ class Features:
         task, weights, known = row.value("lora_task_id"), row.array("lora_weights"), self._adapters
         if weights.size or row.array("lora_config").size:
             arguments = weights, row.array("lora_config"), self._engine.info
-            adapter = await asyncio.to_thread(lora.from_tensors, *arguments)
+            adapter = await asyncio.to_thread(reading.from_tensors, *arguments)
         elif task is None:
             return None
         elif task in known:

@@ -4,9 +4,9 @@ from collections import defaultdict
 
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from despina.cluster import tickets
+from despina.cluster.routing import tickets
 from despina.errors import InvalidRequest, Overloaded, naming_fields
-from despina.generation import GenerateRequest, TokenDelta, TokenGenerator
+from despina.protocol.generation import GenerateRequest, TokenDelta, TokenGenerator
 from despina.repository.config import WIRE_TYPES
 from despina.repository.llm import signatures
 from despina.repository.llm.answers import respond
@@ -94,8 +94,8 @@ class TokenModel(Model):
                 )
             prompt = prompt[:length]
         features = await self._features.read(row)
-        given_rows = features["embeddings"].rows if "embeddings" in features else 0
-        vocab_size = self.engine.info.vocab_size + given_rows
+        embedded_rows = features["embeddings"].rows if "embeddings" in features else 0
+        vocab_size = self.engine.info.vocab_size + embedded_rows
         if self._options.fold_token_ids:
             prompt = [token % vocab_size for token in prompt]
         elif max(prompt, default=0) >= vocab_size:

@@ -6,10 +6,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from despina.generation import Measures
+from despina.protocol.generation import Measures
+from despina.protocol.tensors import Array, from_floats
 from despina.repository.llm.answers import Answer, Beam, Render
 from despina.repository.llm.rows import Row
-from despina.tensors import Array, from_floats
 
 _OPTIONAL = [
     "log_probs",

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from despina.cluster.plan import Plan, replicated
-from despina.cuda_driver import count_gpus
+from despina.cluster.config.plan import Plan, replicated
 from despina.errors import StartupError
-from despina.models.checkpoint import config_of, is_hub_name
+from despina.models.weights.checkpoint import config_of, is_hub_name
+from despina.protocol.settings import EngineSettings, fault_in
 from despina.repository.config import parameters_of
-from despina.repository.sources import Source
-from despina.settings import EngineSettings, fault_in
-from despina.spelling import did_you_mean
+from despina.repository.files.sources import Source
+from despina.system.cuda_driver import count_gpus
+from despina.system.spelling import did_you_mean
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ _OF_NO_EFFECT = """enable_chunked_context gpt_model_type num_nodes eagle_choices
 
 
 def read_llm_options(source: Source) -> LlmOptions:
-    """Adds to the source's findings."""
+    """Adds to the source's diagnostics."""
     given = parameters_of(source.config)
 
     def read(name: str, convert: Callable[[str], Any]) -> Any:

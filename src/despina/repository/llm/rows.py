@@ -8,13 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from despina.cluster.tickets import WHOLE
+from despina.cluster.routing.tickets import WHOLE
 from despina.errors import InvalidRequest, Unsupported
-from despina.generation import GenerateRequest, Sampling
+from despina.protocol.generation import GenerateRequest, Sampling
+from despina.protocol.tensors import Array
 from despina.repository.llm.signatures import IGNORED, UNSUPPORTED
 from despina.repository.model import InferRequest
-from despina.spelling import did_you_mean, quoted
-from despina.tensors import Array
+from despina.system.spelling import did_you_mean, quoted
 
 logger = logging.getLogger(__name__)
 

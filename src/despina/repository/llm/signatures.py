@@ -2,7 +2,7 @@
 
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from despina.generation import Measures
+from despina.protocol.generation import Measures
 from despina.repository.config import CONFIG_TYPES
 
 MAX_ROWS = 1024

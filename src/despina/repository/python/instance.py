@@ -9,16 +9,16 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from despina.cluster.watchdog import Backoff, Watchdog
+from despina.cluster.routing.watchdog import Backoff, Watchdog
 from despina.errors import DespinaError
-from despina.logs import current_logging
 from despina.python_backend import wire
 from despina.repository.python.batching import Job
 from despina.repository.python.calls import Calls
 from despina.repository.python.forks import ForkServer
 from despina.repository.python.process import Process
 from despina.repository.registry import Repository
-from despina.stacks import ask_for_stacks
+from despina.system.logs import current_logging
+from despina.system.stacks import ask_for_stacks
 
 logger = logging.getLogger(__name__)
 

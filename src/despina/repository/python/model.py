@@ -9,14 +9,14 @@ from typing import TypeVar
 
 from despina.errors import DespinaError, Unavailable
 from despina.repository.config import parameters_of, plain
+from despina.repository.files.sources import Source, python_file
+from despina.repository.files.validation import execute_timeout_s
 from despina.repository.model import LONE_FINAL, InferRequest, InferResponse, Model, Responses
 from despina.repository.python.batching import BatchQueue, Job
 from despina.repository.python.forks import ForkServer
 from despina.repository.python.instance import Host, Instance
 from despina.repository.python.placement import placements
 from despina.repository.registry import Repository
-from despina.repository.sources import Source, python_file
-from despina.repository.validation import execute_timeout_s
 
 Result = TypeVar("Result")
 

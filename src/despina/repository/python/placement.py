@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tritonclient.grpc.model_config_pb2 import ModelConfig, ModelInstanceGroup
 
-from despina.cuda_driver import count_gpus
+from despina.system.cuda_driver import count_gpus
 
 
 @dataclass(frozen=True)

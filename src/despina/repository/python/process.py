@@ -8,15 +8,15 @@ from functools import partial
 from itertools import count
 from typing import Any, Self
 
-from despina.cluster.watchdog import Watchdog
+from despina.cluster.routing.watchdog import Watchdog
 from despina.errors import DespinaError, error_with_code
-from despina.messages import MessageReader, encode
+from despina.protocol.messages import MessageReader, encode
+from despina.protocol.tensors import Array
 from despina.python_backend import wire
 from despina.python_backend.transfer import Transfer
 from despina.repository.device_tensor import DeviceTensor
 from despina.repository.model import LONE_FINAL, InferResponse
 from despina.repository.python.forks import ForkServer
-from despina.tensors import Array
 
 Listener = Callable[[InferResponse], None]
 

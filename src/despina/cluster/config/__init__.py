@@ -1,0 +1,1 @@
+"""Cluster files, and the plans that they describe."""

@@ -1,0 +1,1 @@
+"""Placing ranks, starting their processes, and finding those on other machines."""

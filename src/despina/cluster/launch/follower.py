@@ -1,0 +1,87 @@
+"""A task that runs one of a worker's other ranks, for the task that leads the worker."""
+
+import asyncio
+import socket
+from contextlib import suppress
+from itertools import count
+
+from msgspec.structs import replace
+
+from despina.cluster.launch import wire
+from despina.cluster.launch.placement import seated_as_task
+from despina.cluster.launch.processes import run_follower
+from despina.cluster.launch.rendezvous import JOIN_TIMEOUT_S
+from despina.cluster.launch.tasks import Task
+from despina.errors import StartupError
+from despina.models.config import read_config
+from despina.models.weights.checkpoint import locate
+from despina.protocol.messages import Address, Failed
+from despina.protocol.settings import EngineSettings
+
+
+async def follow(task: Task, rendezvous: Address, rank: int) -> None:
+    """Until the leader has gone. Raises `StartupError` if it never comes."""
+    with await _offer(rendezvous, rank) as leader, suppress(OSError):
+        running: asyncio.Task[None] | None = None
+        stop = asyncio.Event()
+        seats: list[EngineSettings] = []  # The first is kept: the free memory changes later.
+        try:
+            while True:
+                order = await wire.receive(leader, wire.Start | wire.Stop)
+                if isinstance(order, wire.Stop):
+                    stop.set()
+                else:
+                    stop = asyncio.Event()
+                    work = asyncio.create_task(_run(order, task, rendezvous, seats))
+                    running = asyncio.create_task(_report(work, stop, leader))
+        finally:
+            stop.set()
+            if running:
+                await running
+
+
+async def _offer(rendezvous: Address, rank: int) -> socket.socket:
+    deadline = asyncio.get_running_loop().time() + JOIN_TIMEOUT_S
+    for attempt in count():
+        try:
+            leader = await wire.dial(rendezvous)
+            await wire.send(leader, wire.Offer(rank))
+            break
+        except OSError as error:
+            if asyncio.get_running_loop().time() > deadline:
+                raise StartupError(
+                    f"The task that leads this worker cannot be reached at {rendezvous}: {error}. "
+                    "See its log, and check the firewall."
+                ) from None
+        await wire.pause(attempt)
+    return leader
+
+
+async def _run(
+    order: wire.Start, task: Task, rendezvous: Address, seats: list[EngineSettings]
+) -> str:
+    spec = order.spec
+    try:
+        folder = await asyncio.to_thread(
+            locate,
+            spec.checkpoint,
+            with_weights=spec.settings.load_format != "dummy",
+            on_progress=lambda _: None,
+        )
+        seats[:] = seats or [seated_as_task(spec.settings, read_config(folder), task)]
+        leader = Address(rendezvous.host, order.leader_port)
+        spec = replace(spec, checkpoint=str(folder), settings=seats[0], leader=leader)
+        return await run_follower(spec, task.bind_host)
+    except StartupError as error:
+        return f"Rank {spec.rank}: {error}"
+
+
+async def _report(work: asyncio.Task[str], stop: asyncio.Event, leader: socket.socket) -> None:
+    """Each start is answered once, when its process is gone."""
+    stopping = asyncio.create_task(stop.wait())
+    await asyncio.wait([work, stopping], return_when=asyncio.FIRST_COMPLETED)
+    stopping.cancel()
+    work.cancel()
+    (outcome,) = await asyncio.gather(work, return_exceptions=True)
+    with suppress(OSError):
+        await wire.send(leader, Failed(str(outcome)))

@@ -1,0 +1,69 @@
+"""Dividing a machine's GPUs, their memory and its cores among ranks, before any starts."""
+
+import os
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from despina.cluster.config.plan import Plan, WorkerPlan
+from despina.cluster.launch.tasks import Task
+from despina.errors import StartupError
+from despina.models.config import ModelConfig
+from despina.models.sizes import weight_bytes
+from despina.protocol.settings import EngineSettings, fault_in
+from despina.system import cuda_driver
+
+TRANSPORT_VARIABLE = "DESPINA_KV_TRANSPORT"
+
+
+class Tenant(NamedTuple):
+    """A rank on this machine."""
+
+    gpu: int | None
+    weight_bytes: int
+
+
+def tenants_of(plan: Plan, configs: Sequence[ModelConfig]) -> list[Tenant]:
+    """For all of its ranks, when they are all on this machine."""
+    return [
+        Tenant(gpu_of(worker, rank, first + rank), weight_bytes(config, worker.settings))
+        for worker, config, first in zip(plan.workers, configs, plan.first_ranks, strict=False)
+        for rank in range(worker.settings.tp_size)
+    ]
+
+
+def gpu_of(worker: WorkerPlan, rank: int, local_rank: int) -> int | None:
+    device, count = worker.settings.device, cuda_driver.count_gpus()
+    if device == "cpu" or not count:
+        return None
+    if index := device.partition(":")[2]:
+        return int(index)
+    return worker.gpus[rank] if worker.gpus else local_rank % count
+
+
+def seated(settings: EngineSettings, own: Tenant, all_here: Sequence[Tenant]) -> EngineSettings:
+    """Ranks that share a GPU each get room for their weights, and an equal part of the rest."""
+    sharers = [each for each in all_here if each.gpu == own.gpu]
+    gpu_bytes = None
+    if own.gpu is not None and own.gpu < cuda_driver.count_gpus() and len(sharers) > 1:
+        spare = cuda_driver.free_bytes(own.gpu) - sum(each.weight_bytes for each in sharers)
+        gpu_bytes = own.weight_bytes + spare // len(sharers)
+    transport = os.environ.get(TRANSPORT_VARIABLE, "").strip().lower() or "auto"
+    if fault := fault_in("kv_transport", transport, TRANSPORT_VARIABLE):
+        raise StartupError(fault)
+    place = {"gpu": own.gpu or 0, "gpu_bytes": gpu_bytes, "cpu_sharers": len(sharers)}
+    return replace(settings, kv_transport=transport, **place)
+
+
+def seated_as_task(settings: EngineSettings, config: ModelConfig, task: Task) -> EngineSettings:
+    """The other tasks of the machine are taken to be like this one."""
+    worker, size = (
+        WorkerPlan(name="", model=None, settings=settings),
+        weight_bytes(config, settings),
+    )
+    here = [Tenant(gpu_of(worker, 0, rank), size) for rank in range(task.local_size)]
+    own = here[task.local_rank % len(here)]
+    if own.gpu is None and len(os.sched_getaffinity(0)) < (os.cpu_count() or 1):
+        here = [own]  # The launcher has divided the cores.
+    return seated(settings, own, here)

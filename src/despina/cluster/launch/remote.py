@@ -1,0 +1,90 @@
+"""A worker that some other process keeps running."""
+
+import asyncio
+import http.client
+import json
+import socket
+import ssl
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+from itertools import count
+
+from despina.cluster.launch import wire
+from despina.cluster.routing.client import EngineClient
+from despina.errors import StartupError
+from despina.protocol import peers
+from despina.protocol.messages import Address, Attach
+
+RENDEZVOUS_ROUTE = "/despina/gate"
+
+
+def rendezvous_key() -> str:
+    """Opens that route alone, in place of the API key."""
+    return peers.sign(b"gate").hex()
+
+
+class Remote:
+    """Found by its rendezvous, or by its URL, which tells where that is."""
+
+    introduction: wire.Introduction  # The first.
+
+    def __init__(
+        self, address: Address, watchdog_s: float, *, is_url: bool, wants_tokenizer: bool
+    ) -> None:
+        self._address, self._watchdog_s, self._is_url = address, watchdog_s, is_url
+        self._wants_tokenizer, self._met = wants_tokenizer, False
+
+    @asynccontextmanager
+    async def connect(self) -> AsyncIterator[EngineClient]:
+        """Waits for as long as it takes."""
+        for attempt in count():
+            try:
+                connection, engine = await self._attach()
+                break
+            except (OSError, http.client.HTTPException):
+                await wire.pause(attempt)
+        client = EngineClient(engine, self._watchdog_s)
+        try:
+            await client.connect(connection)
+            yield client
+        finally:
+            client.close()
+
+    async def _attach(self) -> tuple[socket.socket, Address]:
+        host, port = self._address
+        if self._is_url:
+            port = await asyncio.to_thread(self._rendezvous_port)
+        with await wire.dial(Address(host, port)) as rendezvous:
+            await wire.send(rendezvous, wire.Ask(self._wants_tokenizer and not self._met))
+            introduction = await wire.receive(rendezvous, wire.Introduction)
+        if not self._met:
+            self.introduction, self._met = introduction, True
+        connection = await wire.dial(engine := Address(host, introduction.engine_port))
+        await wire.send(connection, Attach())
+        return connection, engine
+
+    def _rendezvous_port(self) -> int:
+        try:
+            body = _ask_for_rendezvous(http.client.HTTPConnection(*self._address, timeout=10))
+        except (ConnectionResetError, http.client.BadStatusLine):
+            # The certificate is not checked: the rendezvous must prove that it has the secret.
+            tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+            body = _ask_for_rendezvous(
+                http.client.HTTPSConnection(*self._address, timeout=10, context=tls)
+            )
+        try:
+            return range(2**16)[json.loads(body)["port"]]  # type: ignore[no-any-return]
+        except (ValueError, LookupError, TypeError):
+            raise StartupError(
+                f"The server at {self._address} is not a despina worker. Start it with `despina "
+                "trtllm-serve MODEL` and the same cluster secret, or correct the url."
+            ) from None
+
+
+def _ask_for_rendezvous(connection: http.client.HTTPConnection) -> bytes:
+    with closing(connection):
+        connection.request(
+            "GET", RENDEZVOUS_ROUTE, headers={"Authorization": f"Bearer {rendezvous_key()}"}
+        )
+        return connection.getresponse().read(1024)

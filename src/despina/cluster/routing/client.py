@@ -1,0 +1,276 @@
+"""The near end of a socket to an engine."""
+
+import asyncio
+import socket
+from collections import OrderedDict
+from collections.abc import Callable
+from functools import partial
+from itertools import count, islice
+from typing import Self
+
+from msgspec.structs import replace
+
+from despina.cluster.routing.watchdog import Watchdog
+from despina.errors import DespinaError, InvalidRequest, StartupError, Unavailable
+from despina.protocol.attachments import Attachment
+from despina.protocol.generation import (
+    EngineInfo,
+    EngineStats,
+    GenerateRequest,
+    Generation,
+    Logprob,
+    Ticket,
+    TokenDelta,
+)
+from despina.protocol.latency import Latencies
+from despina.protocol.messages import (
+    Address,
+    Cancel,
+    FromEngine,
+    Keep,
+    MessageReader,
+    Progress,
+    Ready,
+    Revoke,
+    StepOutput,
+    Submit,
+    ToEngine,
+    encode,
+)
+
+ENGINE_LOST = "The engine has stopped. Retry the request when the server is ready."
+
+_KEPT_BYTES = 2**31  # Of attachments, in each engine.
+
+_ids = count()  # Unique in the process, so that several clients can share their `Latencies`.
+
+
+class EngineClient(asyncio.Protocol):
+    """Belongs to the event loop that made it."""
+
+    info: EngineInfo
+
+    def __init__(
+        self,
+        address: Address,
+        watchdog_s: float,
+        on_progress: Callable[[Progress], None] = lambda _: None,
+    ) -> None:
+        self.address = address  # Where other engines find this one.
+        self.stats = EngineStats()
+        self.latencies = Latencies()
+        self.ready = False
+        self.cause = ""  # Of its end, if that is known.
+        self._on_progress = on_progress
+        self._reader = MessageReader[FromEngine](FromEngine)
+        self._transport: asyncio.Transport | None = None
+        self._started, self._closed = asyncio.Event(), asyncio.Event()
+        self._generations: dict[int, _Generation] = {}  # By sequence id, until it ends.
+        self._kept: OrderedDict[bytes, int] = OrderedDict()  # Their sizes, least recent first.
+        self.open_prompt_tokens = 0  # Counted for each open sequence.
+        self.hung = False
+        self.watchdog = Watchdog(
+            watchdog_s,
+            ping=lambda: self._send(Cancel([])),  # An engine reports after any message.
+            is_busy=lambda: bool(self._generations),
+            on_hang=self._give_up,
+        )
+
+    async def connect(self, engine: socket.socket) -> None:
+        """Wait until the engine is ready, or raise `StartupError`."""
+        await asyncio.get_running_loop().create_connection(lambda: self, sock=engine)
+        if not self.cause:
+            await self._started.wait()
+        if not self.ready:
+            raise StartupError(
+                self.cause
+                or "The engine's process ended while it was starting. If it printed nothing, the "
+                "system probably ran out of memory: try a smaller model or --kv-cache-tokens."
+            )
+
+    @property
+    def open_sequences(self) -> int:
+        return len(self._generations)
+
+    def generate(self, request: GenerateRequest, since: float | None = None) -> Generation:
+        """The request has been validated. Its first token is timed from `since`, if at all."""
+        if not self.ready:
+            raise Unavailable(ENGINE_LOST)
+        first, *_ = islice(_ids, request.num_samples)
+        ids = range(first, first + request.num_samples)
+        for name in ("adapter", "tokenizer_spec"):
+            if attachment := getattr(request, name):
+                self._have_kept(attachment)
+                request = replace(request, **{name: type(attachment)(attachment.digest)})
+        self._send(Submit(first, request))
+        if since is not None:
+            self.latencies.submitted(ids, since)
+        generation = _Generation(ids, len(request.prompt), self._cancel)
+        if request.context_only:
+            generation.end_lease = partial(self._end_lease, first, request.lease_s)
+        self._generations.update(dict.fromkeys(ids, generation))
+        self.open_prompt_tokens += len(request.prompt) * len(ids)
+        self.watchdog.wake()
+        return generation
+
+    def close(self, cause: str = "") -> None:
+        self.ready, self.cause = False, self.cause or cause
+        if self._transport:
+            self._transport.abort()
+
+    async def wait_closed(self) -> None:
+        """Return once the connection has ended, by `close` or by the engine's death."""
+        await self._closed.wait()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = transport  # type: ignore[assignment]
+
+    def data_received(self, data: bytes) -> None:
+        self.watchdog.heard = True
+        for message in self._reader.feed(data):
+            if isinstance(message, StepOutput):
+                self._deliver(message)
+            elif isinstance(message, Progress):
+                self._on_progress(message)
+            elif isinstance(message, Ready):
+                self.info, self.ready = message.info, True
+                self._started.set()
+            else:
+                self.close(message.message)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.ready = False
+        self.watchdog.stop()
+        for generation in set(self._generations.values()):
+            generation.fail(Unavailable(ENGINE_LOST))
+        self._started.set()
+        self._closed.set()
+
+    def _send(self, message: ToEngine) -> None:
+        if self.ready and self._transport and not self._transport.is_closing():
+            self._transport.write(encode(message))
+
+    def _give_up(self) -> None:
+        self.hung = True
+        self.close(f"It made no progress for {self.watchdog.timeout_s:g} s (--watchdog-seconds).")
+
+    def _forget(self, sequence_id: int) -> "_Generation | None":
+        if generation := self._generations.pop(sequence_id, None):
+            self.open_prompt_tokens -= generation.prompt_len
+        return generation
+
+    def _have_kept(self, attachment: Attachment) -> None:
+        kept = self._kept
+        if attachment.digest not in kept:
+            kept[attachment.digest], dropped = attachment.num_bytes, []
+            while len(kept) > 2 and sum(kept.values()) > _KEPT_BYTES:  # A request may have two.
+                dropped.append(kept.popitem(last=False)[0])
+            self._send(Keep(attachment, dropped))
+        kept.move_to_end(attachment.digest)
+
+    def _end_lease(self, first_id: int, lease_s: float, ticket_was_read: bool) -> None:
+        delay_s = lease_s if ticket_was_read else 0
+        asyncio.get_running_loop().call_later(delay_s, self._send, Revoke(first_id))
+
+    def _cancel(self, ids: range) -> None:
+        live = [each for each in ids if self._forget(each)]
+        self.latencies.ended(live)
+        if live:
+            self._send(Cancel(live))
+
+    def _deliver(self, step: StepOutput) -> None:
+        """The hottest loop of the server: it runs once for every token."""
+        self.stats = step.stats
+        self.latencies.arrived(step.ids)
+        self.latencies.ended(step.finished)
+        generations = self._generations
+        for sequence_id, cause in step.failed.items():
+            if generation := generations.get(sequence_id):
+                generation.fail(InvalidRequest(cause))
+        for sequence_id, logprobs in step.prompt_logprobs.items():
+            if generation := generations.get(sequence_id):
+                generation.prompt_logprobs = logprobs
+        for sequence_id, token_id in zip(step.ids, step.token_ids, strict=True):
+            if generation := generations.get(sequence_id):
+                delta = generation.unread.get(sequence_id) or generation.unread_delta(sequence_id)
+                delta.token_ids.append(token_id)
+        for sequence_id, logprobs in step.logprobs.items():
+            if generation := generations.get(sequence_id):
+                delta = generation.unread_delta(sequence_id)
+                if delta.logprobs is None:
+                    delta.logprobs = []
+                delta.logprobs += logprobs
+        for sequence_id, measures in step.measures.items():
+            if generation := generations.get(sequence_id):
+                generation.unread_delta(sequence_id).measures = measures
+        for sequence_id, ticket in step.tickets.items():
+            if generation := generations.get(sequence_id):
+                addressed = Ticket(*self.address, ticket.lease, ticket.seed)
+                generation.unread_delta(sequence_id).ticket = addressed
+        for sequence_id, reason in step.finished.items():
+            if generation := self._forget(sequence_id):
+                generation.unread_delta(sequence_id).finish_reason = reason
+
+
+class _Generation:
+    def __init__(self, ids: range, prompt_len: int, cancel: Callable[[range], None]) -> None:
+        self.prompt_len = prompt_len
+        self.end_lease: Callable[[bool], None] | None = None
+        self.prompt_logprobs: list[Logprob] | None = None
+        self._ids = ids
+        self._cancel = cancel
+        self._open = set(ids)  # Sequences whose last delta has not been read.
+        self._begun: set[int] = set()  # Those that have been given the prompt's logprobs.
+        self.unread: dict[int, TokenDelta] = {}  # Oldest first.
+        self._reader: asyncio.Future[None] | None = None
+        self._error: DespinaError | None = None
+        self._ticket_was_read = False
+
+    def unread_delta(self, sequence_id: int) -> TokenDelta:
+        """The delta that the sequence's new tokens join."""
+        delta = self.unread.get(sequence_id)
+        if delta is None:
+            delta = self.unread[sequence_id] = TokenDelta(sequence_id - self._ids.start, [])
+            if self.prompt_logprobs is not None and sequence_id not in self._begun:
+                self._begun.add(sequence_id)
+                delta.prompt_logprobs = self.prompt_logprobs
+            self._wake()
+        return delta
+
+    def fail(self, error: DespinaError) -> None:
+        self._error = error
+        self._cancel(self._ids)
+        self._wake()
+
+    def cancel(self, sample: int | None = None) -> None:
+        ids = self._ids if sample is None else self._ids[sample : sample + 1]
+        self._cancel(ids)
+        for sequence_id in ids:
+            self._open.discard(sequence_id)
+            self.unread.pop(sequence_id, None)
+        if self.end_lease and sample is None:
+            self.end_lease(self._ticket_was_read)
+            self.end_lease = None
+        self._wake()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> TokenDelta:
+        while not self.unread:
+            if not self._open:
+                raise StopAsyncIteration
+            if self._error:
+                raise self._error
+            self._reader = asyncio.get_running_loop().create_future()
+            await self._reader
+        sequence_id = next(iter(self.unread))
+        delta = self.unread.pop(sequence_id)
+        if delta.finish_reason:
+            self._open.remove(sequence_id)
+            self._ticket_was_read |= delta.ticket is not None
+        return delta
+
+    def _wake(self) -> None:
+        if self._reader is not None and not self._reader.done():
+            self._reader.set_result(None)

@@ -1,0 +1,226 @@
+"""The workers of a plan as one token generator."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from typing import Self
+
+from msgspec.structs import astuple, replace
+
+from despina.cluster.config.plan import Plan, Role
+from despina.cluster.routing.client import ENGINE_LOST
+from despina.cluster.routing.routers import ROUTERS
+from despina.cluster.routing.worker import Worker
+from despina.errors import InvalidRequest, Overloaded, Unavailable
+from despina.protocol.generation import (
+    EngineInfo,
+    EngineStats,
+    GenerateRequest,
+    Generation,
+    Logprob,
+    TokenDelta,
+    WorkerState,
+)
+from despina.protocol.latency import Latencies
+from despina.protocol.validation import validate
+
+MAX_OPEN_PROMPT_TOKENS = 2**25
+
+
+class WorkerPool:
+    """Its workers have all been ready once."""
+
+    def __init__(self, plan: Plan, workers: Sequence[Worker], latencies: Latencies) -> None:
+        self.plan, self.latencies, self._workers = plan, latencies, workers
+        self._routers = {role: ROUTERS[kind]() for role, kind in plan.routers.items()}
+        self._sides: Mapping[Role, list[Worker]] = {
+            role: [
+                w for w, planned in zip(workers, plan.workers, strict=True) if role in planned.roles
+            ]
+            for role in plan.routers
+        }
+        self._infos: list[EngineInfo] = []
+
+    @property
+    def info(self) -> EngineInfo:
+        """A worker that has restarted may have found less memory."""
+        if (infos := [each.client.info for each in self._workers]) != self._infos:
+            self._infos, self._info = infos, _combined(infos)
+        return self._info
+
+    @property
+    def ready(self) -> bool:
+        return all(any(each.ready for each in side) for side in self._sides.values())
+
+    @property
+    def workers(self) -> list[WorkerState]:
+        return [each.state for each in self._workers]
+
+    @property
+    def stats(self) -> EngineStats:
+        columns = zip(*(astuple(each.stats) for each in self.workers), strict=True)
+        return EngineStats(*map(sum, columns))
+
+    def generate(self, request: GenerateRequest) -> Generation:
+        validate(request, self.info)
+        self._check_room(request)
+        if len(self._workers) == 1 and not self.plan.first_token_timeout_s:
+            return self._workers[0].client.generate(request, time.monotonic())
+        return _Journey(self, request)
+
+    def _check_room(self, request: GenerateRequest) -> None:
+        clients = [each.client for each in self._workers]
+        queue_size = self._workers[0].plan.settings.max_queue_size
+        most = self._info.max_batch_size + queue_size
+        if request.num_samples > most:
+            raise InvalidRequest(f"is over {most}, which fills the queue.", param="num_samples")
+        if sum(each.open_sequences for each in clients) + request.num_samples > most:
+            raise Overloaded(
+                f"Maximum queue size of {queue_size} has been reached. Try again later, or with "
+                "fewer sequences."
+            )
+        if sum(each.open_prompt_tokens for each in clients) > MAX_OPEN_PROMPT_TOKENS:
+            raise Overloaded(
+                f"Prompts of over {MAX_OPEN_PROMPT_TOKENS} tokens are waiting. Try again later."
+            )
+
+    def first_stop(
+        self, request: GenerateRequest, tried: Collection[Worker]
+    ) -> tuple[Worker, bool]:
+        """Where to send it, and whether that is for its prompt alone."""
+        reader = None if request.ticket else self.choose("context", request, tried)
+        if reader and (request.context_only or request.sampling.max_tokens == 1):
+            return self.note("context", reader, request), False
+        if not (writer := self.choose("generation", request, tried)):
+            raise Unavailable(ENGINE_LOST)
+        if reader and writer not in self._sides["context"]:
+            cached = self._routers["generation"].cached_tokens(writer, request.prompt)
+            limit = self.plan.max_local_prefill
+            if not limit or len(request.prompt) - cached > limit:
+                return self.note("context", reader, request), True
+        return self.note("generation", writer, request), False
+
+    def choose(
+        self, role: Role, request: GenerateRequest, tried: Collection[Worker]
+    ) -> Worker | None:
+        fit = [each for each in self._sides.get(role, ()) if each.ready and each not in tried]
+        return self._routers[role].choose(fit, request.prompt) if fit else None
+
+    def note(self, role: Role, worker: Worker, request: GenerateRequest) -> Worker:
+        self._routers[role].note(worker, request.prompt)
+        return worker
+
+
+class _Journey:
+    """A request on its way to its first delta: by a context worker perhaps, and past dead ones."""
+
+    def __init__(self, pool: WorkerPool, request: GenerateRequest) -> None:
+        self._pool, self._request, self._since = pool, request, time.monotonic()
+        self._tried: list[Worker] = []
+        self._context: Generation | None = None  # Holds the lease until it is cancelled.
+        self._answer: Generation | None = None
+        self._begun = False
+        self._dropped: set[int | None] = set()
+        self._scores: list[Logprob] | None = None  # The prompt's, from the context side.
+        self._scored: set[int] = set()
+        self._set_out()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> TokenDelta:
+        if self._begun and self._answer:
+            delta = await self._answer.__anext__()
+        else:
+            delta = await self._first_in_time()
+        if self._scores is not None and delta.sample not in self._scored:
+            self._scored.add(delta.sample)
+            delta.prompt_logprobs = self._scores
+        return delta
+
+    def cancel(self, sample: int | None = None) -> None:
+        self._dropped.add(sample)
+        if self._answer:
+            self._answer.cancel(sample)
+        if sample is None:
+            self._end_lease()
+
+    async def _first_in_time(self) -> TokenDelta:
+        limit_s = self._pool.plan.first_token_timeout_s
+        try:
+            async with asyncio.timeout(limit_s):
+                return await self._first()
+        except TimeoutError:
+            self.cancel()
+            raise Unavailable(
+                f"No token came within the --request_timeout of {limit_s:g} s. Try again later."
+            ) from None
+
+    async def _first(self) -> TokenDelta:
+        while None not in self._dropped:
+            try:
+                if not self._answer:
+                    await self._hand_off()
+                assert self._answer
+                delta = await self._answer.__anext__()
+            except Unavailable:
+                self._end_lease()
+                self._tried.append(self._worker)
+                if len(self._tried) > self._pool.plan.max_retries:
+                    raise
+                self._set_out()
+            else:
+                self._begun = True
+                self._end_lease()
+                return delta
+        raise StopAsyncIteration
+
+    def _set_out(self) -> None:
+        request, self._answer, self._scores = self._request, None, None
+        self._worker, hands_off = self._pool.first_stop(request, self._tried)
+        if hands_off:
+            sampling = replace(request.sampling, logprobs=None)
+            reading = GenerateRequest(request.prompt, sampling, context_only=True)
+            self._context = self._worker.client.generate(
+                replace(reading, adapter=request.adapter, embeddings=request.embeddings)
+            )
+        else:
+            self._ask(request)
+
+    async def _hand_off(self) -> None:
+        assert self._context
+        first, request = await self._context.__anext__(), self._request
+        if None in self._dropped:
+            raise StopAsyncIteration
+        if not (writer := self._pool.choose("generation", request, self._tried)):
+            raise Unavailable(ENGINE_LOST)
+        self._worker = self._pool.note("generation", writer, request)
+        self._scores = first.prompt_logprobs
+        sampling = replace(request.sampling, prompt_logprobs=None)
+        self._ask(replace(request, sampling=sampling, ticket=first.ticket))
+
+    def _ask(self, request: GenerateRequest) -> None:
+        self._answer = self._worker.client.generate(request, self._since)
+        for sample in self._dropped:
+            self._answer.cancel(sample)
+
+    def _end_lease(self) -> None:
+        if self._context:
+            self._context.cancel()
+        self._context = None
+
+
+def _combined(infos: Sequence[EngineInfo]) -> EngineInfo:
+    devices, first = Counter(each.device for each in infos), infos[0]
+    named = [name if n == 1 else f"{n} workers of {name}" for name, n in devices.items()]
+    return replace(
+        first,
+        device=" and ".join(named),
+        vocab_size=min(each.vocab_size for each in infos),
+        max_seq_len=min(each.max_seq_len for each in infos),
+        max_batch_size=sum(each.max_batch_size for each in infos),
+        max_lora_rank=min(each.max_lora_rank for each in infos),
+        num_blocks=sum(each.num_blocks for each in infos),
+        warnings=[*dict.fromkeys(warning for each in infos for warning in each.warnings)],
+    )

@@ -1,0 +1,91 @@
+"""Choosing a worker for a request."""
+
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
+
+from despina.cluster.config.plan import RouterKind
+from despina.cluster.routing.worker import Worker
+
+_CHUNK = 32  # Tokens that are remembered together.
+_LOAD_TO_OUTWEIGH_A_MATCH = 16  # Sequences more than the other worker has.
+
+
+class Router:
+    """Takes the workers in turn. The others do so among those that score the same."""
+
+    def __init__(self) -> None:
+        self._turns: dict[Worker, int] = {}
+        self._turn = 0
+
+    def choose(self, workers: Sequence[Worker], prompt: list[int]) -> Worker:
+        return min(workers, key=lambda w: (self._cost(w, prompt), self._turns.get(w, 0)))
+
+    def note(self, worker: Worker, prompt: list[int]) -> None:
+        """That the prompt was sent there."""
+        self._turns[worker] = self._turn = self._turn + 1
+
+    def cached_tokens(self, worker: Worker, prompt: list[int]) -> int:
+        return 0
+
+    def _cost(self, worker: Worker, prompt: list[int]) -> float:
+        return 0
+
+
+class LeastRequests(Router):
+    def _cost(self, worker: Worker, prompt: list[int]) -> float:
+        return worker.client.open_sequences
+
+
+class LeastTokens(Router):
+    def _cost(self, worker: Worker, prompt: list[int]) -> float:
+        return worker.client.open_prompt_tokens
+
+
+class PrefixAware(Router):
+    """Supposes that each worker holds the latest prompts that it was sent, as many as would fit."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._seen: dict[Worker, tuple[int, OrderedDict[int, None]]] = {}  # With its restarts.
+        self._latest: tuple[list[int], list[int]] = [], []
+
+    def note(self, worker: Worker, prompt: list[int]) -> None:
+        super().note(worker, prompt)
+        seen, info = self._memory(worker), worker.client.info
+        for key in reversed(self._keys(prompt)):  # A chunk is of no use without those before it.
+            seen[key] = None
+            seen.move_to_end(key)
+        while len(seen) * _CHUNK > info.num_blocks * info.block_size:
+            seen.popitem(last=False)
+
+    def cached_tokens(self, worker: Worker, prompt: list[int]) -> int:
+        return _CHUNK * len([*takewhile(self._memory(worker).__contains__, self._keys(prompt))])
+
+    def _cost(self, worker: Worker, prompt: list[int]) -> float:
+        load = worker.client.open_sequences / _LOAD_TO_OUTWEIGH_A_MATCH
+        return load - self.cached_tokens(worker, prompt) / len(prompt)
+
+    def _memory(self, worker: Worker) -> OrderedDict[int, None]:
+        if worker not in self._seen or self._seen[worker][0] != worker.restarts:
+            self._seen[worker] = worker.restarts, OrderedDict()
+        return self._seen[worker][1]
+
+    def _keys(self, prompt: list[int]) -> list[int]:
+        if prompt is not self._latest[0]:
+            self._latest = prompt, list(_chained_keys(prompt))
+        return self._latest[1]
+
+
+def _chained_keys(prompt: list[int]) -> Iterator[int]:
+    key = 0
+    for end in range(_CHUNK, len(prompt) + 1, _CHUNK):
+        yield (key := hash((key, *prompt[end - _CHUNK : end])))
+
+
+ROUTERS: dict[RouterKind, type[Router]] = {
+    "round_robin": Router,
+    "least_requests": LeastRequests,
+    "least_tokens": LeastTokens,
+    "prefix": PrefixAware,
+}

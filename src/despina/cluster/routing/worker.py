@@ -1,0 +1,92 @@
+"""An engine that is kept running, here or elsewhere."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+
+from despina.cluster.config.plan import WorkerPlan
+from despina.cluster.routing.client import EngineClient
+from despina.cluster.routing.watchdog import Backoff
+from despina.errors import StartupError
+from despina.protocol.generation import EngineStats, WorkerState
+from despina.protocol.latency import Latencies
+
+logger = logging.getLogger(__name__)
+
+Connect = Callable[[], AbstractAsyncContextManager[EngineClient]]  # Raises `StartupError`.
+
+
+class Worker:
+    client: EngineClient  # The latest, ready or not.
+
+    def __init__(self, plan: WorkerPlan, connect: Connect, latencies: Latencies) -> None:
+        self.plan, self.name, self.restarts = plan, plan.name, 0
+        self._connect, self._latencies = connect, latencies
+        self._up = asyncio.Event()
+        self._keeper: asyncio.Task[None] | None = None
+
+    @property
+    def ready(self) -> bool:
+        """Asking also has the watchdog look, so that an idle engine cannot hang unnoticed."""
+        if ready := self._up.is_set() and self.client.ready:
+            self.client.watchdog.wake()
+        return ready
+
+    @property
+    def state(self) -> WorkerState:
+        stats = self.client.stats if self.ready else EngineStats()
+        place = self.plan.settings.tp_size, "generation" in self.plan.roles
+        return WorkerState(self.name, *place, self.ready, self.restarts, stats)
+
+    async def wait_until_ready(self) -> None:
+        if not self.ready:
+            await self._up.wait()
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Only a failure of the first start is raised."""
+        keeper = self._keeper = asyncio.create_task(self._keep())
+        up = asyncio.create_task(self._up.wait())
+        try:
+            await asyncio.wait([keeper, up], return_when=asyncio.FIRST_COMPLETED)
+            if keeper.done():
+                keeper.result()
+            yield
+        finally:
+            up.cancel()
+            self.close()
+            await asyncio.gather(keeper, return_exceptions=True)
+
+    def close(self) -> None:
+        """For good. A second cancellation would cut short the ending of its processes."""
+        if self._keeper:
+            self._keeper.cancel()
+        self._keeper = None
+        if self._up.is_set():
+            self.client.close()
+
+    async def _keep(self) -> None:
+        backoff = Backoff()
+        while True:
+            try:
+                await self._run_once()
+            except (StartupError, OSError) as error:
+                if not self.restarts:
+                    raise
+                logger.error("%s did not start again: %s", self.name, error)
+            await backoff.pause()
+
+    async def _run_once(self) -> None:
+        async with self._connect() as client:
+            self.client, client.latencies = client, self._latencies
+            self._up.set()
+            if self.restarts:
+                logger.info("%s is ready again.", self.name)
+            try:
+                await client.wait_closed()
+            finally:
+                self._up.clear()
+            self.restarts += 1
+            cause = client.cause or "A process of it ended, or the connection was lost."
+            logger.error("%s is down, and will be brought back. %s", self.name, cause)

@@ -1,0 +1,1 @@
+"""The KV cache: who holds its blocks, and moving them between engines."""

@@ -1,0 +1,1 @@
+"""Carrying out steps on the device."""

@@ -1,0 +1,179 @@
+"""Carries out steps on the device, without waiting for them."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from despina.engine.execute.graphs import Eager, Key
+from despina.engine.execute.logprobs import Logprobs, Reporting, pick_logprobs
+from despina.engine.execute.slot_state import DeviceSlotState, upload
+from despina.engine.steps import Changes, Masks, Scoring, Step, StepResult
+from despina.kernels.interface import Batch, Int32Array, Spans
+from despina.models.decoder import Decoder, Hidden, Unfinished
+from despina.models.lora.weights import LoraWeights
+from despina.protocol.generation import EngineInfo
+
+_SCORED_ROWS = 128  # At a time: each takes a vocabulary's worth of floats, twice.
+
+
+class Runner:
+    """A step's plan goes to the device in one copy. It holds, each at a fixed place:
+
+    - for each span that samples, its last row, its slot and the position of the new token
+    - for each row, its slot and its position
+    - the work of attention
+    """
+
+    def __init__(self, model: Decoder, info: EngineInfo, mode: Eager, cache: Tensor) -> None:
+        self._model, self._mode, self._cache = model, mode, cache
+        self._device = device = model.backend.device
+        self._slots = DeviceSlotState(
+            info.max_batch_size, info.max_seq_len, info.block_size, info.vocab_size, device
+        )
+        shape = info.max_num_tokens, info.hidden_size
+        self._prompt_embeddings = torch.empty(shape, dtype=model.backend.dtype, device=device)
+        self._lora = LoraWeights(model, info.max_num_tokens)
+        self._bits = (1 << torch.arange(8, device=device)).to(torch.uint8)
+        self._max_batch_size = info.max_batch_size
+        self._stride = _aligned(info.max_batch_size)
+        self.depth = 1 if device.type == "cpu" else 2
+
+    def launch(self, step: Step, masks: Masks) -> Callable[[], StepResult]:
+        """Queue the step. The function that is returned waits for its result."""
+        self._apply(step.changes)
+        num_rows, num_sampled = int(step.spans.counts.sum()), len(step.sampled)
+        decode_only = num_rows == len(step.spans.slots)
+        rows = self._mode.padded(num_rows, one_each=decode_only)
+        key = Key("forward", rows, decode_only, step.adapted)
+        plan, hidden = self._forward(step.spans, step.sampled, key)
+        scores = [self._score(hidden, scoring) for scoring in step.scorings]
+        token_ids, reporting = plan[:0], None
+        if num_sampled:
+            logits = self._logits(plan, hidden, self._mode.padded(num_sampled, one_each=True))
+            if step.reports:  # Before masks and sampling edit the logits.
+                reporting = Reporting(step, logits, self._slots)
+            self._restrict(logits, masks)
+            token_ids = self._sample(plan, logits)
+            if not self._model.group.alone:
+                self._agree(plan, token_ids[:num_sampled])
+            if reporting:
+                reporting.pick(token_ids)
+        token_ids = token_ids.to("cpu", non_blocking=True)
+        done = torch.cuda.current_stream().record_event() if self.depth > 1 else None
+
+        def result() -> StepResult:
+            if done:
+                done.synchronize()
+            return StepResult(
+                token_ids.numpy()[:num_sampled],
+                reporting.read() if reporting else {},
+                [[each for piece in pieces for each in piece.read()] for pieces in scores],
+            )
+
+        return result
+
+    def warm_up(self, rows: int, *, decode_only: bool, adapted: bool = False) -> None:
+        """Run a step that is all padding, in order to compile or capture it."""
+        nothing, key = np.zeros(0, np.int32), Key("forward", rows, decode_only, adapted)
+        if adapted:
+            self._lora.cover_all()
+        plan, hidden = self._forward(Spans(nothing, nothing, nothing), nothing, key)
+        if decode_only:
+            self._sample(plan, self._logits(plan, hidden, rows))
+            key = Key("forward", self._mode.padded(rows, one_each=False))
+            self._logits(*self._forward(Spans(nothing, nothing, nothing), nothing, key), rows)
+
+    def _apply(self, changes: Changes) -> None:
+        self._slots.apply(changes)
+        for source, target in changes.copies:
+            self._cache[:, target].copy_(self._cache[:, source])
+        for load in changes.adapters:
+            if self._lora.load(*load):
+                self._mode.forget_adapted()
+        for rows, values in changes.prompt_embeddings:
+            embedded = upload(values, self._device).view(-1, self._prompt_embeddings.shape[1])
+            self._prompt_embeddings[upload(rows, self._device)] = embedded.to(
+                self._prompt_embeddings.dtype
+            )
+
+    def _forward(self, spans: Spans, sampled: Int32Array, key: Key) -> tuple[Tensor, Hidden]:
+        rows, samples = key.rows, np.zeros((3, self._stride), np.int32)
+        samples[1] = -1
+        samples[:, : len(sampled)] = (
+            spans.counts.cumsum()[sampled] - 1,
+            spans.slots[sampled],
+            (spans.starts + spans.counts)[sampled],
+        )
+        places = _row_places(spans, _aligned(rows))
+        work = self._model.backend.attention_work(spans, self._model.heads)
+        plan = self._mode.place(np.concatenate([samples.ravel(), places.ravel(), work]))
+
+        def forward() -> Hidden:
+            slots, positions = plan[samples.size :][: places.size].view(2, -1)[:, :rows]
+            work = plan[samples.size + places.size :]
+            state = self._slots
+            tables = state.tokens, state.block_tables, self._prompt_embeddings
+            model = self._lora.applied(state.adapters[slots]) if key.adapted else self._model
+            return model.forward(
+                Batch(slots, positions, work, key.decode_only, *tables), self._cache
+            )
+
+        return plan, self._mode.run(key, forward)
+
+    def _logits(self, plan: Tensor, hidden: Hidden, size: int) -> Tensor:
+        key = Key("finish and head" if isinstance(hidden, Unfinished) else "head", size)
+        return self._mode.run(key, lambda: self._model.logits(hidden, plan[:size]))
+
+    def _restrict(self, logits: Tensor, masks: Masks) -> None:
+        """On a GPU, the masks are worked out while the forward pass runs."""
+        if listed := list(masks):
+            rows, bits = (upload(np.array(x), self._device) for x in zip(*listed, strict=True))
+            banned = (bits[:, :, None] & self._bits).flatten(1)[:, : logits.shape[1]] == 0
+            logits[rows] = logits[rows].masked_fill_(banned, -torch.inf)
+
+    def _sample(self, plan: Tensor, logits: Tensor) -> Tensor:
+        size, state = logits.shape[0], self._slots
+
+        def sample() -> Tensor:
+            _, slots, positions = plan[: 3 * self._stride].view(3, -1)[:, :size]
+            backend = self._model.backend
+            return backend.sample(logits, slots, positions, state.tokens, state.sampling)
+
+        return self._mode.run(Key("sample", size), sample)
+
+    def _agree(self, plan: Tensor, token_ids: Tensor) -> None:
+        """Every rank has sampled from the same logits. Rank 0 settles a difference in rounding."""
+        _, slots, positions = plan[: 3 * self._stride].view(3, -1)[:, : len(token_ids)]
+        self._model.group.broadcast(token_ids)
+        self._slots.tokens[slots, positions] = token_ids
+
+    def _score(self, hidden: Hidden, scoring: Scoring) -> list[Logprobs]:
+        next_tokens = upload(scoring.next_tokens, self._device)
+        pieces, row = [], scoring.first_row
+        for token_ids in next_tokens.split(min(_SCORED_ROWS, self._max_batch_size)):
+            size = self._mode.padded(len(token_ids), one_each=True)
+            rows = np.minimum(np.arange(size, dtype=np.int32), len(token_ids) - 1) + row
+            logits = self._model.logits(hidden, upload(rows, self._device))[: len(token_ids)]
+            kept = logits.clone() if scoring.logits else None
+            pieces.append(pick_logprobs(logits.log_softmax(-1), token_ids, scoring.top, kept))
+            row += len(token_ids)
+        return pieces
+
+
+def _row_places(spans: Spans, rows: int) -> Int32Array:
+    """[(slot, position), row]"""
+    places = np.zeros((2, rows), np.int32)
+    slots, positions = spans.slots.repeat(spans.counts), spans.starts
+    if len(slots) > len(positions):
+        first_rows = spans.counts.cumsum() - spans.counts
+        positions = (positions - first_rows).repeat(spans.counts) + np.arange(len(slots))
+    places[:, : len(slots)] = slots, positions
+    places[0, len(slots) :] = -1
+    return places
+
+
+def _aligned(words: int) -> int:
+    """Triton compiles a kernel anew for an address that is not a multiple of 16 bytes."""
+    return -(-words // 4) * 4

@@ -1,0 +1,100 @@
+"""What the device knows about each slot: its tokens, its blocks and how it samples."""
+
+import math
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from despina.engine.steps import Arrival, Changes
+from despina.kernels.interface import Int32Array
+from despina.kernels.sampling import RULE, RULE_WORDS, SETTINGS, SETTINGS_WORDS, SamplingState
+from despina.protocol.generation import Sampling
+
+_FOREVER = 2**31 - 1
+
+
+class DeviceSlotState:
+    """The tables share one buffer, so that any changes take one upload and one kernel."""
+
+    def __init__(
+        self, count: int, max_seq_len: int, block_size: int, vocab_size: int, device: torch.device
+    ) -> None:
+        self._vocab_size, self._device = vocab_size, device
+        widths = [SETTINGS_WORDS, -(-max_seq_len // block_size), max_seq_len, 1]
+        sizes = [count * width for width in widths]
+        self._words = torch.zeros(sum(sizes), dtype=torch.int32, device=device)
+        settings, self.block_tables, self.tokens, self.adapters = (
+            part.view(count, -1) for part in self._words.split(sizes)
+        )
+        self.sampling = SamplingState(settings, [None] * count)
+
+    def apply(self, changes: Changes) -> None:
+        runs: list[tuple[int, Int32Array | list[int]]] = []  # Where words go, and the words.
+        for arrival in changes.arrivals:
+            runs += [
+                (_address(self.sampling.settings, arrival.slot), self._settings(arrival)),
+                (_address(self.block_tables, arrival.slot), arrival.blocks),
+                (_address(self.tokens, arrival.slot), arrival.tokens),
+                (_address(self.adapters, arrival.slot), [arrival.adapter]),
+            ]
+        runs += [(_address(self.tokens, slot) + at, ids) for slot, at, ids in changes.drafts if ids]
+        patches = [np.stack([np.arange(at, at + len(words)), words]) for at, words in runs]
+        if changes.new_blocks:
+            slots, indices, blocks = np.array(changes.new_blocks).T
+            rows = slots * self.block_tables.shape[1]
+            patches.append(np.stack([_address(self.block_tables, 0) + rows + indices, blocks]))
+        if patches:
+            addresses, words = upload(np.concatenate(patches, axis=1), self._device)
+            self._words.index_copy_(0, addresses, words.int())
+
+    def _settings(self, arrival: Arrival) -> Int32Array:
+        sampling = arrival.sampling
+        rules, prefixes = _rules(sampling, arrival.prompt_len)
+        stored = None
+        if len(rules):
+            stored = upload(np.concatenate([rules.view(np.int32), prefixes]), self._device)
+        self.sampling.rules[arrival.slot] = stored
+        fields = (
+            sampling.temperature,
+            sampling.top_k if sampling.top_k < self._vocab_size else 0,
+            max(sampling.top_p, 1e-30),  # Any less would be 0 in fp32, and keep nothing.
+            sampling.min_p,
+            sampling.repetition_penalty,
+            sampling.presence_penalty,
+            sampling.frequency_penalty,
+            arrival.prompt_len,
+            arrival.seed,
+            0 if stored is None else stored.data_ptr(),
+            len(rules),
+            rules["prefix_len"].max() if len(rules) else 0,
+        )
+        return np.array([fields], SETTINGS).view(np.int32)
+
+
+def upload(array: NDArray[np.generic], device: torch.device) -> Tensor:
+    """Without waiting for the steps that are queued on the device."""
+    tensor = torch.from_numpy(array)
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+def _address(table: Tensor, slot: int) -> int:
+    return int(table.storage_offset()) + slot * table.shape[1]
+
+
+def _rules(sampling: Sampling, prompt_len: int) -> tuple[NDArray[np.void], Int32Array]:
+    listed: list[tuple[int, float, int, list[int]]] = [
+        (token, max(min(bias, 1e30), -1e30), _FOREVER, [])
+        for token, bias in sampling.logit_bias.items()
+    ]
+    listed += [(word[-1], -math.inf, _FOREVER, word[:-1]) for word in sampling.bad_sequences]
+    if sampling.min_tokens:
+        until = min(prompt_len + sampling.min_tokens, _FOREVER)
+        listed += [(token, -math.inf, until, []) for token in sampling.end_token_ids]
+    rules = []
+    prefixes: list[int] = []
+    for token, bias, until, prefix in listed:
+        rules.append((token, bias, until, len(prefix), len(listed) * RULE_WORDS + len(prefixes)))
+        prefixes += prefix
+    return np.array(rules, RULE), np.array(prefixes, np.int32)

@@ -1,0 +1,1 @@
+"""The process of one rank: its sockets, its loop and its collectives."""

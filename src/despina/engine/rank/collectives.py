@@ -1,0 +1,126 @@
+"""What the ranks of one engine compute together, on torch.distributed.
+
+GPUs of their own talk by NCCL, inside the CUDA graphs. CPUs, and ranks that share a GPU, which NCCL
+refuses, talk by Gloo.
+"""
+
+import ctypes
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from despina.models.group import Group
+from despina.protocol import peers
+
+_PATIENCE = timedelta(hours=2)  # The others wait here while one rank reads a slow disk.
+_SET_TIMER_SLACK = 29
+_SLACK_NS = 10**8
+
+
+class RankLost(Exception):
+    """Another rank has ended, so this one is of no more use."""
+
+
+class Store:
+    """Where the ranks leave each other their addresses. Rank 0 opens it."""
+
+    def __init__(self, host: str, port: int = 0) -> None:
+        options: dict[str, Any] = {"is_master": not port, "wait_for_workers": False}
+        if not port:  # Left to itself, it would listen on every interface.
+            listener = peers.listen(host)
+            port = listener.getsockname()[1]
+            options["master_listen_fd"] = listener.detach()
+        self.port = port
+        self.inner = torch._C._distributed_c10d.TCPStore(host, port, timeout=_PATIENCE, **options)
+
+
+class GlooGroup(Group):
+    alone = capturable = False
+
+    def __init__(self, store: Store, rank: int, size: int, own_host: str) -> None:
+        self.rank, self.size = rank, size
+        gloo: Any = dist.ProcessGroupGloo
+        options = gloo._Options()
+        options._timeout, options._threads = _PATIENCE, 1
+        with _drowsy_threads():
+            options._devices = [gloo.create_device(hostname=own_host)]
+            self._gloo = gloo(store.inner, rank, size, options)
+
+    def sum(self, part: Tensor) -> Tensor:
+        """In the order of the ranks. A ring's would depend on a row's place in the batch."""
+        parts = self.gather(part).float()
+        total = parts[0]
+        for other in parts[1:]:
+            total += other
+        return total.to(part.dtype)
+
+    def gather(self, part: Tensor) -> Tensor:
+        parts = torch.empty((self.size, *part.shape), dtype=part.dtype)
+        try:
+            self._gloo._allgather_base(parts.view(-1), part.cpu().reshape(-1)).wait()
+        except RuntimeError as error:
+            raise RankLost from error
+        return parts.to(part.device)
+
+    def broadcast(self, tensor: Tensor) -> None:
+        tensor.copy_(self.gather(tensor)[0])
+
+    def least(self, number: int) -> int:
+        return int(self.gather(torch.tensor([number])).min())
+
+
+class NcclGroup(Group):
+    alone = False
+
+    def __init__(self, store: Store, rank: int, size: int, device: torch.device) -> None:
+        self.rank, self.size, self._device = rank, size, device
+        # The ranks' supervisor does the watching, and needs no polling for it.
+        for name in ("ENABLE_MONITORING", "DUMP_ON_TIMEOUT", "ASYNC_ERROR_HANDLING"):
+            os.environ.setdefault(f"TORCH_NCCL_{name}", "0")
+        nccl: Any = dist.ProcessGroupNCCL
+        options = nccl.Options()
+        options._timeout = _PATIENCE
+        with _drowsy_threads():
+            self._nccl = nccl(store.inner, rank, size, options)
+        self.least(0)  # The first call connects, which cannot be captured.
+
+    def sum(self, part: Tensor) -> Tensor:
+        self._nccl.allreduce([part], _on_this_stream(dist.AllreduceOptions()))
+        return part
+
+    def gather(self, part: Tensor) -> Tensor:
+        parts = part.new_empty((self.size, *part.shape))
+        options = _on_this_stream(torch._C._distributed_c10d.AllgatherOptions())
+        self._nccl._allgather_base(parts.view(-1), part.reshape(-1), options)
+        return parts
+
+    def broadcast(self, tensor: Tensor) -> None:
+        self._nccl.broadcast([tensor], _on_this_stream(dist.BroadcastOptions()))
+
+    def least(self, number: int) -> int:
+        return int(self.gather(torch.tensor([number], device=self._device)).min())
+
+
+def _on_this_stream(options: Any) -> Any:
+    options.asyncOp = False
+    return options
+
+
+@contextmanager
+def _drowsy_threads() -> Iterator[None]:
+    """Threads started here may oversleep their timers, but not their sockets.
+
+    Gloo's wakes a hundred times a second for nothing, which costs an idle rank 0.5% of a core.
+    """
+    prctl = ctypes.CDLL(None).prctl
+    prctl(_SET_TIMER_SLACK, ctypes.c_ulong(_SLACK_NS), 0, 0, 0)
+    try:
+        yield
+    finally:
+        prctl(_SET_TIMER_SLACK, ctypes.c_ulong(0), 0, 0, 0)  # The default.

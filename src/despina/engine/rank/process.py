@@ -1,0 +1,92 @@
+"""The process of one rank, from its start to its loop."""
+
+import gc
+import queue
+import socket
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from despina.engine.cache.handoff import wire
+from despina.engine.cache.handoff.site import Site
+from despina.engine.rank import followers
+from despina.engine.rank.collectives import RankLost
+from despina.engine.rank.service import Service
+from despina.engine.startup import Startup
+from despina.errors import StartupError
+from despina.models.sharding import shard_of
+from despina.protocol import peers
+from despina.protocol.messages import Address, Attach, Failed, RankSpec
+from despina.system.logs import configure_logging
+
+
+class RankProcess:
+    def __init__(self, spec: RankSpec, supervisor: socket.socket, listener: socket.socket) -> None:
+        self._spec, self._supervisor, self._listener = spec, peers.Channel(supervisor), listener
+        self._joining = queue.SimpleQueue[tuple[followers.Join, peers.Channel]]()
+        self._started = threading.Event()
+        self._site: Site
+        self._service: Service
+
+    def run(self) -> None:
+        configure_logging(self._spec.logging, source=self._spec.name)
+        peers.admit_peers(self._listener, self._serve_peer)
+        with suppress(RankLost):  # Whoever watched that rank tells why.
+            try:
+                self._start_and_serve()
+            except StartupError as error:
+                with suppress(OSError):
+                    self._supervisor.send(Failed(str(error)))
+                    self._supervisor.read(1)  # If this ended first, the others would seem at fault.
+
+    def _start_and_serve(self) -> None:
+        spec = self._spec
+        startup = Startup(Path(spec.checkpoint), spec.settings)
+        crew = self._meet(startup.device)
+        if spec.rank:
+            runner = startup.runner(crew.group)
+            self._site = startup.site()
+            self._started.set()
+            gc.freeze()
+            followers.follow(runner, crew.channels[0])
+        startup.on_progress = self._supervisor.send
+        runner = startup.runner(crew.group)
+        engine = startup.engine(
+            followers.Leader(runner, crew.channels) if crew.channels else runner
+        )
+        self._site = startup.site()
+        addresses = [Address(crew.leader_host, self._listener.getsockname()[1]), *crew.followers]
+        for rank, (host, port) in enumerate(addresses):
+            heads = (
+                shard_of(startup.config, rank, crew.group.size).kv_heads
+                if rank
+                else startup.kv_heads
+            )
+            address = Address("" if host == crew.leader_host else host, port)
+            self._site.sources.append(wire.Source(address, heads.start, len(heads)))
+        self._service = Service(engine, self._site, crew.followers)
+        self._started.set()
+        gc.freeze()  # Or each full collection would stall a step to walk PyTorch's modules.
+        self._service.run(self._supervisor.socket)
+
+    def _meet(self, device: torch.device) -> followers.Crew:
+        spec = self._spec
+        if spec.leader:
+            return followers.join_leader(spec.leader, spec.rank, self._listener, device)
+        joined = [self._joining.get() for _ in range(1, spec.settings.tp_size)]
+        return followers.gather_followers(joined, device) if joined else followers.Crew()
+
+    def _serve_peer(self, channel: peers.Channel) -> None:
+        try:
+            first = channel.receive(followers.Join | Attach | wire.ToSource)
+        except OSError:
+            return channel.close()
+        if isinstance(first, followers.Join):
+            return self._joining.put((first, channel))
+        self._started.wait()
+        if isinstance(first, Attach):
+            self._service.attach(channel.socket)
+        else:
+            self._site.serve(channel, first)

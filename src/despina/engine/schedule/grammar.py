@@ -1,0 +1,89 @@
+"""Holding a sequence to a grammar."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import lru_cache
+from threading import Lock
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from numpy.typing import NDArray
+
+from despina.protocol.attachments import TokenizerSpec
+from despina.protocol.generation import FinishReason
+
+_COMPILERS = 4  # So that a slow grammar does not hold up the others.
+
+
+class GrammarError(Exception):
+    """Its message is for the client."""
+
+
+class GrammarMatcher:
+    def __init__(self, matcher: LLMatcher, eos_token_ids: list[int]) -> None:
+        self._matcher, self._eos_token_ids = matcher, eos_token_ids
+        self._end_token_ids: list[int] = []
+
+    def copy(self, end_token_ids: list[int]) -> "GrammarMatcher":
+        """For one sample, which may also end with these wherever the grammar may."""
+        matcher = GrammarMatcher(self._matcher.deep_copy(), self._eos_token_ids)
+        matcher._end_token_ids = end_token_ids
+        return matcher
+
+    def mask(self) -> NDArray[np.uint8]:
+        bits = np.frombuffer(bytearray(self._matcher.compute_bitmask()), np.uint8)
+        if self._matcher.is_accepting():
+            for token in self._end_token_ids:
+                bits[token // 8] |= 1 << token % 8
+        return bits
+
+    def advance(self, token: int) -> FinishReason | None:
+        matcher = self._matcher
+        self.check()
+        if token in (*self._end_token_ids, *self._eos_token_ids) and matcher.is_accepting():
+            return "end"
+        if not matcher.consume_token(token):
+            raise GrammarError(
+                "The grammar allows no token that the request's bans, biases and minimum length "
+                "allow too. Loosen one of them."
+            )
+        return "stop" if matcher.is_stopped() else None
+
+    def check(self) -> None:
+        if error := self._matcher.get_error():
+            raise GrammarError(f"The grammar cannot be followed: {error.splitlines()[0][:300]}")
+
+
+class Compiler:
+    """Works in threads, which llguidance lets run beside the steps."""
+
+    def __init__(self, vocab_size: int) -> None:
+        self._vocab_size = vocab_size
+        self._threads = ThreadPoolExecutor(_COMPILERS)
+        self._tokenizers: dict[bytes, LLTokenizer] = {}
+        self._building = Lock()
+        self._matcher_for = lru_cache(maxsize=64)(self._compile)
+
+    def submit(self, grammar: str, tokenizer_spec: TokenizerSpec) -> Future[GrammarMatcher]:
+        return self._threads.submit(self._prepare, grammar, tokenizer_spec)
+
+    def _prepare(self, grammar: str, tokenizer_spec: TokenizerSpec) -> GrammarMatcher:
+        with self._building:
+            if tokenizer_spec.digest not in self._tokenizers:
+                try:
+                    self._tokenizers[tokenizer_spec.digest] = LLTokenizer(
+                        tokenizer_spec.tokenizer_json,
+                        self._vocab_size,
+                        tokenizer_spec.eos_token_ids or None,
+                    )
+                except ValueError as error:
+                    raise GrammarError(f"Grammars do not suit this tokenizer: {error}") from None
+        return self._matcher_for(grammar, tokenizer_spec.digest)
+
+    def _compile(self, grammar: str, tokenizer_spec: bytes) -> GrammarMatcher:
+        tokenizer, limits = self._tokenizers[tokenizer_spec], LLParserLimits(verbose_errors=False)
+        matcher = GrammarMatcher(
+            LLMatcher(tokenizer, grammar, log_level=0, limits=limits), tokenizer.eos_tokens
+        )
+        matcher.mask()  # The first is the slowest, and its copies inherit the work.
+        matcher.check()
+        return matcher

@@ -1,0 +1,58 @@
+"""The two ends of a KV hand-off, as the scheduler sees them. Plain data.
+
+A context-only request leaves a lease on its prompt's blocks. A request that brings the ticket
+first fetches them into this engine's prefix cache, and then runs like any repeated prompt.
+"""
+
+import secrets
+from dataclasses import dataclass
+
+from despina.engine.cache.blocks import BlockPool
+from despina.engine.schedule.sequences import Sequence
+from despina.protocol.generation import Ticket
+
+
+@dataclass(eq=False, slots=True)
+class Fetch:
+    """Its blocks are held until the copy has ended, even if nobody waits for them any more."""
+
+    ticket: Ticket
+    blocks: list[int]  # Of the prompt, from its first.
+    keys: list[bytes]  # For the last of `blocks`, which are the ones to be copied.
+    waiting: list[Sequence]
+
+    @property
+    def num_found(self) -> int:
+        return len(self.blocks) - len(self.keys)
+
+
+class Leases:
+    """Any thread may call `claim`. The rest is for the scheduler's."""
+
+    def __init__(self, pool: BlockPool) -> None:
+        self._pool = pool
+        self._unclaimed: dict[bytes, list[int]] = {}  # Whoever pops one must release its blocks.
+        self._names: dict[tuple[int, int], bytes] = {}  # By client and request.
+
+    def grant(self, sequence: Sequence) -> Ticket:
+        """All samples of a request share one. The client fills in the engine's address."""
+        request = sequence.request
+        if request.granted is None:
+            request.granted = Ticket("", 0, secrets.token_bytes(16), request.seed)
+            self._pool.share(sequence.blocks)
+            self._unclaimed[request.granted.lease] = [*sequence.blocks]
+            self._names[request.client, request.first_id] = request.granted.lease
+        return request.granted
+
+    def claim(self, lease: bytes) -> list[int] | None:
+        return self._unclaimed.pop(lease, None)
+
+    def end(self, blocks: list[int]) -> None:
+        """Of a claim."""
+        self._pool.release(blocks)
+
+    def revoke(self, client: int, first_id: int | None = None) -> None:
+        """One of the client's leases or all, unless they are claimed already."""
+        theirs = (each for owner, each in self._names if owner == client)
+        for each in list(theirs) if first_id is None else [first_id]:
+            self.end(self.claim(self._names.pop((client, each), b"")) or [])

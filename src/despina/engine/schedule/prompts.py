@@ -1,0 +1,33 @@
+"""What a step needs for a piece of a prompt, besides its tokens."""
+
+import numpy as np
+
+from despina.engine.schedule.sequences import Sequence
+from despina.engine.steps import PromptEmbeddings, Scoring
+from despina.kernels.interface import Int32Array
+from despina.protocol.attachments import Embeddings
+
+
+def take_scoring(
+    sequence: Sequence, piece: range, first_row: int, vocab_size: int
+) -> Scoring | None:
+    """For the positions of the piece whose log-probabilities are still owed."""
+    request = sequence.request
+    if not (due := request.unscored[: max(piece.stop - request.unscored.start, 0)]):
+        return None
+    request.unscored = request.unscored[len(due) :]
+    following = sequence.tokens[due.start + 1 : due.stop + 1]
+    return Scoring(
+        first_row + due.start - piece.start,
+        np.where(following < vocab_size, following, 0),  # A given embedding has no probability.
+        request.sampling.prompt_logprobs or 0,
+        request.sampling.prompt_logits,
+    )
+
+
+def embedded_rows(
+    table: Embeddings, tokens: Int32Array, first_row: int, vocab_size: int
+) -> PromptEmbeddings:
+    values = np.frombuffer(table.values, table.dtype).reshape(table.rows, -1)
+    places = np.flatnonzero(tokens >= vocab_size).astype(np.int32)
+    return PromptEmbeddings(places + first_row, values[tokens[places] - vocab_size].ravel())

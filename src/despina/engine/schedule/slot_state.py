@@ -1,0 +1,73 @@
+"""The running sequences, in arrays by slot, so that a step takes no Python work for each."""
+
+import numpy as np
+
+from despina.engine.schedule.sequences import Sequence
+from despina.engine.steps import Masks, Report
+from despina.kernels.interface import Int32Array
+from despina.protocol.generation import EngineInfo
+
+
+class HostSlotState:
+    def __init__(self, info: EngineInfo) -> None:
+        slots, self._block_size = info.max_batch_size, info.block_size
+        self.running: dict[int, Sequence] = {}  # By slot, oldest first.
+        self.free = list(reversed(range(slots)))
+        self.constrained: set[int] = set()  # A step for these can be planned only after their last.
+        self.stoppers = np.zeros(info.vocab_size, np.int32)  # Sequences that a token may end.
+
+        self.tokens = np.zeros((slots, info.max_seq_len), np.int32)  # Those confirmed.
+        self.confirmed = np.zeros(slots, np.int32)  # Tokens that the host has seen.
+        self.computed = np.zeros(slots, np.int32)  # Tokens that are in some step, but for drafts.
+        self.limit = np.zeros(slots, np.int32)
+        self.room = np.zeros(slots, np.int32)  # Tokens that its blocks hold.
+        self.decoding = np.zeros(slots, np.bool_)  # One token behind, and short of its limit.
+        self.watched = np.zeros(slots, np.bool_)  # Each of its tokens needs a look.
+        self.client = np.zeros(slots, np.int32)
+        self.id = np.zeros(slots, np.int64)
+        # It changes when the sequence leaves, which voids the steps that are still under way.
+        self.serial = np.zeros(slots, np.int64)
+        self._reported = np.zeros(slots, np.bool_)
+
+    def occupy(self, sequence: Sequence, computed: int) -> int:
+        slot = sequence.slot = self.free.pop()
+        request = sequence.request
+        self.running[slot] = sequence
+        self.tokens[slot, : len(sequence.tokens)] = sequence.tokens
+        self.confirmed[slot], self.computed[slot] = len(sequence.tokens), computed
+        self.limit[slot], self.room[slot] = request.limit, len(sequence.blocks) * self._block_size
+        self._reported[slot] = request.sampling.logprobs is not None
+        owes_scores = request.prompt_logprobs is not None
+        self.watched[slot] = bool(owes_scores or sequence.matcher or sequence.measures)
+        self.client[slot], self.id[slot] = request.client, sequence.id
+        self.stoppers[request.last_tokens] += 1
+        if sequence.matcher or request.is_beam or request.draft is not None:
+            self.constrained.add(slot)
+        return slot
+
+    def vacate(self, slot: int) -> None:
+        sequence = self.running.pop(slot)
+        sequence.slot, sequence.tokens = None, self.known(slot).copy()
+        self.stoppers[sequence.request.last_tokens] -= 1
+        self.decoding[slot] = False
+        self.serial[slot] += 1
+        self.constrained.discard(slot)
+        self.free.append(slot)
+
+    def known(self, slot: int) -> Int32Array:
+        return self.tokens[slot, : self.confirmed[slot]]
+
+    def reports(self, sampling: Int32Array) -> list[Report]:
+        """`sampling` has the slot of each of a step's samples."""
+        reports = []
+        for sample in self._reported[sampling].nonzero()[0].tolist():
+            request = self.running[slot := sampling[sample]].request
+            asked, is_first = request.sampling, self.computed[slot] == request.prompt_len
+            logits = asked.logits or (asked.prompt_logits and bool(is_first))
+            reports.append(Report(sample, asked.logprobs or 0, logits, request.is_beam))
+        return reports
+
+    def masks(self, sampling: Int32Array) -> Masks:
+        for sample, slot in enumerate(sampling.tolist() if self.constrained else ()):
+            if matcher := self.running[slot].matcher:
+                yield sample, matcher.mask()

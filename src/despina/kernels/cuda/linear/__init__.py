@@ -1,0 +1,1 @@
+"""GEMMs with fused epilogues, for 16-bit and quantised weights."""

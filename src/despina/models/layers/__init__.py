@@ -1,0 +1,1 @@
+"""The parts that a family composes."""

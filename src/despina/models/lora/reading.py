@@ -1,0 +1,124 @@
+"""Reading LoRA adapters: PEFT's folders, and TensorRT-LLM's tensors."""
+
+import hashlib
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import safetensors
+
+from despina.errors import InvalidRequest, StartupError
+from despina.models.config import read_json
+from despina.protocol.attachments import MAX_LORA_RANK, Adapter, FloatType, LoraPair
+from despina.protocol.generation import EngineInfo
+from despina.protocol.tensors import DTYPES, Array, as_floats
+
+_BORROWED = "a model that runs through transformers takes no adapters"
+_PEFT_NAME = re.compile(
+    r"(?P<path>.*\.layers\.(?P<layer>\d+)\.\w+\.(?P<module>\w+))\.lora_[AB]\.weight"
+)
+_PEFT_TYPES = {"F32": DTYPES["FP32"], "F16": DTYPES["FP16"], "BF16": DTYPES["BF16"]}
+_PEFT_FEATURES = [
+    "use_dora",
+    "lora_bias",
+    "alora_invocation_tokens",
+    "layer_replication",
+    "use_qalora",
+]
+# TensorRT-LLM's modules, by their numbers.
+_MODULES = [["q_proj", "k_proj", "v_proj"]]
+_MODULES += [[f"{name}_proj"] for name in ("q", "k", "v", "o", "gate", "down", "up")]
+
+
+def read_peft(folder: Path, info: EngineInfo) -> Adapter:
+    """Raises `StartupError`."""
+    config, path = read_json(folder / "adapter_config.json"), folder / "adapter_model.safetensors"
+    try:
+        stored: dict[str, Any] = dict(safetensors.deserialize(path.read_bytes()))
+    except (OSError, safetensors.SafetensorError) as error:
+        raise StartupError(f"{path} cannot be read: {error}.") from None
+    try:
+        if str(config.get("peft_type")).upper() != "LORA":
+            raise ValueError("its peft_type is not LORA")
+        if used := [name for name in _PEFT_FEATURES if config.get(name)]:
+            raise ValueError(f"it has {used[0]}, which despina lacks")
+        if re.match("pissa|olora|corda|loftq", str(config.get("init_lora_weights"))):
+            raise ValueError("its init_lora_weights changed the base model")
+        names = [name for name in sorted(stored) if not name.endswith(".lora_B.weight")]
+        return _adapter([_peft_pair(name, stored, config, info) for name in names])
+    except (ValueError, TypeError, LookupError, re.error) as error:
+        raise StartupError(
+            f"The adapter in {folder} cannot be served: {error}. Check that it is for this model, "
+            "or merge it into the weights."
+        ) from None
+
+
+def from_tensors(weights: Array, config: Array, info: EngineInfo) -> Adapter:
+    """A row of `config` is module, layer and rank, and that of `weights` has A and then B."""
+    if not info.lora_shapes:
+        raise InvalidRequest(f"is not supported: {_BORROWED}.", param="lora_weights")
+    try:
+        if weights.ndim != 2 or config.shape != (len(weights), 3):
+            raise ValueError("each of its rows needs a row of 3 in lora_config")
+        pairs = []
+        for (number, layer, rank), row in zip(config.tolist(), as_floats(weights), strict=True):
+            if number not in range(len(_MODULES)) or not 0 < rank <= MAX_LORA_RANK:
+                raise ValueError(f"modules are 0 to 7, and ranks 1 to {MAX_LORA_RANK}")
+            inputs = info.lora_shapes[_MODULES[number][0]][0]
+            sizes = [inputs, *(info.lora_shapes[module][1] for module in _MODULES[number])]
+            if len(row) < (needed := rank * sum(sizes)):
+                raise ValueError(f"module {number} at rank {rank} takes {needed} values")
+            a, *bs, _ = np.split(row, rank * np.cumsum(sizes))
+            pairs += [
+                _pair(layer, module, a.reshape(rank, -1), b.reshape(-1, rank), 1.0, info)
+                for module, b in zip(_MODULES[number], bs, strict=True)
+            ]
+        return _adapter(pairs)
+    except ValueError as error:
+        raise InvalidRequest(f"is not valid: {error}.", param="lora_weights") from None
+
+
+def _peft_pair(
+    name: str, stored: dict[str, Any], config: dict[str, Any], info: EngineInfo
+) -> LoraPair:
+    found, partner = _PEFT_NAME.fullmatch(name), name.replace(".lora_A.", ".lora_B.")
+    if not info.lora_shapes:
+        raise ValueError(_BORROWED)
+    if not found or found["module"] not in info.lora_shapes or partner not in stored:
+        raise ValueError(f"it has {name}, and only {', '.join(info.lora_shapes)} can be adapted")
+    a, b = (
+        as_floats(np.frombuffer(x["data"], _PEFT_TYPES[x["dtype"]]).reshape(x["shape"]))
+        for x in (stored[name], stored[partner])
+    )
+    alphas = [
+        alpha
+        for pattern, alpha in (config.get("alpha_pattern") or {}).items()
+        if re.fullmatch(rf"(.*\.)?({pattern})", found["path"].removeprefix("base_model.model."))
+    ]
+    alpha = float([*alphas, config.get("lora_alpha", 8)][0])
+    scale = alpha / (math.sqrt(len(a)) if config.get("use_rslora") else len(a))
+    return _pair(int(found["layer"]), found["module"], a, b, scale, info)
+
+
+def _pair(layer: int, module: str, a: Array, b: Array, scale: float, info: EngineInfo) -> LoraPair:
+    (inputs, outputs), rank = info.lora_shapes[module], len(a)
+    if layer not in range(info.num_layers):
+        raise ValueError(f"it adapts layer {layer}, and the model has {info.num_layers}")
+    if (a.shape, b.shape) != ((rank, inputs), (outputs, rank)):
+        raise ValueError(f"its {module} is not for {inputs} inputs and {outputs} outputs")
+    if not (np.isfinite(a).all() and np.isfinite(b).all() and math.isfinite(scale)):
+        raise ValueError(f"its {module} in layer {layer} has a value that is not finite")
+    dtype: FloatType = "float16" if a.dtype == b.dtype == np.float16 else "float32"
+    return LoraPair(layer, module, rank, scale, dtype, *(x.astype(dtype).tobytes() for x in (a, b)))
+
+
+def _adapter(pairs: list[LoraPair]) -> Adapter:
+    if not pairs or len({(each.layer, each.module) for each in pairs}) < len(pairs):
+        raise ValueError("it must adapt some module, and none twice")
+    digest = hashlib.sha256()
+    for pair in pairs:
+        digest.update(msgspec.msgpack.encode(pair))
+    return Adapter(digest.digest(), max(each.rank for each in pairs), pairs)

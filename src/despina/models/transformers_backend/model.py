@@ -1,0 +1,192 @@
+"""A `transformers` model on paged attention. It sees a step's rows as one long sequence."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+import transformers
+from torch import Tensor
+
+from despina.errors import StartupError
+from despina.kernels.interface import Backend, Batch, Heads, Residual, Spans
+from despina.models.config import MAX_HEAD_DIM, read_json
+from despina.models.decoder import Decoder, Hidden
+from despina.models.group import Group
+from despina.models.transformers_backend.config import cannot_run, pretrained_config
+from despina.system.trust import trusts_remote_code
+
+_TRIAL_TOKENS = 8
+_TRIAL_TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.15}
+_EXTRAS = {"s_aux": "attention sinks", "position_bias": "a bias on attention", "alibi": "ALiBi"}
+
+
+class Unfit(Exception):
+    """Its message says why."""
+
+
+def borrow(
+    folder: Path, backend: Backend, dtype: torch.dtype, max_seq_len: int, rows: int, *, dummy: bool
+) -> "TransformersModel":
+    path = folder / "config.json"
+    config = pretrained_config(path, read_json(path))
+    build: Any = transformers.AutoModelForCausalLM
+    options: dict[str, Any] = {"dtype": dtype, "attn_implementation": "eager"}
+    options["trust_remote_code"] = trusts_remote_code()
+    transformers.logging.disable_progress_bar()
+    try:
+        if dummy:
+            with backend.device:
+                model = build.from_config(config, **options)
+        else:
+            model, report = build.from_pretrained(
+                folder, config=config, use_safetensors=True, output_loading_info=True, **options
+            )
+            if missing := report["missing_keys"]:
+                raise StartupError(
+                    f"The weights in {folder} lack {min(missing)}. Check that they match "
+                    "config.json."
+                )
+        model = model.to(backend.device).eval().requires_grad_(False)
+        return TransformersModel(model, backend, max_seq_len, rows)
+    except (StartupError, torch.OutOfMemoryError):
+        raise
+    except Unfit as reason:
+        raise cannot_run(path, str(reason)) from None
+    except Exception as error:  # Whatever its own code raises.
+        cause = f"{type(error).__name__}: {error}".splitlines()[0][:300]
+        raise cannot_run(path, f"its definition in transformers fails with {cause}") from None
+
+
+class TransformersModel(Decoder):
+    def __init__(self, model: Any, backend: Backend, max_seq_len: int, max_rows: int) -> None:
+        self.backend, self.group, self._model = backend, Group(), model
+        self._body, self._text = model.get_decoder(), model.config.get_text_config()
+        self._embed = model.get_input_embeddings()
+        self._vocab_size, self.embedding_size = self._text.vocab_size, self._embed.weight.shape[1]
+        count = min(_TRIAL_TOKENS, self._text.max_position_embeddings, max_rows)
+        tokens = torch.arange(count, device=backend.device)[None] * 37 % self._vocab_size
+        expected = model(tokens, use_cache=False).logits[0].float()
+
+        if not model.is_backend_compatible() and not model._can_set_attn_implementation():
+            raise Unfit("its definition in transformers does not let the attention be replaced")
+        transformers.AttentionInterface.register(name := f"despina_{id(self)}", self._call)
+        model.set_attn_implementation(name)
+        self._attention: Callable[..., Tensor] = self._note_shape
+        self._shapes: list[Heads] = []
+        self._output = self._body(input_ids=tokens, use_cache=False)
+        if len(set(self._shapes)) != 1:
+            raise Unfit(
+                "its layers differ in their heads" if self._shapes else "it has no attention"
+            )
+        self.heads, self._attention = self._shapes[0], self._attend
+        if self.heads.dim % 2 or self.heads.dim > MAX_HEAD_DIM:
+            raise Unfit(
+                f"its heads have {self.heads.dim} values, not an even number up to {MAX_HEAD_DIM}"
+            )
+        self.kv_heads = range(self.heads.num_kv)
+        last = self._output.last_hidden_state
+        self._hidden = last.new_zeros(max_rows, last.shape[-1])  # Graphs need fixed addresses.
+        turns = torch.zeros(max(max_seq_len, count), self.heads.dim // 2, 2, device=backend.device)
+        self._no_rope = turns.index_fill_(2, tokens.new_zeros(1), 1.0)
+        self._try_out(tokens.int(), expected)
+
+    @property
+    def num_layers(self) -> int:
+        return len(self._shapes)
+
+    def forward(self, batch: Batch, cache: Tensor) -> Residual:
+        self._batch, self._pages = batch, enumerate(cache)
+        token_ids = batch.tokens[batch.slots, batch.positions]
+        is_word = token_ids < self._vocab_size
+
+        def with_given(_: Any, __: Any, looked_up: Tensor) -> Tensor:
+            given = (
+                looked_up
+                if batch.prompt_embeddings is None
+                else batch.prompt_embeddings[: len(token_ids)]
+            )
+            return looked_up.where(is_word[:, None], given.to(looked_up.dtype))
+
+        with self._embed.register_forward_hook(with_given):
+            output = self._body(
+                input_ids=(token_ids * is_word).long()[None],
+                position_ids=batch.positions.long()[None],
+                use_cache=False,
+            )
+        hidden = self._hidden[: len(token_ids)].copy_(output.last_hidden_state[0])
+        return Residual(hidden, hidden)
+
+    def logits(self, hidden: Hidden, rows: Tensor) -> Tensor:
+        """Through the whole model, since some scale or cap their logits after the head."""
+        self._output.last_hidden_state = self._hidden[rows][None]
+        self._body.forward = lambda *_, **__: self._output
+        try:
+            logits: Tensor = self._model(input_ids=rows[None], use_cache=False).logits[0]
+        finally:
+            del self._body.forward
+        return self.backend.own_logits(logits)
+
+    def _call(self, module: Any, *tensors: Any, **options: Any) -> tuple[Tensor, None]:
+        """Takes q, k and v as [1, head, row, dim], and gives [1, row, head, dim]."""
+        return self._attention(*tensors[:3], options), None
+
+    def _note_shape(self, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
+        for name, feature in _EXTRAS.items():
+            if options.get(name) is not None:
+                raise Unfit(f"it has {feature}")
+        self._shapes.append(Heads(q.shape[1], k.shape[1], q.shape[3]))
+        return q.new_zeros(1, q.shape[2], q.shape[1], v.shape[3])
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
+        (layer, pages), heads, backend = next(self._pages), self.heads, self.backend
+        if abs(gain := (options.get("scaling") or heads.dim**-0.5) * heads.dim**0.5 - 1) > 1e-6:
+            q = q * (1 + gain)  # The kernels divide by the root of the dimension.
+        parts = [each[0].transpose(0, 1) for each in (q, k, F.pad(v, (0, heads.dim - v.shape[3])))]
+        projected = torch.cat(parts, 1).flatten(1).to(backend.dtype)
+        queries = backend.place(projected, heads, self._no_rope, pages, self._batch)
+        capped = replace(heads, cap=options.get("softcap") or 0.0)
+        window = options.get("sliding_window", self._window(layer))
+        attended = backend.attend(queries, capped, window, pages, self._batch)
+        return attended.view(1, -1, heads.num_query, heads.dim)[..., : v.shape[3]].to(v.dtype)
+
+    def _window(self, layer: int) -> int | None:
+        kinds = getattr(self._text, "layer_types", None)
+        slides = not kinds or kinds[layer] == "sliding_attention"
+        return getattr(self._text, "sliding_window", None) or None if slides else None
+
+    def _try_out(self, tokens: Tensor, expected: Tensor) -> None:
+        """Token by token, it must give what it gives at once. Any other state would show."""
+        backend, found = self.backend, []
+        cache = torch.zeros(self.cache_shape(1), dtype=backend.dtype, device=backend.device)
+        zero, self.replayable = tokens.new_zeros(1), backend.device.type == "cuda"
+        for position in range(tokens.shape[1]):
+            spans = Spans(*np.array([[0], [position], [1]], np.int32))
+            work = torch.from_numpy(backend.attention_work(spans, self.heads)).to(backend.device)
+            batch = Batch(zero, zero + position, work, True, tokens, zero[None])
+            with self._watching_for_waits(position > 0):
+                found.append(self.logits(self.forward(batch, cache), zero).clone())
+        errors, allowed = (torch.cat(found) - expected).std(1), _TRIAL_TOLERANCES[self._model.dtype]
+        # Not all need agree: in 16 bits, a token may go to another expert where two are near.
+        if (errors <= allowed * expected.std(1)).float().mean() < 0.7:
+            raise Unfit("on paged attention it gave other logits than by itself, in a trial")
+
+    @contextmanager
+    def _watching_for_waits(self, is_warm: bool) -> Iterator[None]:
+        """Code that waits for the GPU, as some routing to experts does, cannot be captured."""
+        if not (self.replayable and is_warm):
+            yield
+            return
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.cuda.set_sync_debug_mode("warn")
+            try:
+                yield
+            finally:
+                torch.cuda.set_sync_debug_mode("default")
+        self.replayable = not any("called a synchronizing" in str(each.message) for each in caught)

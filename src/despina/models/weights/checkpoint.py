@@ -1,0 +1,154 @@
+"""From a model's name to a checked folder on this machine."""
+
+import hashlib
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from despina.errors import StartupError
+from despina.models.config import ModelConfig, read_config, read_json, tensorrt_folder
+from despina.models.sharding import check_divisible
+from despina.protocol.messages import Progress
+from despina.system.trust import trusts_remote_code
+
+_INDEX = "model.safetensors.index.json"
+_SINGLE = "model.safetensors"
+_SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
+_SAMPLES, _SAMPLE_BYTES = 256, 256
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+
+
+def locate(model: str, *, with_weights: bool, on_progress: Callable[[Progress], None]) -> Path:
+    """Download the model unless it is a folder. A wrong kind is refused before its weights come."""
+    folder = Path(model).expanduser()
+    local = folder.exists() or not is_hub_name(model)
+    if not local:
+        folder = _download(model, _small_files(), on_progress)
+    if folder.suffix == ".engine" or (folder.is_dir() and any(folder.glob("*.engine"))):
+        raise tensorrt_folder(folder)
+    if not folder.is_dir():
+        raise StartupError(
+            f"{model} is not a folder. Give the folder that holds a checkpoint's config.json, or "
+            "a hub name such as HuggingFaceTB/SmolLM2-135M-Instruct."
+        )
+    if not (folder / "config.json").is_file():
+        raise StartupError(
+            f"{model} has no config.json. Give a Hugging Face checkpoint: config.json, "
+            "tokenizer files and safetensors weights."
+        )
+    read_config(folder)
+    if with_weights:
+        if not local:
+            folder = _download(model, _weight_names(folder), on_progress)
+        weight_files(folder)
+    return folder
+
+
+def config_of(model: str, tp_size: int = 1) -> ModelConfig:
+    """Checked for that many ranks, without downloading any weights."""
+    config = read_config(locate(model, with_weights=False, on_progress=lambda _: None))
+    check_divisible(config, tp_size)
+    return config
+
+
+def locate_tokenizer(name: str) -> Path:
+    folder = Path(name).expanduser()
+    if folder.exists() or not is_hub_name(name):
+        return folder
+    return _download(name, _small_files(), lambda _: None)
+
+
+def locate_adapter(name: str) -> Path:
+    folder = Path(name).expanduser()
+    if folder.exists() or not is_hub_name(name):
+        return folder
+    return _download(name, ["adapter_config.json", "adapter_model.safetensors"], lambda _: None)
+
+
+def tokenizer_files(folder: Path) -> dict[str, bytes]:
+    paths = {path for pattern in _SMALL_FILES for path in folder.glob(pattern) if path.is_file()}
+    return {path.name: path.read_bytes() for path in paths if path.name != _INDEX}
+
+
+def is_hub_name(name: str) -> bool:
+    return bool(_HUB_NAME.fullmatch(name))
+
+
+def weight_files(folder: Path) -> list[Path]:
+    files = [folder / name for name in _weight_names(folder)]
+    if missing := [file.name for file in files if not file.is_file()]:
+        raise StartupError(
+            f"{folder} lacks the weights file {missing[0]}. Download it. Weights in another format "
+            "can be rewritten as safetensors by `save_pretrained` in transformers."
+        )
+    return files
+
+
+def weights_digest(folder: Path) -> bytes:
+    """Of samples from all over the files, which is enough to tell a model from its fine-tunes."""
+    digest = hashlib.sha256()
+    for path in weight_files(folder):
+        with path.open("rb", buffering=0) as file:
+            for offset in range(0, size := path.stat().st_size, size // _SAMPLES + 1):
+                digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, offset))
+    return digest.digest()
+
+
+def _small_files() -> list[str]:
+    return _SMALL_FILES + ["*.py"] * trusts_remote_code()
+
+
+def _weight_names(folder: Path) -> list[str]:
+    if (folder / _SINGLE).is_file() or not (folder / _INDEX).is_file():
+        return [_SINGLE]
+    shards = read_json(folder / _INDEX).get("weight_map")
+    if not isinstance(shards, dict) or not all(
+        isinstance(name, str) and Path(name).name == name for name in shards.values()
+    ):
+        raise StartupError(
+            f"weight_map in {folder / _INDEX} must name files beside it. Download it again."
+        )
+    return sorted(set(shards.values()))
+
+
+def _download(model: str, patterns: list[str], on_progress: Callable[[Progress], None]) -> Path:
+    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    stage = f"Downloading {model}"
+
+    class Reporter(tqdm):
+        """Stands in for the hub's bars. The one that counts bytes on disk is passed on."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options | {"disable": True})
+            self._counts_bytes = options.get("name") == "huggingface_hub.snapshot_download"
+
+        def update(self, n: float | None = 1) -> None:
+            self.n += n or 0
+            if self._counts_bytes and self.total:
+                on_progress(Progress(stage, int(self.n), int(self.total)))
+
+    try:
+        return Path(
+            snapshot_download(
+                model, allow_patterns=patterns, ignore_patterns="*/*", tqdm_class=Reporter
+            )
+        )
+    except errors.GatedRepoError:
+        raise StartupError(
+            f"{model} is gated. Ask for access on its Hugging Face page, and run `hf auth login`."
+        ) from None
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        raise StartupError(
+            f"{model} is neither a folder nor a model on the Hugging Face hub. Check the name; "
+            "for a private model, run `hf auth login`."
+        ) from None
+    except Exception as error:  # The hub passes on whatever its HTTP libraries raise.
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+        raise StartupError(
+            f"{model} is not a folder, and could not be downloaded: {cause}. Check the name, the "
+            "network and the disk, or give a local folder."
+        ) from None

@@ -1,0 +1,106 @@
+"""Reading the layouts of quantised checkpoints: AWQ, GPTQ, FP8 and compressed-tensors."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from despina.kernels.quantised import FP8, Quantised
+from despina.models.weights.quantization_config import Scheme
+
+_AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # For each of eight outputs, its place in their word.
+
+Read = Callable[[str], Tensor | None]  # One of a module's tensors by its suffix, on the device.
+
+
+def read_quantised(read: Read, scheme: Scheme, rows: int, columns: int) -> Quantised | None:
+    """None if the module was left as it was. Raises `ValueError` if its tensors do not fit."""
+
+    def need(*suffixes: str) -> Tensor:
+        for suffix in suffixes:
+            if (tensor := read(suffix)) is not None:
+                return tensor
+        raise ValueError(f"it has no {suffixes[0]}")
+
+    group_of: Tensor | None = None
+    zeros: Tensor | None
+    if (packed := read("qweight")) is not None:
+        bits = 4 if scheme.kind == "int4" else 8
+        scales, zeros = need("scales").T, _unpacked(need("qzeros"), bits)
+        if scheme.method == "awq":
+            codes, zeros = (
+                each.unflatten(1, (-1, 8))[..., _AWQ_NIBBLES].flatten(1).T
+                for each in (_unpacked(packed, bits), zeros)
+            )
+        else:  # GPTQ's first format keeps each zero less one.
+            codes, group_of = _unpacked(packed.T, bits), read("g_idx")
+            zeros = (zeros.T + (scheme.method == "gptq")) & (2**bits - 1)
+    elif (packed := read("weight_packed")) is not None:
+        bits = 4 if packed.shape[1] == -(-columns // 8) else 8
+        codes, scales = _unpacked(packed, bits)[:, :columns], need("weight_scale")
+        zeros, group_of = read("weight_zero_point"), read("weight_g_idx")
+        if zeros is None:
+            zeros = torch.full_like(scales, 2 ** (bits - 1))
+        elif zeros.dtype == torch.int32:
+            zeros = _unpacked(zeros.T, bits).T[:rows]
+        else:
+            zeros = zeros.float() + 2 ** (bits - 1)
+    elif (codes := need("weight")).dtype in (FP8, torch.int8):
+        bits, scales = 0, need("weight_scale", "weight_scale_inv")
+        zeros, group_of = read("weight_zero_point"), read("weight_g_idx")
+    else:
+        return None
+    if codes.shape != (rows, columns):
+        raise ValueError(f"it is {list(codes.shape)}, but config.json implies {[rows, columns]}")
+    scales, zeros = (
+        _for_each_row(scales, rows),
+        None if zeros is None else _for_each_row(zeros, rows),
+    )
+    if bits == 8 and zeros is not None:
+        codes, zeros = (codes ^ 128).view(torch.int8), zeros - 128
+    if bits != 4 and zeros is not None and not zeros.any():
+        zeros = None
+    if zeros is not None and zeros.shape != scales.shape:
+        raise ValueError("its zeros and its scales differ in shape")
+    group = _span(columns, scales.shape[1])
+    if codes.dtype == FP8:
+        return _in_group_order(
+            Quantised("fp8", codes.view(torch.uint8), scales, None, group), group_of
+        )
+    weight = Quantised("int4" if bits == 4 else "int8", codes, scales, zeros, group)
+    return _in_group_order(weight, group_of)
+
+
+def _unpacked(words: Tensor, bits: int) -> Tensor:
+    """Along the last dimension, from the low bits up, as uint8."""
+    if words.dtype != torch.int32 or words.dim() != 2:
+        raise ValueError("it is not packed in a matrix of int32")
+    octets = words.contiguous().flatten().view(torch.uint8).view(len(words), -1)
+    return octets if bits == 8 else torch.stack([octets & 15, octets >> 4], 2).flatten(1)
+
+
+def _for_each_row(table: Tensor, rows: int) -> Tensor:
+    """It may be for the whole matrix, for each row, or for blocks of rows."""
+    table = table.float().reshape(len(table) if table.dim() else 1, -1)
+    return table.repeat_interleave(_span(rows, len(table)), 0)[:rows]
+
+
+def _span(size: int, count: int) -> int:
+    span = size if count == 1 else 1 << (-(-size // count) - 1).bit_length()
+    if -(-size // span) != count:
+        raise ValueError(f"{count} scales do not divide {size} values into powers of two")
+    return span
+
+
+def _in_group_order(weight: Quantised, group_of: Tensor | None) -> Quantised:
+    """GPTQ may have grouped the inputs by their importance, and not as they lie."""
+    if group_of is None or (group_of < 0).all():
+        return weight
+    groups, order = group_of.sort(stable=True)
+    regular = torch.arange(weight.shape[1], device=groups.device) // weight.group
+    if not torch.equal(groups.long(), regular):
+        raise ValueError("its g_idx makes groups of uneven sizes")
+    if torch.equal(groups, group_of):
+        return weight
+    return replace(weight, codes=weight.codes[:, order], order=order)

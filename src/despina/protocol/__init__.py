@@ -1,0 +1,1 @@
+"""What crosses between processes: requests, messages, settings and tensors."""

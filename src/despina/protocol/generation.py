@@ -1,0 +1,197 @@
+"""The token generator seam: token ids in, a stream of token deltas out."""
+
+from typing import Literal, NamedTuple, Protocol, Self
+
+import msgspec
+
+from despina.protocol.attachments import Adapter, Beams, Embeddings, TokenizerSpec
+from despina.protocol.latency import Latencies
+
+# "end": one of `end_token_ids` was sampled. "stop": the output ends with a stop sequence, or
+# completes its grammar.
+FinishReason = Literal["end", "stop", "length"]
+
+
+class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """How to choose tokens and when to stop.
+
+    The order is: penalties, bias and bans, temperature, top-k, top-p, min-p.
+    """
+
+    max_tokens: int | None = None  # Clamped to the room that the prompt leaves.
+    min_tokens: int = 0  # `end_token_ids` cannot be sampled before this many new tokens.
+    temperature: float = 1.0  # 0 is greedy.
+    top_k: int = 0  # 0 is no limit.
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0  # Counts the prompt and the output.
+    presence_penalty: float = 0.0  # These two count the output alone.
+    frequency_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+    end_token_ids: list[int] = []  # The checkpoint's EOS is not implied.
+    stop_sequences: list[list[int]] = []  # Matched within the output.
+    bad_sequences: list[list[int]] = []  # The last id is banned wherever the others precede it.
+    seed: int | None = None  # Sample i uses seed + i, modulo 2**64. None draws a fresh one.
+    logprobs: int | None = None  # Report log-probabilities, with this many best alternatives.
+    prompt_logprobs: int | None = None
+    logits: bool = False  # With `logprobs`.
+    prompt_logits: bool = False  # With both kinds: the last position's come with the first token.
+    measure: bool = False
+
+
+class Ticket(msgspec.Struct, frozen=True, array_like=True):
+    """Where a prompt's KV waits to be fetched."""
+
+    host: str
+    port: int
+    lease: bytes
+    seed: int  # For a request that has none, so that both sides sample the same first token.
+
+
+class GenerateRequest(msgspec.Struct, frozen=True):
+    prompt: list[int]
+    sampling: Sampling
+    num_samples: int = 1
+    context_only: bool = False  # Each sample gives its first token, and a ticket.
+    lease_s: float = 0.0  # How long a ticket that has been read is good for, after `cancel`.
+    ticket: Ticket | None = None  # Fetch the prompt's KV, or compute it if that fails.
+    grammar: str | None = None  # In llguidance's form. It needs `tokenizer_spec`.
+    tokenizer_spec: TokenizerSpec | None = None
+    beams: Beams | None = None  # The samples are then the best beams, each in one delta.
+    adapter: Adapter | None = None
+    embeddings: Embeddings | None = None
+    # The output is as many of these as the model agrees with, and one token more.
+    draft: list[int] | None = None
+
+    @property
+    def cache_key(self) -> bytes:
+        """With the prompt, this settles the KV."""
+        return b"".join(each.digest for each in (self.adapter, self.embeddings) if each)
+
+
+class Logprob(msgspec.Struct, array_like=True, gc=False):
+    """The model's own log-probabilities at one position, before any sampling setting."""
+
+    value: float  # Of the token that stands there.
+    top: list[tuple[int, float]]  # (token id, log-probability), best first.
+    logits: bytes = b""  # float32, if they were asked for.
+
+
+class Measures(msgspec.Struct, gc=False):
+    """Of one sample so far. The times are since the Unix epoch."""
+
+    arrival_time_ns: int
+    first_scheduled_time_ns: int = 0
+    first_token_time_ns: int = 0
+    last_token_time_ns: int = 0
+    kv_cache_alloc_total_blocks: int = 0
+    kv_cache_reused_blocks: int = 0
+    total_draft_tokens: int = 0
+    total_accepted_draft_tokens: int = 0
+
+
+class TokenDelta(msgspec.Struct, gc=False):
+    """What one sample has gained since its last delta: never less than one token.
+
+    The token that ends a sample is included, whatever the reason.
+    """
+
+    sample: int
+    token_ids: list[int]
+    logprobs: list[Logprob] | None = None  # One for each of `token_ids`, if asked for.
+    # On each sample's first delta, if asked for: one for each prompt token but the first.
+    prompt_logprobs: list[Logprob] | None = None
+    finish_reason: FinishReason | None = None
+    ticket: Ticket | None = None
+    measures: Measures | None = None
+
+
+class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
+    """What the engine settled on at start."""
+
+    architecture: str
+    device: str  # For people: "NVIDIA H100 80GB HBM3", "CPU (2 threads)".
+    kernels: Literal["cuda", "cpu", "reference"]
+    dtype: str  # Of the weights, but for those that are quantised.
+    quantization: str | None = None
+    vocab_size: int
+    max_seq_len: int
+    max_batch_size: int
+    max_num_tokens: int
+    block_size: int
+    num_blocks: int
+    hidden_size: int = 0
+    num_layers: int = 0
+    lora_shapes: dict[str, tuple[int, int]] = {}  # By module: inputs and outputs.
+    max_lora_rank: int = 0
+    warnings: list[str] = []
+
+
+class EngineStats(msgspec.Struct, array_like=True, gc=False):
+    running: int = 0  # Sequences that hold a place in the batch.
+    waiting: int = 0  # Sequences that do not, paused ones included.
+    paused: int = 0  # Preempted and not yet resumed.
+    scheduled: int = 0  # Sequences in the latest step; 0 when idle.
+    prefilling: int = 0  # Those of them that were reading their prompt.
+    used_blocks: int = 0  # By sequences and hand-offs. Evictable prefix blocks count as free.
+    # Totals since the start:
+    steps: int = 0
+    prompt_tokens: int = 0  # Computed, so not those found in the cache.
+    generated_tokens: int = 0
+    reused_blocks: int = 0
+    preemptions: int = 0
+    fetches: int = 0  # Hand-offs received.
+    fetched_blocks: int = 0
+    fetch_s: float = 0.0
+    failed_fetches: int = 0  # Their prompts were computed again.
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
+
+
+class WorkerState(NamedTuple):
+    name: str
+    ranks: int
+    decodes: bool  # Or else it only reads prompts.
+    ready: bool
+    restarts: int
+    stats: EngineStats
+
+
+class Generation(Protocol):
+    """The deltas of one request's samples, until all have finished.
+
+    Tokens that arrive while nobody reads are merged into the sample's next delta. If the engine
+    is lost, iteration gives what had arrived and then raises `Unavailable`. If a grammar cannot be
+    followed, it raises `InvalidRequest`.
+    """
+
+    def __aiter__(self) -> Self: ...
+
+    async def __anext__(self) -> TokenDelta: ...
+
+    def cancel(self, sample: int | None = None) -> None:
+        """Drop one sample or all, with their unread tokens. Harmless once they have ended.
+
+        A reader that leaves early must call this. A reader that is waiting sees the end.
+        """
+
+
+class TokenGenerator(Protocol):
+    @property
+    def info(self) -> EngineInfo: ...
+
+    @property
+    def stats(self) -> EngineStats: ...
+
+    @property
+    def latencies(self) -> Latencies: ...
+
+    @property
+    def ready(self) -> bool: ...
+
+    @property
+    def workers(self) -> list[WorkerState]:
+        """The engines that `info` and `stats` add up."""
+
+    def generate(self, request: GenerateRequest) -> Generation:
+        """Start the request at once, or raise `InvalidRequest` or `Unavailable`."""

@@ -1,0 +1,125 @@
+"""What an engine can carry out."""
+
+import math
+from collections.abc import Callable, Collection
+
+from despina.errors import InvalidRequest
+from despina.protocol.attachments import MAX_BEAM_WIDTH, Beams
+from despina.protocol.generation import EngineInfo, GenerateRequest
+
+MAX_SAMPLES = 1024
+MAX_TOP_LOGPROBS = 20
+MAX_WORD_LIST_TOKENS = 16384  # In each of a request's lists of end, stop and bad words.
+MAX_LOGITS_BYTES = 2**30  # That one prompt may ask for.
+
+
+def validate(request: GenerateRequest, info: EngineInfo) -> None:
+    """Raise `InvalidRequest` for anything that the engine could not carry out."""
+    if not request.prompt:
+        raise InvalidRequest("is empty. Send at least one token.", param="prompt")
+    if len(request.prompt) >= info.max_seq_len:
+        raise InvalidRequest(
+            f"has {len(request.prompt)} tokens, but the maximum sequence length is "
+            f"{info.max_seq_len}, output included. Shorten it, or raise --max-seq-len.",
+            param="prompt",
+        )
+    embedded_rows = request.embeddings.rows if request.embeddings else 0
+    _check_ids("prompt", request.prompt, info.vocab_size + embedded_rows)
+    if not 1 <= request.num_samples <= MAX_SAMPLES:
+        raise InvalidRequest(
+            f"must be from 1 to {MAX_SAMPLES}, not {request.num_samples}.", param="num_samples"
+        )
+    sampling = request.sampling
+    for name, (accepts, expected) in _RANGES.items():
+        value = getattr(sampling, name)
+        if value is not None and not accepts(value):
+            raise InvalidRequest(f"must be {expected}, not {value}.", param=name)
+    if sampling.max_tokens is not None and sampling.min_tokens > sampling.max_tokens:
+        raise InvalidRequest(
+            f"is {sampling.min_tokens}, more than the {sampling.max_tokens} tokens asked for. "
+            "Lower it, or ask for more.",
+            param="min_tokens",
+        )
+    _check_ids("logit_bias", sampling.logit_bias, info.vocab_size)
+    if any(math.isnan(bias) or bias == math.inf for bias in sampling.logit_bias.values()):
+        raise InvalidRequest("must hold finite numbers, or -inf for a ban.", param="logit_bias")
+    _check_words("end_token_ids", [[token] for token in sampling.end_token_ids], info.vocab_size)
+    _check_words("stop_sequences", sampling.stop_sequences, info.vocab_size)
+    _check_words("bad_sequences", sampling.bad_sequences, info.vocab_size)
+    _check_ids("draft", request.draft or (), info.vocab_size)
+    if request.beams:
+        _check_beams(request, request.beams)
+    if sampling.logits or sampling.prompt_logits:
+        _check_logits(request, info)
+    if request.adapter and request.adapter.rank > info.max_lora_rank:
+        raise InvalidRequest(
+            f"has rank {request.adapter.rank}, but there is room for {info.max_lora_rank}. On a "
+            "GPU, a smaller KV cache leaves more.",
+            param="adapter",
+        )
+
+
+def _check_beams(request: GenerateRequest, beams: Beams) -> None:
+    if not request.num_samples <= beams.width <= MAX_BEAM_WIDTH:
+        raise InvalidRequest(
+            f"must be from {request.num_samples}, the number of sequences asked for, to "
+            f"{MAX_BEAM_WIDTH}, not {beams.width}.",
+            param="beam_width",
+        )
+    if not abs(beams.length_penalty) <= 32:
+        raise InvalidRequest("must be from -32 to 32.", param="length_penalty")
+    for name in ("grammar", "draft"):
+        if getattr(request, name) is not None:
+            raise InvalidRequest("cannot be combined with beam search. Drop one.", param=name)
+
+
+def _check_logits(request: GenerateRequest, info: EngineInfo) -> None:
+    sampling, length = request.sampling, len(request.prompt)
+    new_tokens = min(sampling.max_tokens or info.max_seq_len, info.max_seq_len - length)
+    copies = request.beams.width if request.beams else request.num_samples
+    positions = length * sampling.prompt_logits + new_tokens * copies * sampling.logits
+    if positions > (most := MAX_LOGITS_BYTES // (4 * info.vocab_size)):
+        raise InvalidRequest(
+            f"asks for {positions} positions; with this vocabulary the limit is {most}. Shorten "
+            "the prompt, or ask for fewer tokens.",
+            param="logits" if sampling.logits else "prompt_logits",
+        )
+
+
+# The comparisons are written so that NaN fails them.
+_RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
+    "max_tokens": (lambda n: 1 <= n < 2**63, "at least 1 and below 2**63"),
+    "min_tokens": (lambda n: 0 <= n < 2**63, "at least 0 and below 2**63"),
+    "temperature": (lambda x: 0 <= x <= 1e6, "from 0 (greedy) to 1000000"),
+    "top_k": (lambda n: 0 <= n < 2**63, "at least 0 (no limit) and below 2**63"),
+    "top_p": (lambda x: 0 < x <= 1, "above 0 and at most 1"),
+    "min_p": (lambda x: 0 <= x <= 1, "from 0 to 1"),
+    "repetition_penalty": (lambda x: 1e-3 <= x <= 1e3, "from 0.001 to 1000"),
+    "presence_penalty": (lambda x: abs(x) <= 1e3, "from -1000 to 1000"),
+    "frequency_penalty": (lambda x: abs(x) <= 1e3, "from -1000 to 1000"),
+    "seed": (lambda n: -(2**63) <= n < 2**64, "a 64-bit integer"),
+    "logprobs": (lambda n: 0 <= n <= MAX_TOP_LOGPROBS, f"from 0 to {MAX_TOP_LOGPROBS}"),
+    "prompt_logprobs": (lambda n: 0 <= n <= MAX_TOP_LOGPROBS, f"from 0 to {MAX_TOP_LOGPROBS}"),
+}
+
+
+def _check_ids(name: str, token_ids: Collection[int], vocab_size: int) -> None:
+    for token in (min(token_ids), max(token_ids)) if token_ids else ():
+        if not 0 <= token < vocab_size:
+            raise InvalidRequest(
+                f"holds token id {token}, but this model's ids are 0 to {vocab_size - 1}.",
+                param=name,
+            )
+
+
+def _check_words(name: str, words: list[list[int]], vocab_size: int) -> None:
+    if not words:
+        return
+    if not all(words):
+        raise InvalidRequest("holds a word of no tokens. Remove it.", param=name)
+    if (total := sum(map(len, words))) > MAX_WORD_LIST_TOKENS:
+        raise InvalidRequest(
+            f"holds {total} tokens; the limit is {MAX_WORD_LIST_TOKENS}.", param=name
+        )
+    for word in words:
+        _check_ids(name, word, vocab_size)

@@ -1,0 +1,32 @@
+"""What a client may change, when it loads a model with a config of its own."""
+
+import re
+from pathlib import Path
+
+from despina.repository.config import parameters_of
+from despina.repository.files.sources import Source, read_source
+
+_PLACES = "gpt_model_path", "tokenizer_dir", "lora_modules"
+
+
+def confine(source: Source) -> None:
+    """It may name no file outside the model's folder, but for those that config.pbtxt names."""
+    own, folder = read_source(source.folder).config, source.folder.resolve()
+    name = source.config.default_model_filename
+    if name != own.default_model_filename and Path(name).name != name:
+        source.fault("default_model_filename must be a file's name alone.")
+    stored = parameters_of(own)
+    for key, value in parameters_of(source.config).items():
+        is_path = key in _PLACES or re.match(r"\s*[/~]", value) or ".." in value.split("/")
+        if is_path and value != stored.get(key):
+            listed = (
+                [x.partition("=")[2] for x in value.split(",")]
+                if key == "lora_modules"
+                else [value]
+            )
+            paths = (x.strip().replace("$$TRITON_MODEL_DIRECTORY", str(folder)) for x in listed)
+            if not all("\0" not in x and Path(x).resolve().is_relative_to(folder) for x in paths):
+                source.fault(
+                    f"{key} may name only what lies in the model's folder. Edit config.pbtxt."
+                )
+                source.readable = False

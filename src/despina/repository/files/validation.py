@@ -1,0 +1,139 @@
+"""What can be wrong with one model's config and files, found without running anything."""
+
+import ast
+import math
+
+from tritonclient.grpc.model_config_pb2 import (
+    ModelConfig,
+    ModelInput,
+    ModelInstanceGroup,
+    ModelOutput,
+)
+
+from despina.repository.config import WIRE_TYPES, parameters_of
+from despina.repository.files.sources import Source, python_file
+from despina.repository.llm.parameters import read_llm_options
+from despina.system.cuda_driver import count_gpus
+from despina.system.diagnostics import Diagnostic
+
+MAX_INSTANCES = 1024
+_DEFAULT_EXECUTE_TIMEOUT_S = 600.0
+_IGNORED_FIELDS = {
+    "sequence_batching": "requests of a sequence may go to any instance, and get no control inputs",
+    "model_warmup": "no requests are sent at start",
+    "response_cache": "no responses are cached",
+    "optimization": "it concerns other backends",
+    "batch_input": "it concerns other backends",
+    "batch_output": "it concerns other backends",
+    "model_repository_agents": "no agents run",
+    "metric_tags": "metrics have only the labels model and version",
+    "model_metrics": "Triton's histograms are not reported",
+}
+_IGNORED_IN_BATCHING = "priority_levels", "priority_queue_policy", "preserve_ordering"
+
+
+def validate(source: Source) -> None:
+    """Adds to its diagnostics."""
+    if not source.readable:
+        return
+    config = source.config
+    if config.name != source.name:
+        source.fault(
+            f"name is {config.name!r}, but its folder is {source.name!r}. Rename one.", "name"
+        )
+    if not source.versions:
+        source.fault("version_policy names no version that has a folder.", "version_policy")
+    check_tensors(source, config)
+    given = {
+        field.name for field, _ in (*config.ListFields(), *config.dynamic_batching.ListFields())
+    }
+    ignored = _IGNORED_FIELDS | dict.fromkeys(
+        _IGNORED_IN_BATCHING, "the queue is first come, first served"
+    )
+    for name in sorted(given & ignored.keys()):
+        source.ignore(f"{name} is ignored: {ignored[name]}.", name)
+    if source.kind == "python":
+        _check_python(source)
+    elif source.kind == "tensorrtllm":
+        read_llm_options(source)
+    elif source.kind != "ensemble":
+        found = (
+            f"The backend {source.kind!r} is not supported" if source.kind else "It has no backend"
+        )
+        source.fault(
+            f'{found}. Use backend: "python" or "tensorrtllm", or platform: "ensemble". A Python '
+            "model can run any other kind.",
+            "backend" if config.backend else "platform",
+        )
+
+
+def check_tensors(source: Source, config: ModelConfig) -> None:
+    if config.max_batch_size < 0:
+        source.fault("max_batch_size must be 0 or more.", "max_batch_size")
+    for kind in ("input", "output"):
+        seen: dict[str, ModelInput | ModelOutput] = {}
+        for tensor in getattr(config, kind):
+            if seen.setdefault(tensor.name, tensor) != tensor:
+                problem = "is declared twice, in different ways. Remove one."
+            else:
+                problem = _tensor_problem(tensor)
+            if problem:
+                source.fault(f"The {kind} {tensor.name!r} {problem}", kind, tensor.name)
+
+
+def execute_timeout_s(config: ModelConfig) -> float:
+    """NaN if it is not valid."""
+    try:
+        seconds = float(parameters_of(config).get("execute_timeout_s", _DEFAULT_EXECUTE_TIMEOUT_S))
+    except ValueError:
+        return math.nan
+    return seconds if 0 <= seconds < 1e9 else math.nan
+
+
+def _tensor_problem(tensor: ModelInput | ModelOutput) -> str:
+    if not tensor.name:
+        return "needs a name."
+    if tensor.data_type not in WIRE_TYPES:
+        return "needs a data_type, such as TYPE_FP32."
+    if not tensor.dims and not tensor.HasField("reshape"):
+        return "needs dims, such as [1], or [-1] for any length."
+    if min([*tensor.dims, *tensor.reshape.shape], default=0) < -1:
+        return "has a size below -1. Use -1 for any size."
+    shapes = list(tensor.dims), list(tensor.reshape.shape)
+    if (
+        tensor.HasField("reshape")
+        and len({(math.prod(each), each.count(-1)) for each in shapes}) > 1
+    ):
+        return f"has dims {shapes[0]}, which cannot be reshaped to {shapes[1]}. Make them agree."
+    return ""
+
+
+def _check_python(source: Source) -> None:
+    config = source.config
+    for group in config.instance_group:
+        if not 1 <= group.count <= MAX_INSTANCES:
+            source.fault(f"count must be from 1 to {MAX_INSTANCES}.", "instance_group", "count")
+        if group.kind == ModelInstanceGroup.KIND_GPU and max(group.gpus, default=0) >= count_gpus():
+            source.fault(
+                f"It asks for GPU {max(group.gpus, default=0)}, but this machine has "
+                f"{count_gpus()} GPUs. Change gpus, or use KIND_CPU.",
+                *("instance_group", "KIND_GPU"),
+            )
+    if math.isnan(execute_timeout_s(config)):
+        source.fault("execute_timeout_s must be seconds, or 0 for no limit.", "execute_timeout_s")
+    if "EXECUTION_ENV_PATH" in parameters_of(config):
+        source.ignore(
+            "EXECUTION_ENV_PATH is ignored. Install the model's packages beside despina.",
+            "EXECUTION_ENV_PATH",
+        )
+    for version in source.versions:
+        file = python_file(source, version)
+        try:
+            ast.parse(file.read_bytes())
+        except OSError as error:
+            source.diagnostics.append(
+                Diagnostic(file, None, f"{error.strerror}. Put the model's code there.")
+            )
+        except (SyntaxError, ValueError) as error:
+            line, problem = getattr(error, "lineno", None), getattr(error, "msg", error)
+            source.diagnostics.append(Diagnostic(file, line, f"{problem}. Correct this line."))

@@ -1,0 +1,66 @@
+"""The little that is asked of NVIDIA's driver directly. Failures are `OSError`s."""
+
+import ctypes
+from functools import cache
+
+_LAZY_PEER_ACCESS = 1
+
+
+class _IpcHandle(ctypes.Structure):
+    _fields_ = (("reserved", ctypes.c_ubyte * 64),)
+
+
+@cache
+def count_gpus() -> int:
+    """Takes no GPU memory, and nor does `free_bytes`."""
+    found = ctypes.c_int()
+    try:
+        _call("cuInit", 0)
+        _call("cuDeviceGetCount", ctypes.byref(found))
+    except OSError:
+        return 0
+    return found.value
+
+
+def free_bytes(gpu: int) -> int:
+    """Where the driver does not tell, all of the GPU's memory."""
+    bus, total = ctypes.create_string_buffer(32), ctypes.c_size_t()
+    _call("cuDeviceTotalMem_v2", ctypes.byref(total), gpu)
+    _call("cuDeviceGetPCIBusId", bus, len(bus), gpu)
+    from despina.system import nvml
+
+    free = nvml.free_bytes(bus.value)
+    return total.value if free is None else min(free, total.value)
+
+
+def export_memory(address: int) -> tuple[bytes, int]:
+    """For another process: a handle of the allocation, and the address's offset in it."""
+    base, handle = ctypes.c_uint64(), _IpcHandle()
+    _call("cuMemGetAddressRange_v2", ctypes.byref(base), None, ctypes.c_uint64(address))
+    _call("cuIpcGetMemHandle", ctypes.byref(handle), base)
+    return bytes(handle), address - base.value
+
+
+def open_memory(handle: bytes) -> int:
+    """The allocation's address here. It outlives its owner, until it is closed."""
+    base, parsed = ctypes.c_uint64(), _IpcHandle.from_buffer_copy(handle)
+    _call("cuIpcOpenMemHandle_v2", ctypes.byref(base), parsed, _LAZY_PEER_ACCESS)
+    return base.value
+
+
+def close_memory(base: int) -> None:
+    _call("cuIpcCloseMemHandle", ctypes.c_uint64(base))
+
+
+def copy_memory(target: int, source: int, size: int) -> None:
+    _call("cuMemcpyDtoD_v2", *map(ctypes.c_uint64, (target, source, size)))
+
+
+@cache
+def _driver() -> ctypes.CDLL:
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def _call(function: str, *arguments: object) -> None:
+    if status := getattr(_driver(), function)(*arguments):
+        raise OSError(f"{function} failed with CUDA error {status}")

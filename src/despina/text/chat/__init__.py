@@ -1,0 +1,1 @@
+"""Chats: templates, tool calls and reasoning."""
