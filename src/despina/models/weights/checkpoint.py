@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ def locate(model: str, *, with_weights: bool, on_progress: Callable[[Progress], 
     folder = Path(model).expanduser()
     local = folder.exists() or not is_hub_name(model)
     if not local:
-        folder = _download(model, _small_files(), on_progress)
+        folder = _download(model, ["config.json", *_small_files()], on_progress)
     if folder.suffix == ".engine" or (folder.is_dir() and any(folder.glob("*.engine"))):
         raise tensorrt_folder(folder)
     if not folder.is_dir():
@@ -41,7 +42,7 @@ def locate(model: str, *, with_weights: bool, on_progress: Callable[[Progress], 
     read_config(folder)
     if with_weights:
         if not local:
-            folder = _download(model, _weight_names(folder), on_progress)
+            folder = _download(model, ["config.json", *_weight_names(folder)], on_progress)
         weight_files(folder)
     return folder
 
@@ -57,7 +58,7 @@ def locate_tokenizer(name: str) -> Path:
     folder = Path(name).expanduser()
     if folder.exists() or not is_hub_name(name):
         return folder
-    return _download(name, _small_files(), lambda _: None)
+    return _download(name, ["tokenizer_config.json", *_small_files()], lambda _: None)
 
 
 def locate_adapter(name: str) -> Path:
@@ -114,7 +115,11 @@ def _weight_names(folder: Path) -> list[str]:
 
 
 def _download(model: str, patterns: list[str], on_progress: Callable[[Progress], None]) -> Path:
-    from huggingface_hub import errors, snapshot_download
+    """The first pattern is a file's name. The rest come from the commit that it came from.
+
+    A mirror may serve an older commit than the one that the model's description names.
+    """
+    from huggingface_hub import errors, hf_hub_download, snapshot_download
     from huggingface_hub.utils.tqdm import tqdm
 
     stage = f"Downloading {model}"
@@ -132,11 +137,11 @@ def _download(model: str, patterns: list[str], on_progress: Callable[[Progress],
                 on_progress(Progress(stage, int(self.n), int(self.total)))
 
     try:
-        return Path(
-            snapshot_download(
-                model, allow_patterns=patterns, ignore_patterns="*/*", tqdm_class=Reporter
-            )
-        )
+        commit = None
+        with suppress(errors.RemoteEntryNotFoundError):  # The caller names what is missing.
+            commit = Path(hf_hub_download(model, patterns[0], tqdm_class=Reporter)).parent.name
+        wanted: dict[str, Any] = {"allow_patterns": patterns, "ignore_patterns": "*/*"}
+        return Path(snapshot_download(model, revision=commit, tqdm_class=Reporter, **wanted))
     except errors.GatedRepoError:
         raise StartupError(
             f"{model} is gated. Ask for access on its Hugging Face page, and run `hf auth login`."
