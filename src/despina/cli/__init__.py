@@ -5,15 +5,17 @@ from typing import Annotated
 import typer
 
 from despina.cli.bench import bench
-from despina.cli.preparing import check, init, slurm
-from despina.cli.serve import serve
-from despina.cli.stand_ins import (
+from despina.cli.check import check
+from despina.cli.compat.commands import (
     PASS_THROUGH,
     shims,
     tritonserver,
     trtllm_llmapi_launch,
     trtllm_serve,
 )
+from despina.cli.init import init
+from despina.cli.serve import serve
+from despina.cli.slurm import slurm
 from despina.version import __version__
 
 __all__ = ["main"]
@@ -26,8 +28,8 @@ _app = typer.Typer(
 )
 for _command in (serve, bench, init, check, slurm, shims):
     _app.command(no_args_is_help=True)(_command)
-for _stand_in in (tritonserver, trtllm_serve, trtllm_llmapi_launch):
-    _app.command(context_settings=PASS_THROUGH)(_stand_in)
+for _drop_in in (tritonserver, trtllm_serve, trtllm_llmapi_launch):
+    _app.command(context_settings=PASS_THROUGH)(_drop_in)
 
 
 def _print_version(asked: bool) -> None:

@@ -16,8 +16,8 @@ import uvloop
 
 from despina.api.ports import Endpoints, claim_ports
 from despina.cli.banner import say, show
-from despina.cli.operating import Operating
-from despina.cli.targets import Target
+from despina.cli.servables import Servable
+from despina.cli.server_options import ServerOptions
 from despina.cluster.launch.progress import Stages
 from despina.errors import DespinaError, StartupError
 from despina.system.descriptors import allow_many_connections
@@ -30,9 +30,9 @@ _COLLECTOR_THRESHOLDS = 10_000, 2, 2
 
 @dataclass(frozen=True, kw_only=True)
 class ServerSettings:
-    target: Target
+    servable: Servable
     endpoints: Endpoints
-    operating: Operating = field(default_factory=Operating)
+    options: ServerOptions = field(default_factory=ServerOptions)
     log_level: int = logging.INFO
     own_policy: Mapping[str, Any] = field(default_factory=dict)  # Instead of the flags' fields.
     announce_as_triton: bool = False  # Print the lines that scripts wait for.
@@ -60,10 +60,10 @@ class _Server:
         self._serving = self._closing = False
         self._signal = 0
         try:
-            configure_logging(settings.operating.logging(settings.log_level))
+            configure_logging(settings.options.logging(settings.log_level))
         except OSError as error:
             raise StartupError(f"--log-file cannot be written: {error.strerror}.") from None
-        self._policy = replace(settings.operating.policy(), **settings.own_policy)
+        self._policy = replace(settings.options.policy(), **settings.own_policy)
 
     async def exit_status(self) -> int:
         work = asyncio.create_task(self._serve())
@@ -82,17 +82,17 @@ class _Server:
             work.cancel()
 
     async def _serve(self) -> None:
-        settings, target = self._settings, self._settings.target
+        settings, servable = self._settings, self._settings.servable
         async with AsyncExitStack() as stack:
             ports = stack.enter_context(claim_ports(settings.endpoints))
             with Stages() as stages:
-                repository = await target.start(stack, stages, self._policy)
+                repository = await servable.start(stack, stages, self._policy)
             from despina.api.server import serve
 
             gc.freeze()  # Or each full collection would pause the streams to walk every module.
             gc.set_threshold(*_COLLECTOR_THRESHOLDS)
             await stack.enter_async_context(serve(repository, ports, self._policy))
-            stack.push_async_callback(target.stop)  # First, so that open requests are told why.
+            stack.push_async_callback(servable.stop)  # First, so that open requests are told why.
             self._serving = True
             if settings.announce_as_triton:
                 for service, port in (
@@ -107,12 +107,12 @@ class _Server:
                             service,
                             port.address,
                         )
-            show(target.describe(time.monotonic() - self._began), ports, self._policy)
+            show(servable.describe(time.monotonic() - self._began), ports, self._policy)
             try:
                 await asyncio.Event().wait()
             except asyncio.CancelledError:
                 if self._signal == signal.SIGTERM or settings.announce_as_triton:
-                    await repository.drain(settings.operating.drain_seconds)
+                    await repository.drain(settings.options.drain_seconds)
             finally:
                 self._closing = True
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from despina.api.ports import Endpoint, Endpoints
-from despina.cli.operating import Operating, add_to_command
+from despina.cli.server_options import ServerOptions, add_to_command
 from despina.errors import StartupError
 
 if TYPE_CHECKING:
@@ -100,7 +100,7 @@ def serve(
     watchdog_seconds: Annotated[
         float | None, _engine("Restart an engine that is silent this long.", show_default="120")
     ] = None,
-    **operating: Any,
+    **options: Any,
 ) -> None:
     """Serve a checkpoint, a Triton model repository or a cluster to OpenAI and Triton clients."""
     from despina.cli.lifecycle import run
@@ -123,7 +123,7 @@ def serve(
     }
     given = {field: value for field, value in engine.items() if value not in (None, "auto")}
     flags = _Flags(model, served_model_name, host, [port, grpc_port, metrics_port], given, replicas)
-    run(lambda: _settings(flags, Operating(**operating)))
+    run(lambda: _settings(flags, ServerOptions(**options)))
 
 
 @dataclass(frozen=True)
@@ -145,12 +145,12 @@ class _Flags:
         ]
 
 
-def _settings(flags: _Flags, operating: Operating) -> "ServerSettings":
-    return replace(_of_model(flags), operating=operating)
+def _settings(flags: _Flags, options: ServerOptions) -> "ServerSettings":
+    return replace(_of_model(flags), options=options)
 
 
 def _of_model(flags: _Flags) -> "ServerSettings":
-    from despina.cli.targets import engine_settings
+    from despina.cli.servables import engine_settings
     from despina.cli.tasks import server_for
     from despina.cluster.config.file import is_cluster_file
     from despina.cluster.config.plan import replicated
@@ -182,7 +182,7 @@ def _of_cluster(path: Path, flags: _Flags) -> "ServerSettings":
 
 def _of_repository(path: Path, flags: _Flags) -> "ServerSettings":
     from despina.cli.lifecycle import ServerSettings
-    from despina.cli.targets import ModelRepository
+    from despina.cli.servables import ModelRepository
     from despina.cli.tasks import sleep_unless_first
     from despina.repository.managed import RepositorySettings
 
@@ -194,4 +194,4 @@ def _of_repository(path: Path, flags: _Flags) -> "ServerSettings":
     overrides = flags.engine | ({} if flags.replicas is None else {"replicas": flags.replicas})
     endpoints = flags.endpoints()
     repository = RepositorySettings(roots=[path], engine=overrides, host=endpoints[0].host)
-    return ServerSettings(target=ModelRepository(repository), endpoints=Endpoints(*endpoints))
+    return ServerSettings(servable=ModelRepository(repository), endpoints=Endpoints(*endpoints))

@@ -10,7 +10,7 @@ import msgspec
 
 from despina.api.ports import Endpoints
 from despina.cli.lifecycle import ServerSettings
-from despina.cli.targets import Workers
+from despina.cli.servables import Workers
 from despina.cluster.config.plan import Plan
 from despina.cluster.deployment import Part
 from despina.cluster.launch.follower import follow
@@ -32,7 +32,7 @@ def server_for(plan: Plan, endpoints: Endpoints | None, name: str | None = None)
     routes = endpoints is not None and not (task and task.rank)
     part = Part(task=task, routes=routes, has_rendezvous=True, host=host)
     return ServerSettings(
-        target=Workers(plan, part, name),
+        servable=Workers(plan, part, name),
         endpoints=endpoints if endpoints and routes else Endpoints(),
     )
 

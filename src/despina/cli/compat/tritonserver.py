@@ -7,10 +7,10 @@ from typing import Any
 from despina.api.policy import tls_context
 from despina.api.ports import Endpoint, Endpoints
 from despina.cli.banner import say
-from despina.cli.foreign_flags import Parser, boolean
+from despina.cli.compat.parser import Parser, boolean
 from despina.cli.lifecycle import ServerSettings
-from despina.cli.operating import Operating, add_to_parser
-from despina.cli.targets import ModelRepository
+from despina.cli.servables import ModelRepository
+from despina.cli.server_options import ServerOptions, add_to_parser
 from despina.cli.tasks import sleep_unless_first
 from despina.errors import StartupError
 from despina.repository.managed import RepositorySettings
@@ -81,7 +81,7 @@ def read_settings(arguments: list[str]) -> ServerSettings:
         )
     if given.load_model and given.model_control_mode != "explicit":
         raise StartupError("--load-model needs --model-control-mode=explicit.")
-    operating = Operating.of(given)
+    options = ServerOptions.of(given)
     given.metrics_address = given.metrics_address or given.http_address
     endpoints = {
         service: Endpoint(
@@ -100,14 +100,14 @@ def read_settings(arguments: list[str]) -> ServerSettings:
         auto_complete=not given.disable_auto_complete_config,
         exit_on_error=given.exit_on_error,
         strict_readiness=given.strict_readiness,
-        drain_s=operating.drain_seconds,
+        drain_s=options.drain_seconds,
         host=given.grpc_address or given.http_address or "0.0.0.0",
     )
     quiet = given.log_verbose.lower() in ("0", "false", "off")
     return ServerSettings(
-        target=ModelRepository(repository),
+        servable=ModelRepository(repository),
         endpoints=Endpoints(**endpoints),
-        operating=operating,
+        options=options,
         log_level=logging.INFO if quiet else logging.DEBUG,
         own_policy={"name": given.id} | _grpc_tls(given),
         announce_as_triton=True,

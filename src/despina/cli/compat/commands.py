@@ -23,16 +23,16 @@ _MARK = "# Written by `despina shims`."
 
 def tritonserver(context: typer.Context) -> None:
     """Serve a model repository, with Triton's flags."""
+    from despina.cli.compat.tritonserver import read_settings
     from despina.cli.lifecycle import run
-    from despina.cli.tritonserver import read_settings
 
     run(lambda: read_settings(context.args))
 
 
 def trtllm_serve(context: typer.Context) -> None:
     """Serve a checkpoint or a cluster, with trtllm-serve's commands and flags."""
+    from despina.cli.compat.trtllm_serve import read_settings
     from despina.cli.lifecycle import run
-    from despina.cli.trtllm_serve import read_settings
 
     run(lambda: read_settings(context.args))
 

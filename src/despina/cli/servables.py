@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from despina.repository.registry import Repository
 
 
-class Target(Protocol):
+class Servable(Protocol):
     async def start(
         self, stack: AsyncExitStack, stages: Stages, policy: Policy
     ) -> "Repository": ...

@@ -9,10 +9,10 @@ from typing import Any
 
 from despina.api.ports import Endpoint, Endpoints
 from despina.cli import clusters
-from despina.cli.foreign_flags import Parser
+from despina.cli.compat.parser import Parser
 from despina.cli.lifecycle import ServerSettings
-from despina.cli.operating import Operating, add_to_parser
-from despina.cli.targets import Workers, engine_settings
+from despina.cli.servables import Workers, engine_settings
+from despina.cli.server_options import ServerOptions, add_to_parser
 from despina.cli.tasks import server_for
 from despina.cluster.config.options import EngineOptions, read_engine_options, take_text
 from despina.cluster.config.plan import replicated
@@ -94,7 +94,7 @@ def _one_worker(arguments: list[str]) -> ServerSettings:
         replicated(options.model or given.model, engine, 1, options.tokenizer or given.tokenizer),
         Endpoints(http=Endpoint(given.host, given.port)),
     )
-    return _operated(settings, given)
+    return _with_options(settings, given)
 
 
 def _read_config(path: Path) -> EngineOptions:
@@ -116,7 +116,7 @@ def _workers(arguments: list[str]) -> ServerSettings:
             f"{given.config_file} needs urls in both sections, for the proxy to find the workers "
             "by. Or run it all with `despina serve`."
         )
-    return _operated(server_for(file.plan, None), given)
+    return _with_options(server_for(file.plan, None), given)
 
 
 def _proxy(arguments: list[str]) -> ServerSettings:
@@ -135,14 +135,16 @@ def _proxy(arguments: list[str]) -> ServerSettings:
     plan = replace(file.plan, first_token_timeout_s=given.request_timeout)
     port = 8000 if file.port is None else file.port
     settings = ServerSettings(
-        target=Workers(plan, Part(leads=False, start_timeout_s=given.server_start_timeout)),
+        servable=Workers(plan, Part(leads=False, start_timeout_s=given.server_start_timeout)),
         endpoints=Endpoints(Endpoint(file.hostname or "localhost", port, "hostname", "port")),
     )
-    return _operated(settings, given)
+    return _with_options(settings, given)
 
 
-def _operated(settings: ServerSettings, given: Any) -> ServerSettings:
-    return replace(settings, operating=Operating.of(given), log_level=_LOG_LEVELS[given.log_level])
+def _with_options(settings: ServerSettings, given: Any) -> ServerSettings:
+    return replace(
+        settings, options=ServerOptions.of(given), log_level=_LOG_LEVELS[given.log_level]
+    )
 
 
 def _parser(command: str, description: str) -> Parser:

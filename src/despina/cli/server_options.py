@@ -12,7 +12,7 @@ from typing import Annotated, Any, Self, get_args
 import typer
 
 from despina.api.policy import CLIENT_TIMEOUT_S, MAX_BODY_BYTES, Policy, tls_context
-from despina.cli.foreign_flags import Parser, boolean
+from despina.cli.compat.parser import Parser, boolean
 from despina.errors import StartupError
 from despina.system import trust
 from despina.system.logs import Logging
@@ -39,7 +39,7 @@ _HELP = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Operating:
+class ServerOptions:
     api_key: str | None = None
     tls_cert: Path | None = None
     tls_key: Path | None = None
@@ -104,7 +104,7 @@ class Operating:
 
 
 def add_to_parser(parser: Parser, aliases: Mapping[str, Sequence[str]]) -> None:
-    for each in fields(Operating):
+    for each in fields(ServerOptions):
         kind = (get_args(each.type) or [each.type])[0]
         switch = {"type": boolean, "nargs": "?", "const": True}
         if "trust" in each.name:  # It may stand before a positional argument.
@@ -118,7 +118,7 @@ def add_to_command(command: Callable[..., None]) -> Callable[..., None]:
     """For Typer: the flags take the place of the command's `**keywords`."""
     signature = inspect.signature(command)
     *parameters, _ = signature.parameters.values()
-    for each in fields(Operating):
+    for each in fields(ServerOptions):
         flag, panel = f"--{each.name.replace('_', '-')}", "Operation"
         option = typer.Option(flag, help=_HELP[each.name], rich_help_panel=panel)
         kind = command.__annotations__[each.name] = Annotated[each.type, option]
