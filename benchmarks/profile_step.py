@@ -2,7 +2,7 @@
 """Where one step's time goes on the GPU, kernel by kernel, with random weights.
 
 Usage: profile_step.py MODEL_FOLDER [--streams 1,16] [--context 640] [--mixed] [--quantization KIND]
-Chained kernels overlap, so each is charged the time from the end of the one before to its own.
+With PDL, kernels overlap, so each is charged the time from the end of the one before to its own.
 """
 
 import argparse
@@ -43,7 +43,7 @@ def kernels_of(engine: Engine, steps: int) -> list[dict]:
 
 
 def report(title: str, kernels: list[dict], steps: int) -> None:
-    """Products that share a name are told apart by their grids, and by what they follow."""
+    """GEMMs that share a name are told apart by their grids, and by what they follow."""
     times, ended, before = defaultdict(list), kernels[0]["ts"], ""
     for each in kernels:
         name = f"{each['name'][:32]} {each['args']['grid'][0]}"

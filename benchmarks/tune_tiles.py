@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
-"""Look for better tiles than those that despina chooses for a model's products on this GPU.
+"""Look for better tiles than those that despina chooses for a model's GEMMs on this GPU.
 
 Usage: tune_tiles.py [--models A,B:int4] [--rows 1,64] [--context 640]
-Chained kernels overlap, so a tile cannot be judged alone. Each figure is the microseconds of a
-whole layer, in a graph of several, with one product's tile changed. None is cuBLAS.
+With PDL, kernels overlap, so a tile cannot be judged alone. Each figure is the microseconds of a
+whole layer, in a graph of several, with one GEMM's tile changed. None is cuBLAS.
 From about 256 rows on the card soon reaches its power limit: confirm a gain with race.py.
 """
 
@@ -23,17 +23,17 @@ from shapes import SHAPES
 from despina.kernels.cuda import Card, CudaBackend, compiling_ahead
 from despina.kernels.cuda.linear import tiles, tiles_hopper
 from despina.kernels.cuda.linear.tiles import Tile
-from despina.kernels.cuda.linear.tiles_hopper import TallTile
+from despina.kernels.cuda.linear.tiles_hopper import HopperTile
 from despina.kernels.interface import Batch, Heads, Norm, Projection, Spans
 from despina.kernels.quantised import quantise
 
 DEVICE = torch.device("cuda")
 LAYERS = 24
 DISTINCT_BYTES = 2**29  # Of weights, so that none is still in the L2 cache when its turn comes.
-MOST_STREAMS = 256  # More rows than this are one prompt.
+MAX_DECODES = 256  # More rows than this are one prompt.
 CHOOSERS = "choose_tile", "choose_fp8_tile", "choose_packed_tile"
 
-Choice = Tile | TallTile | None
+Choice = Tile | HopperTile | None
 
 
 def random(*shape: int) -> torch.Tensor:
@@ -64,7 +64,7 @@ class Layers:
         while sum(each.weight.nbytes for x in self.weights for each in x) < DISTINCT_BYTES:
             self.weights.append([projection(shape) for shape in self.shapes.values()])
 
-        count, tokens = (rows, 1) if rows <= MOST_STREAMS else (1, rows)
+        count, tokens = (rows, 1) if rows <= MAX_DECODES else (1, rows)
         spans = Spans(*np.array([range(count), [context] * count, [tokens] * count], np.int32))
         length = context + tokens
         tables = np.arange(count * triton.cdiv(length, ops.block_size)).reshape(count, -1)
@@ -98,10 +98,10 @@ class Layers:
             return choose
 
         ops, heads, batch, norm = self.ops, self.heads, self.batch, self.norm
-        tall = choosing(tiles_hopper.choose_tall_tile, TallTile)
+        hopper = choosing(tiles_hopper.choose_hopper_tile, HopperTile)
         with (
             mock.patch.multiple(tiles, **{x: choosing(getattr(tiles, x), Tile) for x in CHOOSERS}),
-            mock.patch.object(tiles_hopper, "choose_tall_tile", tall),
+            mock.patch.object(tiles_hopper, "choose_hopper_tile", hopper),
         ):
             stream = ops.embed(batch, self.table, norm)
             for layer in np.arange(layers) % len(self.weights):
@@ -139,23 +139,21 @@ def first_graph() -> torch.cuda.CUDAGraph:
 
 
 def candidates(tile: Choice, kind: str, rows: int, columns: int) -> Iterator[Choice]:
-    """cuBLAS, the tall tiles that fill the card, and those that differ from `tile` in one way."""
+    """cuBLAS, the Hopper tiles that fill the GPU, and those that differ from `tile` in one way."""
     card = Card.of(DEVICE)
     yield None
-    if card.has_teams and rows > 16 and kind != "fp8":
-        for each in tiles_hopper.tall_tiles(rows):
-            tasks = each.tasks(rows, columns)
-            if tasks >= 0.6 * card.processors and (
-                each.splits == 1 or tasks <= 4 * card.processors
-            ):
+    if card.has_wgmma and rows > 16 and kind != "fp8":
+        for each in tiles_hopper.hopper_tiles(rows):
+            tasks = each.num_tasks(rows, columns)
+            if tasks >= 0.6 * card.num_sms and (each.split_k == 1 or tasks <= 4 * card.num_sms):
                 yield each
     if isinstance(tile, Tile):
         others = {
-            "columns": [x for x in (tile.columns // 2, tile.columns * 2) if 16 <= x <= 128],
+            "block_n": [x for x in (tile.block_n // 2, tile.block_n * 2) if 16 <= x <= 128],
             "stages": [x for x in (tile.stages - 2, tile.stages + 2) if x >= 2],
-            "splits": [x for x in (tile.splits - 1, tile.splits + 1) if x] * (columns <= 2**14),
+            "split_k": [x for x in (tile.split_k - 1, tile.split_k + 1) if x] * (columns <= 2**14),
             "prefetch": [tile.prefetch * 4],
-            "late": [not tile.late] * card.hopper,
+            "late_trigger": [not tile.late_trigger] * card.hopper,
         }
         yield from (replace(tile, **{name: x}) for name, values in others.items() for x in values)
 

@@ -71,9 +71,9 @@ def main(card):
         for kind, rows in itertools.product(("int4", "fp8"), (1, 128, 256, 1024)):
             launch_a_step(backend, rows, kind)
         launch_a_small_weight(backend)
-    own = {"_multiply_tall", "_attend_tall"} if card.has_teams else set()
+    own = {"_gemm_hopper", "_prefill_attention_hopper"} if card.has_wgmma else set()
     names = {kernel.name for kernel in kernels}
-    assert {"_multiply", "_finish", "_attend", "_pick", "_unpack", *own} <= names
+    assert {"_gemm", "_epilogue", "_paged_attention", "_sample", "_unpack", *own} <= names
     for kernel in kernels:
         print(kernel.name, kernel.metadata.shared)
         assert kernel.metadata.shared <= card.shared_bytes

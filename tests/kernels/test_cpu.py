@@ -36,7 +36,7 @@ def assert_close(got, want):
     torch.testing.assert_close(got, want, rtol=2e-5, atol=2e-5)
 
 
-def products(backend, x, weight, bias, residual):
+def gemms(backend, x, weight, bias, residual):
     """What each operation that ends a projection gives."""
     projection = backend.projection(weight, bias)
     norm = backend.norm(torch.linspace(0.5, 2, len(weight)).to(weight.dtype), 1e-5)
@@ -58,22 +58,22 @@ def products(backend, x, weight, bias, residual):
     ("rows", "columns", "depth"),
     [(1, 2, 1), (3, 17, 5), (5, 32001, 24), (13, 576, 576), (97, 70, 2051), (200, 610, 33)],
 )
-def test_products_match_the_reference(dtype, has_bias, rows, columns, depth):
+def test_gemms_match_the_reference(dtype, has_bias, rows, columns, depth):
     weight = (torch.randn(columns, depth) / depth**0.5).to(dtype)
     bias = torch.randn(columns).to(dtype) if has_bias else None
     arguments = torch.randn(rows, depth), weight, bias, torch.randn(rows, columns)
-    assert_close(products(CPU, *arguments), products(REFERENCE, *arguments))
+    assert_close(gemms(CPU, *arguments), gemms(REFERENCE, *arguments))
 
 
 @pytest.mark.parametrize("dtype", FORMATS)
-def test_products_of_a_row_are_the_same_bits_in_any_batch(dtype):
+def test_gemms_of_a_row_are_the_same_bits_in_any_batch(dtype):
     weight, bias = torch.randn(301, 1700).to(dtype), torch.randn(301)
     x, residual = torch.randn(130, 1700), torch.randn(130, 301)
-    together = products(CPU, x, weight, bias, residual)
+    together = gemms(CPU, x, weight, bias, residual)
     for count in [*range(1, 15), 50, 97]:
         rows = torch.randperm(130)[:count]
         with threads(1 + count % 3):
-            apart = products(CPU, x[rows], weight, bias, residual[rows])
+            apart = gemms(CPU, x[rows], weight, bias, residual[rows])
         assert all(torch.equal(a, b[rows]) for a, b in zip(apart, together, strict=True))
 
 
@@ -145,7 +145,7 @@ def test_one_long_sequence_gives_every_thread_work():
 
 @pytest.mark.parametrize("form", quantised_forms())
 @pytest.mark.parametrize(("columns", "depth"), [(70, 300), (33, 1700)])
-def test_quantised_products_match_the_reference_in_any_batch(form, columns, depth):
+def test_quantised_gemms_match_the_reference_in_any_batch(form, columns, depth):
     weight, bias = quantised_forms()[form](torch.randn(columns, depth)), torch.randn(columns)
     x, projection = torch.randn(100, depth), CPU.projection(weight, bias)
     got = CPU.logits(Residual(x, x), torch.arange(100), projection)

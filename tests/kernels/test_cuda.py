@@ -23,7 +23,7 @@ from despina.kernels.cuda import Card
 from despina.kernels.cuda.attention import work
 from despina.kernels.cuda.linear import tiles, tiles_hopper
 from despina.kernels.cuda.linear.tiles import Tile
-from despina.kernels.cuda.linear.tiles_hopper import TallTile
+from despina.kernels.cuda.linear.tiles_hopper import HopperTile
 from despina.kernels.interface import Heads
 from despina.kernels.quantised import FP8
 from despina.kernels.reference import ReferenceBackend
@@ -102,16 +102,16 @@ def assert_same_feed_forward(backend, *shape):
     ],
     ids=str,
 )
-def test_products_match_the_reference(backend, shape):
+def test_gemms_match_the_reference(backend, shape):
     assert_same_feed_forward(backend, *shape)
 
 
 @pytest.mark.parametrize(
     "tile",
-    [Tile(16, 32, 32, splits=4), Tile(128, 64, 64, splits=2), Tile(16, 16, 16), None],
+    [Tile(16, 32, 32, split_k=4), Tile(128, 64, 64, split_k=2), Tile(16, 16, 16), None],
     ids=str,
 )
-def test_any_tile_gives_the_same_products(backend, tile, monkeypatch):
+def test_any_tile_gives_the_same_gemms(backend, tile, monkeypatch):
     def choose(card, rows, columns, depth):
         return Tile(64, 64, 64) if columns == 70 and not ON_GPU else tile  # cuBLAS alone has fp32.
 
@@ -128,8 +128,8 @@ def test_any_tile_gives_the_same_products(backend, tile, monkeypatch):
     ],
     ids=str,
 )
-def test_widened_weights_match_the_reference(backend, shape, form, monkeypatch):
-    monkeypatch.setattr(tiles, "narrows_activations", lambda *_: False)
+def test_dequantised_weights_match_the_reference(backend, shape, form, monkeypatch):
+    monkeypatch.setattr(tiles, "quantises_activations", lambda *_: False)
     assert_same_feed_forward(backend, *shape, form)
 
 
@@ -137,23 +137,23 @@ def test_widened_weights_match_the_reference(backend, shape, form, monkeypatch):
 @pytest.mark.parametrize(
     ("form", "tile"),
     [
-        *((form, TallTile(256, 128)) for form in (None, *FORMS)),
-        *itertools.product((None, "int4"), [TallTile(128, 256, 3), TallTile(32, 128)]),
-        ("int8", TallTile(64, 256, 2)),
+        *((form, HopperTile(256, 128)) for form in (None, *FORMS)),
+        *itertools.product((None, "int4"), [HopperTile(128, 256, 3), HopperTile(32, 128)]),
+        ("int8", HopperTile(64, 256, 2)),
     ],
     ids=str,
 )
-def test_tall_products_match_the_reference(backend, form, tile, monkeypatch):
+def test_hopper_gemm_matches_the_reference(backend, form, tile, monkeypatch):
     """No size is a multiple of a tile's, and some programs have several tasks."""
-    monkeypatch.setattr(tiles, "narrows_activations", lambda *_: False)
-    monkeypatch.setattr(tiles_hopper, "choose_tall_tile", lambda *_: tile)
+    monkeypatch.setattr(tiles, "quantises_activations", lambda *_: False)
+    monkeypatch.setattr(tiles_hopper, "choose_hopper_tile", lambda *_: tile)
     assert_same_feed_forward(backend, 900, 1000, 2424, 500, form)
 
 
 @hopper
-@pytest.mark.parametrize("tile", [TallTile(256, 128), TallTile(128, 256, 2)], ids=str)
-def test_tall_products_place_the_heads(backend, tile, monkeypatch):
-    monkeypatch.setattr(tiles_hopper, "choose_tall_tile", lambda *_: tile)
+@pytest.mark.parametrize("tile", [HopperTile(256, 128), HopperTile(128, 256, 2)], ids=str)
+def test_hopper_gemm_applies_rope_and_writes_the_cache(backend, tile, monkeypatch):
+    monkeypatch.setattr(tiles_hopper, "choose_hopper_tile", lambda *_: tile)
     layer = Layer(Heads(6, 2, 64), None, [402, 1, 68], hidden=136)
     got, want = (layer.run(each, lambda slot, start: 290) for each in (backend, REFERENCE))
     assert_close(got, want, backend.dtype)
@@ -178,7 +178,7 @@ def test_unpacked_weights_match_the_reference(backend, form, monkeypatch):
 )
 def test_fp8_activations_have_a_scale_for_each_row(backend, rows, columns, depth, monkeypatch):
     """Their values here are such that rounding them loses nothing."""
-    monkeypatch.setattr(tiles, "narrows_activations", lambda *_: True)
+    monkeypatch.setattr(tiles, "quantises_activations", lambda *_: True)
     x = FORMS["fp8"](torch.randn(rows, depth)).codes.view(FP8).float()
     x *= 2.0 ** (torch.arange(rows)[:, None] % 13 - 12)
     weight = FORMS["fp8"](torch.randn(columns, depth) / depth**0.5)
@@ -222,7 +222,7 @@ def test_attention_matches_the_reference(backend, heads, window, qk_norm):
 @pytest.mark.parametrize(
     "heads", [Heads(40, 8, 128), Heads(20, 20, 128), Heads(71, 1, 128)], ids=str
 )
-def test_long_prompts_beside_short_ones_and_streams(backend, heads):
+def test_long_prefills_beside_short_ones_and_decodes(backend, heads):
     """Chunks begin and end anywhere in a block, and what lies past their end is NaN."""
     layer = Layer(heads, None, [1900, 3, 256, 40])
 
@@ -236,7 +236,7 @@ def test_long_prompts_beside_short_ones_and_streams(backend, heads):
 @pytest.mark.parametrize(
     ("window", "kv_dtype"), [(None, None), (40, None), pytest.param(None, FP8, marks=gpu)]
 )
-def test_many_streams_take_half_a_block_at_a_time(backend, window, kv_dtype, monkeypatch):
+def test_many_decodes_take_half_a_block_at_a_time(backend, window, kv_dtype, monkeypatch):
     """They end on either side of each half's edge, and on a GPU one context is divided."""
     monkeypatch.setattr(work, "_MANY_TASKS", 0)
     heads = Heads(40, 8, 128) if ON_GPU else Heads(7, 7, 72)
@@ -261,12 +261,12 @@ def test_keys_are_prefetched_only_in_multiples_of_16_bytes(streams):
     """A block may hold one key, and an fp8 cache has a byte for each of its values."""
     card = Card(90, 132, 232448)
     dims = [64, 72, 80, 120, 128, 136, 256]
-    shapes = {dim: work.stream_shape(card, Heads(32, 8, dim), streams, True) for dim in dims}
+    shapes = {dim: work.decode_config(card, Heads(32, 8, dim), streams, True) for dim in dims}
     assert [dim for dim in dims if shapes[dim].prefetch] == [64, 80, 128, 256]
 
 
 @gpu
-def test_a_long_context_in_many_parts(backend):
+def test_a_long_context_in_many_splits(backend):
     layer = Layer(Heads(14, 2, 64), None, [9003, 10])
 
     def next_count(slot, start):

@@ -1,11 +1,10 @@
-"""Paged attention that sums in one order, for prefill and decode alike.
+"""Batch-invariant paged attention, for prefill and decode alike.
 
-A *line* is one query head of one token. A sequence's positions are cut into fixed *segments*. A
-line attends to each segment on its own, which gives a *partial* result, and the partials are
-folded from first to last. Hidden positions weigh exactly zero. So the bits depend neither on the
-lines that are computed together, nor on which threads compute the segments.
+A query row is one query head of one token. The KV is split at fixed positions. A row attends to
+each split on its own, and the partial results are combined from first to last. Masked positions
+weigh exactly zero. So the bits depend neither on the other rows nor on which thread has a split.
 
-A block holds a head's keys as [dim, token] and its values as [token, dim]: both are panels.
+A KV block holds a head's keys as [dim, token] and its values as [token, dim]: both are GEMM panels.
 """
 
 from enum import IntEnum
@@ -16,7 +15,7 @@ import torch
 from torch import Tensor
 
 from despina.kernels.cpu.launch import Kernel, helper
-from despina.kernels.cpu.tiles import FORMATS, PANEL, accumulator
+from despina.kernels.cpu.tiles import FORMATS, PANEL, microkernel
 from despina.kernels.cpu.vectors import (
     LANES,
     Floats,
@@ -41,30 +40,30 @@ from despina.kernels.cpu.vectors import (
 from despina.kernels.interface import Batch, Heads, Int32Array, Spans
 
 BLOCK_SIZE = 32
-SEGMENT = 8 * BLOCK_SIZE
-MAX_LINES = 48  # Computed together; a multiple of the tile's height.
-SCORES_STRIDE = SEGMENT + LANES  # Not a power of two, so that lines fall in different cache sets.
-LOWEST = -3e38
+SPLIT_SIZE = 8 * BLOCK_SIZE
+BLOCK_M = 48  # Query rows computed together; a multiple of the microkernel's height.
+SCORES_STRIDE = SPLIT_SIZE + LANES  # Not a power of two, so that rows fall in different cache sets.
+MASK_VALUE = -3e38
 
-accumulate = accumulator(FORMATS["fp32"])
+accumulate = microkernel(FORMATS["fp32"])
 
 
 class Role(IntEnum):
-    WHOLE = 0  # Compute the partials and fold them.
+    WHOLE = 0  # Compute the partials and combine them.
     COMPUTE = 1  # Compute some partials and save them.
-    FOLD = 2  # Fold saved partials, in a second launch.
+    COMBINE = 2  # Combine saved partials, in a second launch.
 
 
 class Task(NamedTuple):
-    """Some lines of a span, for each KV head. Line i is head `i % group` of token `i // group`."""
+    """Some query rows of a span, for each KV head. Row i is head i % group of token i // group."""
 
     first_row: int  # Of the span.
-    first_line: int
-    lines: int
-    first_segment: int
-    end_segment: int
+    first_q_row: int
+    q_rows: int
+    first_split: int
+    end_split: int
     role: int
-    saved_at: int  # In partials. They are saved as [segment, KV head, line].
+    saved_at: int  # In partials. They are saved as [split, KV head, query row].
 
 
 TASK_WORDS = len(Task._fields)
@@ -76,27 +75,29 @@ def plan(spans: Spans, heads: Heads) -> Int32Array:
     group = heads.num_query // heads.num_kv
     whole, row = [], 0
     for start, count in zip(spans.starts.tolist(), spans.counts.tolist(), strict=True):
-        for line in range(0, count * group, MAX_LINES):
-            lines = min(MAX_LINES, count * group - line)
-            last_position = start + (line + lines - 1) // group
-            whole.append(Task(row, line, lines, 0, last_position // SEGMENT + 1, Role.WHOLE, 0))
+        for q_row in range(0, count * group, BLOCK_M):
+            q_rows = min(BLOCK_M, count * group - q_row)
+            last_position = start + (q_row + q_rows - 1) // group
+            whole.append(
+                Task(row, q_row, q_rows, 0, last_position // SPLIT_SIZE + 1, Role.WHOLE, 0)
+            )
         row += count
-    whole.sort(key=lambda task: -task.lines * task.end_segment)
+    whole.sort(key=lambda task: -task.q_rows * task.end_split)
 
     # Split the tasks that are long enough to leave threads idle.
     threads = torch.get_num_threads()
-    total = sum(task.lines * task.end_segment for task in whole) * heads.num_kv
+    total = sum(task.q_rows * task.end_split for task in whole) * heads.num_kv
     first, second, num_saved = [], [], 0
     for task in whole:
-        step = -(-total // (4 * threads * task.lines))
-        if threads == 1 or task.end_segment <= step:
+        step = -(-total // (4 * threads * task.q_rows))
+        if threads == 1 or task.end_split <= step:
             first.append(task)
             continue
-        for segment in range(0, task.end_segment, step):
-            end = min(segment + step, task.end_segment)
-            first.append(Task(*task[:3], segment, end, Role.COMPUTE, num_saved))
-        second.append(task._replace(role=Role.FOLD, saved_at=num_saved))
-        num_saved += task.end_segment * heads.num_kv * task.lines
+        for split in range(0, task.end_split, step):
+            end = min(split + step, task.end_split)
+            first.append(Task(*task[:3], split, end, Role.COMPUTE, num_saved))
+        second.append(task._replace(role=Role.COMBINE, saved_at=num_saved))
+        num_saved += task.end_split * heads.num_kv * task.q_rows
     words = [word for task in first + second for word in task]
     return np.array([len(first), len(second), num_saved, *words], np.int32)
 
@@ -129,7 +130,7 @@ def attend(
         _attend.launch(*common, tasks + 4 * TASK_WORDS * num_first, num_second, parallel=True)
 
 
-class Attention(NamedTuple):
+class AttentionJob(NamedTuple):
     queries: Floats  # [row, query head, dim], as is `out`.
     out: Floats
     saved: Floats
@@ -150,43 +151,43 @@ class Attention(NamedTuple):
 
 @helper
 def _partial_floats(dim: int) -> int:
-    """A partial is: the weighted values, right-aligned in whole panels; a vector whose lanes add
-    up to the sum of the weights; and a vector of the highest score, whose weight is 1.
+    """A partial is three things: the accumulator, right-aligned in whole panels; a vector whose
+    lanes add up to the softmax's running sum; and a vector of the row max.
     """
     return -(-dim // PANEL) * PANEL + 2 * LANES
 
 
 @Kernel
-def _attend(shared: Pointer[Attention]) -> None:
+def _attend(shared: Pointer[AttentionJob]) -> None:
     job = shared[0]
     dim, group, size = job.dim, job.num_query // job.num_kv, _partial_floats(job.dim)
     page, width = dim * BLOCK_SIZE, size - 2 * LANES
-    queries, scores = stack_floats(MAX_LINES * dim), stack_floats(MAX_LINES * SCORES_STRIDE)
-    partials, totals = stack_floats(MAX_LINES * size), stack_floats(MAX_LINES * size)
+    queries, scores = stack_floats(BLOCK_M * dim), stack_floats(BLOCK_M * SCORES_STRIDE)
+    partials, accs = stack_floats(BLOCK_M * size), stack_floats(BLOCK_M * size)
     while True:
-        piece = claim(shared)
-        if piece >= job.num_tasks * job.num_kv:
+        item = claim(shared)
+        if item >= job.num_tasks * job.num_kv:
             return
-        at, head = job.tasks + piece // job.num_kv * TASK_WORDS, piece % job.num_kv
+        at, head = job.tasks + item // job.num_kv * TASK_WORDS, item % job.num_kv
         task = Task(at[0], at[1], at[2], at[3], at[4], at[5], at[6])
-        lines, span_start = task.lines, job.positions[task.first_row]
+        q_rows, span_start = task.q_rows, job.positions[task.first_row]
         table = job.block_tables + job.slots[task.first_row] * job.table_stride
-        for line in range(lines):
-            query = job.queries + _offset_of_line(job, task, head, line)
-            _scale(query, dim**-0.5, queries + line * dim, dim)
-            _clear(totals + line * size, size)
+        for q_row in range(q_rows):
+            query = job.queries + _q_offset(job, task, head, q_row)
+            _scale(query, dim**-0.5, queries + q_row * dim, dim)
+            _clear(accs + q_row * size, size)
 
-        # What any of the lines can see.
-        oldest = max(span_start + task.first_line // group + 1 - job.window, 0)
-        newest = span_start + (task.first_line + lines - 1) // group
-        for segment in range(max(task.first_segment, oldest // SEGMENT), task.end_segment):
-            saved = job.saved + (task.saved_at + (segment * job.num_kv + head) * lines) * size
-            if task.role == Role.FOLD:
-                _fold(saved, totals, lines, size)
+        # What any of the query rows can see.
+        oldest = max(span_start + task.first_q_row // group + 1 - job.window, 0)
+        newest = span_start + (task.first_q_row + q_rows - 1) // group
+        for split in range(max(task.first_split, oldest // SPLIT_SIZE), task.end_split):
+            saved = job.saved + (task.saved_at + (split * job.num_kv + head) * q_rows) * size
+            if task.role == Role.COMBINE:
+                _combine(saved, accs, q_rows, size)
                 continue
-            base = segment * SEGMENT
+            base = split * SPLIT_SIZE
             blocks = table + base // BLOCK_SIZE
-            begin, end = max(oldest - base, 0), min(newest + 1 - base, SEGMENT)
+            begin, end = max(oldest - base, 0), min(newest + 1 - base, SPLIT_SIZE)
             first_block, last_block = begin // BLOCK_SIZE, (end - 1) // BLOCK_SIZE
             keys = job.cache + head * page
             # Starting early keeps whole panels inside the block, since keys come before values.
@@ -206,18 +207,18 @@ def _attend(shared: Pointer[Attention]) -> None:
                         dim,
                         as_bytes(panels + token),
                         4 * BLOCK_SIZE,
-                        lines,
+                        q_rows,
                         dim,
                         False,
                         as_bytes(upcoming + token * dim),
                     )
-            for line in range(lines):
-                own = span_start + (task.first_line + line) // group - base
+            for q_row in range(q_rows):
+                own = span_start + (task.first_q_row + q_row) // group - base
                 if job.cap:
-                    _cap(scores + line * SCORES_STRIDE, begin, end, job.cap)
-                summary = partials + (line * size + width)
-                _weigh(
-                    scores + line * SCORES_STRIDE, begin, end, own + 1 - job.window, own, summary
+                    _softcap(scores + q_row * SCORES_STRIDE, begin, end, job.cap)
+                summary = partials + (q_row * size + width)
+                _softmax(
+                    scores + q_row * SCORES_STRIDE, begin, end, own + 1 - job.window, own, summary
                 )
             for block in range(first_block, last_block + 1):
                 token = max(block * BLOCK_SIZE, begin)
@@ -231,27 +232,27 @@ def _attend(shared: Pointer[Attention]) -> None:
                         SCORES_STRIDE,
                         as_bytes(panels + column),
                         4 * dim,
-                        lines,
+                        q_rows,
                         min((block + 1) * BLOCK_SIZE, end) - token,
                         block > first_block,
                         as_bytes(upcoming + column * BLOCK_SIZE),
                     )
 
             if task.role == Role.COMPUTE:
-                _scale(partials, 1.0, saved, lines * size)
+                _scale(partials, 1.0, saved, q_rows * size)
             else:
-                _fold(partials, totals, lines, size)
+                _combine(partials, accs, q_rows, size)
 
         if task.role != Role.COMPUTE:
-            for line in range(lines):
-                weights = totals + (line * size + width)
-                out = job.out + _offset_of_line(job, task, head, line)
+            for q_row in range(q_rows):
+                weights = accs + (q_row * size + width)
+                out = job.out + _q_offset(job, task, head, q_row)
                 _scale(weights + -dim, 1 / lane_sum(load(weights)), out, dim)
 
 
 @helper
-def _offset_of_line(job: Attention, task: Task, head: int, line: int) -> int:
-    group, number = job.num_query // job.num_kv, task.first_line + line
+def _q_offset(job: AttentionJob, task: Task, head: int, q_row: int) -> int:
+    group, number = job.num_query // job.num_kv, task.first_q_row + q_row
     row = task.first_row + number // group
     return (row * job.num_query + head * group + number % group) * job.dim
 
@@ -266,11 +267,11 @@ def _scale(x: Floats, factor: float, out: Floats, count: int) -> None:
 def _clear(partial: Floats, size: int) -> None:
     for at in range(0, size - LANES, LANES):
         store(partial + at, 0.0)
-    store(partial + (size - LANES), LOWEST)
+    store(partial + (size - LANES), MASK_VALUE)
 
 
 @helper
-def _cap(scores: Floats, begin: int, end: int, cap: float) -> None:
+def _softcap(scores: Floats, begin: int, end: int, cap: float) -> None:
     for at in range(begin - begin % LANES, end, LANES):
         score = load(scores + at)
         decay = exp(maximum(score, 0.0 - score) * (-2.0 / cap))
@@ -279,33 +280,33 @@ def _cap(scores: Floats, begin: int, end: int, cap: float) -> None:
 
 
 @helper
-def _weigh(scores: Floats, begin: int, end: int, first: int, last: int, summary: Floats) -> None:
+def _softmax(scores: Floats, begin: int, end: int, first: int, last: int, summary: Floats) -> None:
     """Turn scores[begin:end] into weights, which are zero outside first..last."""
     begin -= begin % LANES
-    highest = splat(LOWEST)
+    row_max = splat(MASK_VALUE)
     for at in range(begin, end, LANES):
         score = load(scores + at)
         if at < first or at + LANES - 1 > last:
             visible = (lane_numbers() >= first - at) & (lane_numbers() <= last - at)
             score = where(visible, score, -np.inf)
             store(scores + at, score)
-        highest = maximum(score, highest)
-    highest, total = splat(lane_max(highest)), splat(0.0)
+        row_max = maximum(score, row_max)
+    row_max, total = splat(lane_max(row_max)), splat(0.0)
     for at in range(begin, end, LANES):
-        weights = exp(load(scores + at) - highest)
+        weights = exp(load(scores + at) - row_max)
         store(scores + at, weights)
         total = total + weights
     store(summary, total)
-    store(summary + LANES, highest)
+    store(summary + LANES, row_max)
 
 
 @helper
-def _fold(partials: Floats, totals: Floats, lines: int, size: int) -> None:
-    """A partial of a segment that its line cannot see is all zeros, and changes no bit."""
-    for line in range(lines):
-        partial, total, last = partials + line * size, totals + line * size, size - LANES
-        highest = maximum(load(partial + last), load(total + last))
-        new, old = exp(load(partial + last) - highest), exp(load(total + last) - highest)
+def _combine(partials: Floats, accs: Floats, q_rows: int, size: int) -> None:
+    """A fully masked split's partial is all zeros, and changes no bit."""
+    for q_row in range(q_rows):
+        partial, total, last = partials + q_row * size, accs + q_row * size, size - LANES
+        row_max = maximum(load(partial + last), load(total + last))
+        new, old = exp(load(partial + last) - row_max), exp(load(total + last) - row_max)
         for at in range(0, last, LANES):
             store(total + at, fma(load(partial + at), new, load(total + at) * old))
-        store(total + last, highest)
+        store(total + last, row_max)

@@ -1,4 +1,4 @@
-"""The kernel seam on a CPU."""
+"""The `Backend` for CPUs."""
 
 import platform
 from functools import partial
@@ -9,11 +9,11 @@ from numba.core import config
 from torch import Tensor
 
 from despina.kernels.cpu import attention, sampling
-from despina.kernels.cpu.gemm import Finish, project
+from despina.kernels.cpu.gemm import Epilogue, project
 from despina.kernels.cpu.launch import openmp_parallel
 from despina.kernels.cpu.panels import pack, weight_rows
 from despina.kernels.cpu.recording import perform, scratch
-from despina.kernels.cpu.rowwise import place_heads, rms_norm
+from despina.kernels.cpu.rowwise import rms_norm, rope_and_cache
 from despina.kernels.cpu.vectors import CPU_FEATURES
 from despina.kernels.interface import Batch, Heads, Int32Array, Norm, Projection, Residual, Spans
 from despina.kernels.quantised import Matrix
@@ -34,9 +34,9 @@ def unavailable_reason() -> str | None:
 
 
 class CpuBackend:
-    """Computes in fp32. A row's results are the same bits in any batch, on any number of threads.
+    """Computes in fp32. Batch-invariant: a row has the same bits in any batch or thread count.
 
-    The kernels take raw addresses, so the last dimension of every tensor must be dense.
+    The kernels take raw addresses, so the last dimension of every tensor must be contiguous.
     """
 
     name: Literal["cuda", "cpu", "reference"] = "cpu"
@@ -72,7 +72,7 @@ class CpuBackend:
     ) -> Tensor:
         x = stream.normed
         projected = project(
-            x, projection, scratch("qkv", len(x), projection.out_features), Finish.STORE
+            x, projection, scratch("qkv", len(x), projection.out_features), Epilogue.STORE
         )
         return self.place(projected, heads, rope, cache, batch, qk_norms)
 
@@ -86,7 +86,7 @@ class CpuBackend:
         qk_norms: tuple[Norm, Norm] | None = None,
     ) -> Tensor:
         queries = scratch("queries", len(projected), heads.num_query * heads.dim)
-        return place_heads(projected, qk_norms, heads, rope, cache, batch, queries)
+        return rope_and_cache(projected, qk_norms, heads, rope, cache, batch, queries)
 
     def attend(
         self, queries: Tensor, heads: Heads, window: int | None, cache: Tensor, batch: Batch
@@ -98,7 +98,7 @@ class CpuBackend:
     def swiglu(self, stream: Residual, gate_up: Projection) -> Tensor:
         x = stream.normed
         return project(
-            x, gate_up, scratch("inner", len(x), gate_up.out_features // 2), Finish.SWIGLU
+            x, gate_up, scratch("inner", len(x), gate_up.out_features // 2), Epilogue.SWIGLU
         )
 
     def project_add(
@@ -106,10 +106,10 @@ class CpuBackend:
     ) -> Residual:
         if projection.reduce:
             stream.values.add_(
-                projection.reduce(project(x, projection, stream.normed, Finish.STORE))
+                projection.reduce(project(x, projection, stream.normed, Epilogue.STORE))
             )
         else:
-            project(x, projection, stream.values, Finish.ADD)
+            project(x, projection, stream.values, Epilogue.ADD)
         rms_norm(stream.values, norm, stream.normed)
         return stream
 
@@ -118,7 +118,7 @@ class CpuBackend:
 
     def logits(self, stream: Residual, rows: Tensor, head: Projection) -> Tensor:
         x = stream.normed.index_select(0, rows)
-        return project(x, head, x.new_empty(len(x), head.out_features), Finish.STORE)
+        return project(x, head, x.new_empty(len(x), head.out_features), Epilogue.STORE)
 
     def own_logits(self, logits: Tensor) -> Tensor:
         return logits.float().contiguous()

@@ -1,4 +1,4 @@
-"""Multiplying by a weight in panels, with a fused last step."""
+"""GEMM and GEMV over a weight packed in panels, with a fused epilogue."""
 
 from enum import IntEnum
 from functools import partial
@@ -12,11 +12,11 @@ from despina.kernels.cpu.panels import Panels
 from despina.kernels.cpu.recording import perform, scratch
 from despina.kernels.cpu.tiles import (
     FORMATS,
+    GEMV_PANELS,
     PANEL,
-    ROW_PANELS,
     TILE_ROWS,
-    accumulator,
-    row_accumulator,
+    gemv_microkernel,
+    microkernel,
 )
 from despina.kernels.cpu.vectors import (
     LANES,
@@ -35,52 +35,56 @@ from despina.kernels.cpu.vectors import (
 )
 from despina.kernels.interface import Projection
 
-# A thread keeps the sums of BLOCK_ROWS rows by PANELS_TOGETHER panels, and passes over the depth in
-# slices such that SLICE_FLOATS of x stay in its L2 cache.
+# A thread accumulates BLOCK_ROWS rows by PANELS_TOGETHER panels. K is blocked so that SLICE_FLOATS
+# of x stay in its L2 cache.
 BLOCK_ROWS = 96
 PANELS_TOGETHER = 8
 SLICE_FLOATS = 96 * 768
 PREFETCH_BYTES = 4096
-_MIN_PARALLEL_PRODUCTS = 1 << 15
+_MIN_PARALLEL_MACS = 1 << 15
 
 
-class Finish(IntEnum):
+class Epilogue(IntEnum):
     STORE = 0
     ADD = 1  # To what the output holds.
     SWIGLU = 2
 
 
-def project(x: Tensor, projection: Projection, out: Tensor, finish: Finish) -> Tensor:
-    """Write `finish(x @ weight.T + bias)` to `out`. Both are contiguous fp32."""
-    rows, depth = x.shape
-    assert depth == projection.in_features and x.is_contiguous()
+def project(x: Tensor, projection: Projection, out: Tensor, epilogue: Epilogue) -> Tensor:
+    """Write `epilogue(x @ weight.T + bias)` to `out`. Both are contiguous fp32."""
+    rows, K = x.shape
+    assert projection.in_features == K and x.is_contiguous()
     assert isinstance(projection, Panels)
     bias = _row_biases(x, projection) if projection.low_rank else projection.bias
     if projection.order is not None:
-        given, x = x, scratch("reordered", rows, depth)
-        perform(partial(torch.index_select, given, 1, projection.order, out=x))
-    weight, gains, columns = projection.weight, projection.gains, projection.out_features
-    kernels = _ROW_KERNELS if rows == 1 else _KERNELS
+        original, x = x, scratch("reordered", rows, K)
+        perform(partial(torch.index_select, original, 1, projection.order, out=x))
+    weight, w_scales, columns = (
+        projection.weight,
+        projection.w_scales,
+        projection.out_features,
+    )
+    kernels = _GEMV_KERNELS if rows == 1 else _GEMM_KERNELS
     kernels[projection.format].launch(
         x.data_ptr(),
         weight.data_ptr(),
         None if bias is None else bias.data_ptr(),
         bias.stride(0) if bias is not None and projection.low_rank else 0,
-        None if gains is None else gains.data_ptr(),
+        None if w_scales is None else w_scales.data_ptr(),
         out.data_ptr(),
         projection.group,
         rows,
-        depth,
+        K,
         columns,
-        finish,
+        epilogue,
         torch.get_num_threads(),
-        parallel=rows * depth * columns >= _MIN_PARALLEL_PRODUCTS,
+        parallel=rows * K * columns >= _MIN_PARALLEL_MACS,
     )
     return out
 
 
 def _row_biases(x: Tensor, projection: Projection) -> Tensor:
-    """What the adapters add. For a row without one it is exactly the bias, so no bit changes."""
+    """The bias plus the LoRA term. A row with no adapter gets exactly the bias."""
     assert projection.low_rank
     columns = projection.out_features
     biases = x.new_zeros(len(x), columns + -columns % PANEL)
@@ -88,57 +92,57 @@ def _row_biases(x: Tensor, projection: Projection) -> Tensor:
     return biases if projection.bias is None else biases.add_(projection.bias)
 
 
-class Product(NamedTuple):
-    x: Floats  # [rows, depth]
+class GemmJob(NamedTuple):
+    x: Floats  # [rows, K]
     weight: Bytes
     bias: Floats  # Or null.
     bias_stride: int  # From one row's to the next's.
-    gains: Floats  # Or null.
+    w_scales: Floats  # Or null.
     out: Floats
     group: int
     rows: int
-    depth: int
+    K: int
     columns: int
-    finish: int
-    shares: int  # A piece is a block of rows by one share of the panels.
+    epilogue: int
+    shares: int  # A work item is a block of rows by one share of the panels.
 
 
-def _product_kernel(format_name: str) -> Kernel:
+def _gemm_kernel(format_name: str) -> Kernel:
     step_bytes, header_bytes = FORMATS[format_name].step_bytes, FORMATS[format_name].header_bytes
-    accumulate = accumulator(FORMATS[format_name])
+    accumulate = microkernel(FORMATS[format_name])
 
-    def multiply(shared: Pointer[Product]) -> None:
+    def gemm(shared: Pointer[GemmJob]) -> None:
         job = shared[0]
         sums = stack_floats(PANELS_TOGETHER * BLOCK_ROWS * PANEL)  # [panel, row, PANEL]
         num_panels = -(-job.columns // PANEL)
         num_blocks = -(-job.rows // BLOCK_ROWS)
         num_tiles = -(-job.rows // TILE_ROWS)
         group_bytes = header_bytes + job.group * step_bytes
-        panel_bytes = -(-job.depth // job.group) * group_bytes
+        panel_bytes = -(-job.K // job.group) * group_bytes
         while True:
-            piece = claim(shared)
-            if piece >= num_blocks * job.shares:
+            item = claim(shared)
+            if item >= num_blocks * job.shares:
                 return
-            block, share = piece // job.shares, piece % job.shares
+            block, share = item // job.shares, item % job.shares
             first_row = num_tiles * block // num_blocks * TILE_ROWS
             rows = min(num_tiles * (block + 1) // num_blocks * TILE_ROWS, job.rows) - first_row
-            slice_depth = -(-job.depth // -(-rows * job.depth // SLICE_FLOATS))
-            slice_depth += -slice_depth % job.group
-            run = job.group if header_bytes else slice_depth
+            block_k = -(-job.K // -(-rows * job.K // SLICE_FLOATS))
+            block_k += -block_k % job.group
+            run = job.group if header_bytes else block_k
             end_panel = num_panels * (share + 1) // job.shares
             for first in range(num_panels * share // job.shares, end_panel, PANELS_TOGETHER):
                 panels = min(PANELS_TOGETHER, end_panel - first)
-                for start in range(0, job.depth, slice_depth):
-                    end = min(start + slice_depth, job.depth)
+                for start in range(0, job.K, block_k):
+                    end = min(start + block_k, job.K)
                     for index in range(panels):
-                        # One tile is held up by memory, and reads just ahead of itself. Several
-                        # have the time to fetch the whole of what comes next.
+                        # One tile is memory-bound, and prefetches just ahead of itself. Several
+                        # have time to prefetch the whole next panel.
                         if rows <= TILE_ROWS:
                             ahead = PREFETCH_BYTES
                         elif index + 1 < panels:
                             ahead = panel_bytes
-                        elif end < job.depth:
-                            ahead = slice_depth // job.group * group_bytes - index * panel_bytes
+                        elif end < job.K:
+                            ahead = block_k // job.group * group_bytes - index * panel_bytes
                         else:
                             ahead = panel_bytes - start // job.group * group_bytes
                         panel = job.weight + (first + index) * panel_bytes
@@ -147,8 +151,8 @@ def _product_kernel(format_name: str) -> Kernel:
                             accumulate(
                                 sums + index * BLOCK_ROWS * PANEL,
                                 PANEL,
-                                job.x + (first_row * job.depth + at),
-                                job.depth,
+                                job.x + (first_row * job.K + at),
+                                job.K,
                                 codes,
                                 step_bytes,
                                 rows,
@@ -159,66 +163,69 @@ def _product_kernel(format_name: str) -> Kernel:
                 for row in range(rows):
                     for index in range(panels):
                         source = sums + (index * BLOCK_ROWS + row) * PANEL
-                        _finish(job, source, first_row + row, (first + index) * PANEL)
+                        _epilogue(job, source, first_row + row, (first + index) * PANEL)
 
-    return Kernel(multiply)
+    return Kernel(gemm)
 
 
-def _row_kernel(format_name: str) -> Kernel:
-    """For one row. A thread cuts its share into ROW_PANELS runs, and reads them side by side."""
+def _gemv_kernel(format_name: str) -> Kernel:
+    """For M = 1. A thread cuts its share into GEMV_PANELS runs, and reads them side by side."""
     step_bytes, header_bytes = FORMATS[format_name].step_bytes, FORMATS[format_name].header_bytes
-    accumulate = row_accumulator(FORMATS[format_name])
+    accumulate = gemv_microkernel(FORMATS[format_name])
 
-    def multiply_row(shared: Pointer[Product]) -> None:
-        job, sums = shared[0], stack_floats(ROW_PANELS * PANEL)
-        num_panels, group = -(-job.columns // PANEL), job.group if header_bytes else job.depth
+    def gemv(shared: Pointer[GemmJob]) -> None:
+        job, sums = shared[0], stack_floats(GEMV_PANELS * PANEL)
+        num_panels, group = -(-job.columns // PANEL), job.group if header_bytes else job.K
         group_bytes = header_bytes + group * step_bytes
-        panel_bytes = -(-job.depth // group) * group_bytes
+        panel_bytes = -(-job.K // group) * group_bytes
         while True:
             share = claim(shared)
             if share >= job.shares:
                 return
             begin, end = num_panels * share // job.shares, num_panels * (share + 1) // job.shares
-            run = -((begin - end) // ROW_PANELS)
+            run = -((begin - end) // GEMV_PANELS)
             for first in range(begin, begin + run):
                 count = -((first - end) // run)
-                for at in range(0, job.depth, group):
+                for at in range(0, job.K, group):
                     accumulate(
                         sums,
                         job.x + at,
                         job.weight + (first * panel_bytes + at // group * group_bytes),
                         run * panel_bytes,
                         count,
-                        min(group, job.depth - at),
+                        min(group, job.K - at),
                         at > 0,
-                        PREFETCH_BYTES // ROW_PANELS,
+                        PREFETCH_BYTES // GEMV_PANELS,
                     )
                 for index in range(count):
-                    _finish(job, sums + index * PANEL, 0, (first + index * run) * PANEL)
+                    _epilogue(job, sums + index * PANEL, 0, (first + index * run) * PANEL)
 
-    return Kernel(multiply_row)
+    return Kernel(gemv)
 
 
 @helper
-def _finish(job: Product, sums: Floats, row: int, column: int) -> None:
-    """Turn one row of one panel's sums into output."""
+def _epilogue(job: GemmJob, sums: Floats, row: int, column: int) -> None:
+    """Write the output for one row of one panel's accumulators."""
     low, high = load(sums), load(sums + LANES)
-    if not is_null(job.gains):
-        low, high = low * load(job.gains + column), high * load(job.gains + (column + LANES))
+    if not is_null(job.w_scales):
+        low, high = (
+            low * load(job.w_scales + column),
+            high * load(job.w_scales + (column + LANES)),
+        )
     if not is_null(job.bias):
         bias = job.bias + (row * job.bias_stride + column)
         low, high = low + load(bias), high + load(bias + LANES)
     at, count = row * job.columns + column, job.columns - column
-    if job.finish == Finish.SWIGLU:
+    if job.epilogue == Epilogue.SWIGLU:
         gate, up = even_lanes(low, high), odd_lanes(low, high)
         store_first(job.out + at // 2, count // 2, gate / (1.0 + exp(0.0 - gate)) * up)
     else:
         out = job.out + at
-        if job.finish == Finish.ADD:
+        if job.epilogue == Epilogue.ADD:
             low, high = low + load_first(out, count), high + load_first(out + LANES, count - LANES)
         store_first(out, count, low)
         store_first(out + LANES, count - LANES, high)
 
 
-_KERNELS = {name: _product_kernel(name) for name in FORMATS}
-_ROW_KERNELS = {name: _row_kernel(name) for name in FORMATS}
+_GEMM_KERNELS = {name: _gemm_kernel(name) for name in FORMATS}
+_GEMV_KERNELS = {name: _gemv_kernel(name) for name in FORMATS}

@@ -1,9 +1,9 @@
 """Compiling kernels with Numba, and running them on PyTorch's OpenMP threads.
 
 A kernel is a C function of one argument, a pointer to its job: a NamedTuple of numbers and raw
-addresses. Every thread runs it, and `claim` hands out the pieces. Compared with `numba.prange`,
-that compiles several times faster, costs less to call, and cannot start a second pool of threads
-to fight PyTorch's for the cores. Nothing is bounds-checked.
+addresses. Every thread runs it, and `claim` hands out work items. Compared with `numba.prange`,
+that compiles several times faster, costs less to call, and cannot start a second thread pool that
+competes with PyTorch's. Nothing is bounds-checked.
 """
 
 import ctypes
@@ -57,7 +57,7 @@ class Kernel:
         class Shared(ctypes.Structure):
             _fields_ = (
                 *((name, kind) for name, (_, kind) in fields.items()),
-                ("pieces_claimed", ctypes.c_int64),
+                ("items_claimed", ctypes.c_int64),
             )
 
         self._shared = Shared
@@ -73,7 +73,7 @@ class Kernel:
             call = partial(openmp_parallel, *team)
 
         def run() -> None:
-            shared.pieces_claimed = 0
+            shared.items_claimed = 0
             call()
 
         perform(run)
@@ -84,7 +84,7 @@ class Kernel:
 
     @cached_property
     def _compiled(self) -> Any:
-        # Numba's cache watches the kernel's own file only, but names its entries by this.
+        # Numba's cache checks only the kernel's own file, so put a digest of the rest in its name.
         self._function.__qualname__ = f"{self._function.__name__}_{_digest_of_sources()}"
         try:
             return numba.cfunc(self._signature, cache=True, **_OPTIONS)(self._function)

@@ -1,4 +1,4 @@
-"""Packing a weight into panels, once, so that a product reads it from start to end."""
+"""Packing a weight into panels, once, so that a GEMM reads it sequentially."""
 
 from dataclasses import dataclass
 
@@ -12,24 +12,24 @@ from despina.kernels.interface import Projection
 from despina.kernels.quantised import Matrix, Quantised
 
 _PLAIN = {torch.bfloat16: "bf16", torch.float16: "fp16"}
-_LONGEST_GROUP = 128
+_MAX_GROUP = 128
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Panels(Projection):
     format: str
-    gains: Tensor | None = None  # For each output, if its scale can wait for the sum.
+    w_scales: Tensor | None = None  # If each output has one scale and no zero point.
     group: int = 1
 
 
 def pack(weight: Matrix, bias: Tensor | None) -> Panels:
-    rows, depth = weight.shape
+    rows, K = weight.shape
     bias = None if bias is None else _padded(bias.float())
     if isinstance(weight, Quantised):
         return _pack_codes(weight, bias)
     name = _PLAIN.get(weight.dtype, "fp32")
     plain = weight if weight.dtype in _PLAIN else weight.float()
-    return Panels(_in_panels(plain, FORMATS[name].interleaved), bias, rows, depth, format=name)
+    return Panels(_in_panels(plain, FORMATS[name].interleaved), bias, rows, K, format=name)
 
 
 def weight_rows(projection: Projection, numbers: Tensor) -> Tensor:
@@ -39,31 +39,31 @@ def weight_rows(projection: Projection, numbers: Tensor) -> Tensor:
 
 
 def _pack_codes(weight: Quantised, bias: Tensor | None) -> Panels:
-    (rows, depth), codes = weight.shape, weight.codes.view(torch.uint8)
+    (rows, K), codes = weight.shape, weight.codes.view(torch.uint8)
     scales = weight.scales / (FP8_SHRINK if weight.kind == "fp8" else 1)
     if weight.by_row:
-        packed, gains = _in_panels(codes, interleaved=False), _padded(scales[:, 0])
+        packed, w_scales = _in_panels(codes, interleaved=False), _padded(scales[:, 0])
         return Panels(
-            packed, bias, rows, depth, order=weight.order, format=weight.kind, gains=gains
+            packed, bias, rows, K, order=weight.order, format=weight.kind, w_scales=w_scales
         )
-    group = _LONGEST_GROUP if scales.shape[1] == 1 else min(weight.group, _LONGEST_GROUP)
+    group = _MAX_GROUP if scales.shape[1] == 1 else min(weight.group, _MAX_GROUP)
     offsets = scales * (0 if weight.zeros is None else -weight.zeros)
-    which = torch.arange(0, depth, group) // weight.group
+    which = torch.arange(0, K, group) // weight.group
     table = _padded(torch.stack([scales[:, which], offsets[:, which]], 2))
     headers = table.unflatten(0, (-1, PANEL)).permute(0, 2, 3, 1).flatten(2).contiguous()
-    low, high = _padded(F.pad(codes, (0, -depth % group))).unflatten(0, (-1, 2, LANES)).unbind(1)
+    low, high = _padded(F.pad(codes, (0, -K % group))).unflatten(0, (-1, 2, LANES)).unbind(1)
     steps = low | high << 4 if weight.kind == "int4" else torch.cat([low, high], 1)
     bodies = steps.transpose(1, 2).reshape(*headers.shape[:2], -1)
     packed, name = torch.cat([headers.view(torch.uint8), bodies], 2), f"{weight.kind} in groups"
-    return Panels(packed, bias, rows, depth, order=weight.order, format=name, group=group)
+    return Panels(packed, bias, rows, K, order=weight.order, format=name, group=group)
 
 
 def _in_panels(weight: Tensor, interleaved: bool) -> Tensor:
     """A [panel, 2, LANES, in] view of memory in the order [panel, in, ...]."""
-    (rows, depth), whole = weight.shape, len(weight) // PANEL
+    (rows, K), whole = weight.shape, len(weight) // PANEL
     packed = torch.empty_strided(
-        (-(-rows // PANEL), 2, LANES, depth),
-        (depth * PANEL, *((1, 2) if interleaved else (LANES, 1)), PANEL),
+        (-(-rows // PANEL), 2, LANES, K),
+        (K * PANEL, *((1, 2) if interleaved else (LANES, 1)), PANEL),
         dtype=weight.dtype,
     )
     packed[:whole] = weight[: whole * PANEL].unflatten(0, (whole, 2, LANES))

@@ -1,6 +1,6 @@
-"""Recording a step's launches, to replay them as a GPU replays a graph.
+"""Recording a step's launches, to replay them like a CUDA graph.
 
-Preparing the launches takes Python a fifth as long as a small model's kernels run.
+Without it, preparing the launches in Python adds a fifth to a small model's kernel time.
 """
 
 from collections.abc import Callable, Iterator
@@ -26,7 +26,7 @@ _current: ContextVar[Recording | None] = ContextVar("recording", default=None)
 
 @contextmanager
 def recording() -> Iterator[Recording]:
-    """The work is also done. Its inputs must stay at their addresses."""
+    """The work also runs while it is recorded. Its inputs must stay at their addresses."""
     token = _current.set(recorded := Recording())
     try:
         yield recorded
@@ -40,7 +40,7 @@ def perform(action: Callable[[], object]) -> None:
         action()
         return
     recorded.actions.append(action)
-    token = _current.set(None)  # What it performs in turn, it will perform again itself.
+    token = _current.set(None)  # Nested actions are replayed by this one, so do not record them.
     try:
         action()
     finally:

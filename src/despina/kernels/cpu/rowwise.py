@@ -1,4 +1,4 @@
-"""The small operations between the products: RMSNorm, and RoPE with the write to the KV cache."""
+"""The small operations between the GEMMs: RMSNorm, and RoPE with the write to the KV cache."""
 
 import math
 from typing import NamedTuple
@@ -24,7 +24,7 @@ from despina.kernels.cpu.vectors import (
 )
 from despina.kernels.interface import Batch, Heads, Norm
 
-PIECE_ROWS = 32
+ITEM_ROWS = 32
 
 
 def rms_norm(x: Tensor, norm: Norm, out: Tensor) -> Tensor:
@@ -36,12 +36,12 @@ def rms_norm(x: Tensor, norm: Norm, out: Tensor) -> Tensor:
         rows,
         width,
         norm.eps,
-        parallel=rows > PIECE_ROWS,
+        parallel=rows > ITEM_ROWS,
     )
     return out
 
 
-class Norming(NamedTuple):
+class NormJob(NamedTuple):
     x: Floats
     weight: Floats
     out: Floats
@@ -51,14 +51,14 @@ class Norming(NamedTuple):
 
 
 @Kernel
-def _norm_rows(shared: Pointer[Norming]) -> None:
+def _norm_rows(shared: Pointer[NormJob]) -> None:
     job = shared[0]
     while True:
-        piece = claim(shared)
-        if piece * PIECE_ROWS >= job.rows:
+        item = claim(shared)
+        if item * ITEM_ROWS >= job.rows:
             return
-        first = piece * PIECE_ROWS
-        for row in range(first, min(first + PIECE_ROWS, job.rows)):
+        first = item * ITEM_ROWS
+        for row in range(first, min(first + ITEM_ROWS, job.rows)):
             at = row * job.width
             _norm(job.x + at, job.weight, job.out + at, job.width, job.eps)
 
@@ -77,7 +77,7 @@ def _norm(x: Floats, weight: Floats, out: Floats, width: int, eps: float) -> Non
         )
 
 
-def place_heads(
+def rope_and_cache(
     projected: Tensor,
     qk_norms: tuple[Norm, Norm] | None,
     heads: Heads,
@@ -86,11 +86,11 @@ def place_heads(
     batch: Batch,
     queries: Tensor,
 ) -> Tensor:
-    """Norm and turn the heads of a QKV projection, and put them in `queries` and the cache."""
+    """Apply QK norm and RoPE to a QKV projection, and write it to `queries` and the KV cache."""
     rows = projected.shape[0]
     assert rope.is_contiguous()
     query_norm, key_norm = qk_norms or (None, None)
-    _place_heads.launch(
+    _rope_and_cache.launch(
         projected.data_ptr(),
         queries.data_ptr(),
         cache.data_ptr(),
@@ -111,7 +111,7 @@ def place_heads(
     return queries
 
 
-class Placing(NamedTuple):
+class RopeJob(NamedTuple):
     projected: Floats  # [row, queries then keys then values, dim]; overwritten.
     queries: Floats
     cache: Floats
@@ -132,24 +132,26 @@ class Placing(NamedTuple):
 
 
 @Kernel
-def _place_heads(shared: Pointer[Placing]) -> None:
-    """A piece is some rows of one KV head, and of the query heads that read it."""
+def _rope_and_cache(shared: Pointer[RopeJob]) -> None:
+    """A work item is some rows of one KV head, and of the query heads that read it."""
     job = shared[0]
     dim, group, page = job.dim, job.num_query // job.num_kv, job.dim * BLOCK_SIZE
     key = stack_floats(dim)
     while True:
-        piece = claim(shared)
-        if piece // job.num_kv * PIECE_ROWS >= job.rows:
+        item = claim(shared)
+        if item // job.num_kv * ITEM_ROWS >= job.rows:
             return
-        first, head = piece // job.num_kv * PIECE_ROWS, piece % job.num_kv
-        for row in range(first, min(first + PIECE_ROWS, job.rows)):
+        first, head = item // job.num_kv * ITEM_ROWS, item % job.num_kv
+        for row in range(first, min(first + ITEM_ROWS, job.rows)):
             position = job.positions[row]
-            turns = job.rope + position * dim
+            cos_sin = job.rope + position * dim
             source = job.projected + row * (job.num_query + 2 * job.num_kv) * dim
             for query in range(head * group, (head + 1) * group):
                 out = job.queries + (row * job.num_query + query) * dim
-                _turn(source + query * dim, job.query_norm, job.query_eps, turns, out, dim)
-            _turn(source + (job.num_query + head) * dim, job.key_norm, job.key_eps, turns, key, dim)
+                _rope(source + query * dim, job.query_norm, job.query_eps, cos_sin, out, dim)
+            _rope(
+                source + (job.num_query + head) * dim, job.key_norm, job.key_eps, cos_sin, key, dim
+            )
 
             block = job.block_tables[job.slots[row] * job.table_stride + position // BLOCK_SIZE]
             keys, token = (
@@ -165,10 +167,10 @@ def _place_heads(shared: Pointer[Placing]) -> None:
 
 
 @helper
-def _turn(head: Floats, norm: Floats, eps: float, turns: Floats, out: Floats, dim: int) -> None:
+def _rope(head: Floats, norm: Floats, eps: float, cos_sin: Floats, out: Floats, dim: int) -> None:
     if not is_null(norm):
         _norm(head, norm, head, dim, eps)
     for at in range(0, dim, LANES):
         left = dim - at
-        turned = complex_product(load_first(head + at, left), load_first(turns + at, left))
+        turned = complex_product(load_first(head + at, left), load_first(cos_sin + at, left))
         store_first(out + at, left, turned)

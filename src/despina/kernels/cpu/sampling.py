@@ -1,8 +1,8 @@
-"""Drawing tokens in a few passes over the logits, with the draws of the reference.
+"""Sampling in a few passes over the logits. It draws the same tokens as the reference.
 
-The work is done on *gaps*: how far each logit is below the highest. Top-k, top-p and min-p each
-come down to a widest gap that is kept. Gaps are never negative, so they order as their bits do,
-and the first two limits are found by radix selection instead of a sort.
+A token's *gap* is how far its logit is below the highest. Top-k, top-p and min-p each come down to
+the widest gap that is kept. Gaps are never negative, so they sort as their bits do, and the limits
+for top-k and top-p are found by radix selection instead of a sort.
 """
 
 import math
@@ -71,7 +71,7 @@ def sample(
     padded = -(-vocab_size // LANES) * LANES
     scratch = logits.new_empty(threads, 2, padded)
     histograms = torch.empty(threads, 1 << DIGIT_BITS, dtype=torch.float64)
-    _draw_rows.launch(
+    _sample_rows.launch(
         logits.data_ptr(),
         logits.stride(0),
         slots.data_ptr(),
@@ -91,7 +91,7 @@ def sample(
     return chosen
 
 
-class Drawing(NamedTuple):
+class SampleJob(NamedTuple):
     logits: Floats
     logits_stride: int
     slots: Ints
@@ -109,7 +109,7 @@ class Drawing(NamedTuple):
 
 
 @Kernel
-def _draw_rows(shared: Pointer[Drawing]) -> None:
+def _sample_rows(shared: Pointer[SampleJob]) -> None:
     job = shared[0]
     while True:
         share = claim(shared)
@@ -120,11 +120,11 @@ def _draw_rows(shared: Pointer[Drawing]) -> None:
         for row in range(share, job.rows, job.shares):
             logits, slot = job.logits + row * job.logits_stride, job.slots[row]
             settings, position = _record(job.settings + slot * _SETTINGS_BYTES), job.positions[row]
-            token, highest = _best(logits, job.vocab_size)
+            token, highest = _argmax(logits, job.vocab_size)
             temperature = np.float64(settings.temperature)
             if temperature > 0:
                 for at in range(0, job.padded, LANES):
-                    store(gaps + at, highest - _bounded(logits, at, job.vocab_size))
+                    store(gaps + at, highest - _clamped(logits, at, job.vocab_size))
                     store(weights + at, 1.0)
                 widest = min(REACH * temperature, 4 * LOGIT_LIMIT)
                 if settings.top_k:
@@ -138,7 +138,7 @@ def _draw_rows(shared: Pointer[Drawing]) -> None:
                         gaps, weights, job.padded, widest, 0, settings.top_p, histogram
                     )
                 widest = min(widest, -math.log(np.float64(settings.min_p)) * temperature)
-                token = _race(
+                token = _gumbel_max(
                     gaps, weights, job.padded, widest, temperature, settings.seed, position
                 )
             job.chosen[row] = job.tokens[slot * job.tokens_stride + position] = token
@@ -150,7 +150,7 @@ def _record(b: ir.IRBuilder, address: ir.Value) -> ir.Value:
 
 
 @helper
-def _bounded(logits: Floats, at: int, count: int) -> Vector:
+def _clamped(logits: Floats, at: int, count: int) -> Vector:
     """Logits within their limits, NaN as the lowest, and minus infinity past the end."""
     values = maximum(load_first(logits + at, count - at), -LOGIT_LIMIT)
     values = where(values >= LOGIT_LIMIT, LOGIT_LIMIT, values)
@@ -158,11 +158,11 @@ def _bounded(logits: Floats, at: int, count: int) -> Vector:
 
 
 @helper
-def _best(logits: Floats, count: int) -> tuple[int, float]:
+def _argmax(logits: Floats, count: int) -> tuple[int, float]:
     """The first of the highest logits, and its value."""
     highest, found_at = splat(-np.inf), splat(0.0)
     for at in range(0, count, LANES):
-        values = _bounded(logits, at, count)
+        values = _clamped(logits, at, count)
         found_at = where(values <= highest, found_at, at)
         highest = maximum(values, highest)
     value = lane_max(highest)
@@ -208,7 +208,7 @@ def _widest_kept(
 
 
 @helper
-def _race(
+def _gumbel_max(
     gaps: Floats,
     weights: Floats,
     count: int,

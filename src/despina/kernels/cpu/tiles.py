@@ -1,9 +1,8 @@
-"""The one inner loop of all products, in projections and in attention, and its weight formats.
+"""The GEMM microkernel, which projections and attention share, and its weight formats.
 
-A panel is a [depth, PANEL] strip of the right-hand matrix. A tile is a few rows of sums, held in
-registers while the panel streams past. Every sum is a single chain of fused multiply-adds in the
-order of depth, so its bits are the same in a tile of any height, and when the chain is cut into
-several calls.
+A panel is a [K, PANEL] strip of the right-hand matrix. A tile is a few rows of accumulators, held
+in registers while the panel is read. Each accumulator is one chain of FMAs in the order of K, so
+its bits are the same in a tile of any height, and when K is cut into several calls.
 """
 
 from collections.abc import Callable
@@ -32,19 +31,19 @@ from despina.kernels.cpu.vectors import (
 )
 
 PANEL = 2 * LANES
-TILE_ROWS = 12 if LANES == 16 else 6  # Two vectors of sums for each: 3/4 of the registers.
+TILE_ROWS = 12 if LANES == 16 else 6  # Two accumulators for each: 3/4 of the registers.
 _HEIGHTS = (1, TILE_ROWS // 3, 2 * TILE_ROWS // 3, TILE_ROWS)
 _CACHE_LINE = 64
-# One row of one panel is two chains of sums, too few to keep the arithmetic or the memory busy.
-ROW_PANELS = 2
+# One row of one panel is two chains of FMAs, too few to keep the core or the memory busy.
+GEMV_PANELS = 2
 
 
 @dataclass(frozen=True, slots=True)
 class Format:
-    """How the PANEL weights at one depth are stored, and become two fp32 vectors."""
+    """How the PANEL weights at one k are stored, and become two fp32 vectors."""
 
     bits: int
-    widen: Callable[[ir.IRBuilder, ir.Value], list[ir.Value]]
+    to_fp32: Callable[[ir.IRBuilder, ir.Value], list[ir.Value]]
     interleaved: bool = False  # Columns j and j + LANES are neighbours.
     # The codes of a group follow its fp32 [(scale, offset), PANEL], and a call takes one group.
     grouped: bool = False
@@ -58,18 +57,18 @@ class Format:
         return 8 * PANEL * self.grouped
 
 
-def _widen_bf16(b: ir.IRBuilder, address: ir.Value) -> list[ir.Value]:
+def _from_bf16(b: ir.IRBuilder, address: ir.Value) -> list[ir.Value]:
     pairs = emit_load(b, address, I32_LANES)
     halves = b.shl(pairs, I32_LANES(16)), b.and_(pairs, I32_LANES(-65536))
     return [b.bitcast(half, F32_LANES) for half in halves]
 
 
-def _widen_fp16(b: ir.IRBuilder, address: ir.Value) -> list[ir.Value]:
+def _from_fp16(b: ir.IRBuilder, address: ir.Value) -> list[ir.Value]:
     kind = ir.VectorType(ir.HalfType(), LANES)
     return [b.fpext(emit_load(b, _at(b, address, at), kind), F32_LANES) for at in (0, 2 * LANES)]
 
 
-def _widen_fp32(b: ir.IRBuilder, address: ir.Value) -> list[ir.Value]:
+def _from_fp32(b: ir.IRBuilder, address: ir.Value) -> list[ir.Value]:
     return [emit_load(b, _at(b, address, at)) for at in (0, 4 * LANES)]
 
 
@@ -77,19 +76,19 @@ def _load_bytes(b: ir.IRBuilder, address: ir.Value, offset: int) -> ir.Value:
     return emit_load(b, _at(b, address, offset), ir.VectorType(I8, LANES))
 
 
-def _widen_int8(b: ir.IRBuilder, address: ir.Value) -> list[ir.Value]:
+def _from_int8(b: ir.IRBuilder, address: ir.Value) -> list[ir.Value]:
     return [
         b.sitofp(b.sext(_load_bytes(b, address, at), I32_LANES), F32_LANES) for at in (0, LANES)
     ]
 
 
-def _widen_int4(b: ir.IRBuilder, address: ir.Value) -> list[ir.Value]:
+def _from_int4(b: ir.IRBuilder, address: ir.Value) -> list[ir.Value]:
     pairs = b.zext(_load_bytes(b, address, 0), I32_LANES)
     halves = b.and_(pairs, I32_LANES(15)), b.lshr(pairs, I32_LANES(4))
     return [b.sitofp(half, F32_LANES) for half in halves]
 
 
-def _widen_fp8(b: ir.IRBuilder, address: ir.Value) -> list[ir.Value]:
+def _from_fp8(b: ir.IRBuilder, address: ir.Value) -> list[ir.Value]:
     """Its bits, moved to their places in an fp16, give its value times `FP8_SHRINK`."""
     shorts, halves = ir.VectorType(ir.IntType(16), LANES), ir.VectorType(ir.HalfType(), LANES)
     moved = (b.shl(b.sext(_load_bytes(b, address, at), shorts), shorts(7)) for at in (0, LANES))
@@ -98,21 +97,21 @@ def _widen_fp8(b: ir.IRBuilder, address: ir.Value) -> list[ir.Value]:
 
 FP8_SHRINK = 2**-8
 FORMATS = {
-    "bf16": Format(16, _widen_bf16, interleaved=True),
-    "fp16": Format(16, _widen_fp16),
-    "fp32": Format(32, _widen_fp32),
-    "int8": Format(8, _widen_int8),
-    "fp8": Format(8, _widen_fp8),
-    "int4 in groups": Format(4, _widen_int4, interleaved=True, grouped=True),
-    "int8 in groups": Format(8, _widen_int8, grouped=True),
-    "fp8 in groups": Format(8, _widen_fp8, grouped=True),
+    "bf16": Format(16, _from_bf16, interleaved=True),
+    "fp16": Format(16, _from_fp16),
+    "fp32": Format(32, _from_fp32),
+    "int8": Format(8, _from_int8),
+    "fp8": Format(8, _from_fp8),
+    "int4 in groups": Format(4, _from_int4, interleaved=True, grouped=True),
+    "int8 in groups": Format(8, _from_int8, grouped=True),
+    "fp8 in groups": Format(8, _from_fp8, grouped=True),
 }
 
 
-def accumulator(weights: Format) -> Callable[..., None]:
-    """Takes (sums, sums_stride, x, x_stride, panel, panel_stride, rows, depth, resume, upcoming).
+def microkernel(weights: Format) -> Callable[..., None]:
+    """Takes (sums, sums_stride, x, x_stride, panel, panel_stride, rows, K, resume, upcoming).
 
-    sums[rows, PANEL] = x[rows, depth] @ panel, plus the old sums if `resume`.
+    sums[rows, PANEL] = x[rows, K] @ panel, plus the old sums if `resume`.
 
     `panel` and `upcoming` point to bytes, and strides count a pointer's items. `sums` needs room
     for `rows` rounded up to a multiple of TILE_ROWS / 3. Meanwhile as many bytes as the panel has
@@ -124,11 +123,11 @@ def accumulator(weights: Format) -> Callable[..., None]:
     return primitive(signature)(partial(_emit_call_to, _emit_tiles, weights))
 
 
-def row_accumulator(weights: Format) -> Callable[..., None]:
-    """Takes (sums, x, panel, apart, count, depth, resume, ahead), for one row of x.
+def gemv_microkernel(weights: Format) -> Callable[..., None]:
+    """Takes (sums, x, panel, apart, count, K, resume, ahead), for one row of x.
 
     sums[i, PANEL] = x @ the panel that is i * `apart` bytes on, plus the old sums if `resume`, for
-    i below `count`. `sums` needs room for ROW_PANELS. Each panel is prefetched `ahead` bytes ahead.
+    i below `count`. `sums` needs room for GEMV_PANELS. Prefetches run `ahead` bytes ahead.
     """
     number = types.int64
     signature = types.void(FLOATS, FLOATS, BYTES, number, number, number, types.boolean, number)
@@ -158,13 +157,13 @@ class _Strip(NamedTuple):
 
 
 def _emit_tiles(b: ir.IRBuilder, weights: Format, *arguments: ir.Value) -> None:
-    sums, sums_stride, x, x_stride, panel, panel_stride, rows, depth, resume, upcoming = arguments
+    sums, sums_stride, x, x_stride, panel, panel_stride, rows, K, resume, upcoming = arguments
     num_tiles = b.udiv(b.add(rows, I64(TILE_ROWS - 1)), I64(TILE_ROWS))
     prefetch_step = b.udiv(b.add(num_tiles, I64(weights.step_bytes - 1)), num_tiles)
     with cgutils.for_range(b, num_tiles) as tile:
         first_row = b.mul(tile.index, I64(TILE_ROWS))
         rows_left = emit_call(b, "llvm.smin.i64", I64, b.sub(rows, first_row), I64(TILE_ROWS))
-        prefetched = _at(b, upcoming, b.mul(tile.index, depth), prefetch_step)
+        prefetched = _at(b, upcoming, b.mul(tile.index, K), prefetch_step)
         for lower, height in zip((0, *_HEIGHTS), _HEIGHTS, strict=False):
             above = b.icmp_signed(">", rows_left, I64(lower))
             with b.if_then(b.and_(above, b.icmp_signed("<=", rows_left, I64(height)))):
@@ -173,16 +172,16 @@ def _emit_tiles(b: ir.IRBuilder, weights: Format, *arguments: ir.Value) -> None:
                 strip = _Strip(
                     panel, [_at(b, sums, row, sums_stride) for row in numbers], prefetched
                 )
-                _emit_tile(b, weights, sources, [strip], depth, resume, panel_stride, prefetch_step)
+                _emit_tile(b, weights, sources, [strip], K, resume, panel_stride, prefetch_step)
 
 
 def _emit_row(b: ir.IRBuilder, weights: Format, *arguments: ir.Value) -> None:
-    sums, x, first, apart, count, depth, resume, ahead = arguments
+    sums, x, first, apart, count, K, resume, ahead = arguments
     strips, step_bytes = [], I64(weights.step_bytes)
-    for index in range(ROW_PANELS):
+    for index in range(GEMV_PANELS):
         panel = _at(b, first, _below(b, I64(index), count), apart)
         strips.append(_Strip(panel, [_at(b, sums, index * PANEL)], _at(b, panel, ahead)))
-    _emit_tile(b, weights, [x], strips, depth, resume, step_bytes, step_bytes)
+    _emit_tile(b, weights, [x], strips, K, resume, step_bytes, step_bytes)
 
 
 def _emit_tile(
@@ -190,7 +189,7 @@ def _emit_tile(
     weights: Format,
     sources: list[ir.Value],
     strips: list[_Strip],
-    depth: ir.Value,
+    K: ir.Value,
     resume: ir.Value,
     panel_stride: ir.Value,
     prefetch_step: ir.Value,
@@ -200,14 +199,14 @@ def _emit_tile(
     with b.if_then(resume):
         for home, register in zip(homes, registers, strict=True):
             b.store(emit_load(b, home), register)
-    with cgutils.for_range(b, depth) as step:
+    with cgutils.for_range(b, K) as step:
         in_order = iter(registers)
         for panel, _, prefetched in strips:
             for line in range(0, weights.step_bytes, _CACHE_LINE):
                 address = _at(b, _at(b, prefetched, step.index, prefetch_step), line)
                 emit_call(b, "llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
             codes = _at(b, panel, weights.header_bytes)
-            columns = weights.widen(b, _at(b, codes, step.index, panel_stride))
+            columns = weights.to_fp32(b, _at(b, codes, step.index, panel_stride))
             if weights.grouped:
                 table = [emit_load(b, _at(b, panel, 4 * LANES * at)) for at in range(4)]
                 columns = [emit_fma(b, x, *table[half::2]) for half, x in enumerate(columns)]

@@ -289,7 +289,7 @@ def is_null(_: Any, pointer: types.Type) -> Any:
 
 @intrinsic
 def claim(_: Any, shared: types.Type) -> Any:
-    """The number of a piece of the job that no thread has had yet: 0, 1, 2, ...
+    """Atomically take the number of the job's next work item: 0, 1, 2, ...
 
     Assign it in a statement of its own: Numba miscompiles `:=` in a loop's condition.
     """

@@ -1,4 +1,4 @@
-"""The kernel seam on a GPU."""
+"""The `Backend` for NVIDIA GPUs."""
 
 import math
 from dataclasses import replace
@@ -10,12 +10,12 @@ from torch import Tensor
 
 from despina.kernels.cuda import epilogues
 from despina.kernels.cuda.attention import paged_attention, work
-from despina.kernels.cuda.epilogues import Addition, Epilogue, HeadNorms, Placement
+from despina.kernels.cuda.epilogues import Epilogue, HeadNorms, ResidualAdd, RopeCache
 from despina.kernels.cuda.launch import Card, Launcher
 from despina.kernels.cuda.linear import fp8, gemm, gemm_hopper, tiles, tiles_hopper
 from despina.kernels.cuda.linear.packed import Packed, pack, unpack
-from despina.kernels.cuda.linear.tiles_hopper import TallTile
-from despina.kernels.cuda.residual import Scale, Stream, embed, picked_rows
+from despina.kernels.cuda.linear.tiles_hopper import HopperTile
+from despina.kernels.cuda.residual import FusedResidual, RowScale, embed, gather_rows
 from despina.kernels.cuda.sampling import sampler
 from despina.kernels.interface import Batch, Heads, Int32Array, Norm, Projection, Residual, Spans
 from despina.kernels.quantised import Matrix
@@ -23,10 +23,10 @@ from despina.kernels.sampling import SamplingState
 
 
 class CudaBackend:
-    """With few rows, a layer is five launches: four products with epilogues, and attention.
+    """With few rows, a layer is five launches: four GEMMs with fused epilogues, and attention.
 
-    The stream, attention's result, the logits and the sampled tokens live in buffers that the next
-    step reuses.
+    The residual stream, attention's output, the logits and the sampled tokens live in buffers that
+    the next step reuses.
     """
 
     name: Literal["cuda", "cpu", "reference"] = "cuda"
@@ -44,7 +44,7 @@ class CudaBackend:
         self._max_rows, self._max_logit_rows = max_rows, max_logit_rows
         self._card = card or Card.of(device)
         self._launch = Launcher(device, self._card)
-        self.has_unpacked = False  # Whether any step so far had to, for cuBLAS.
+        self.has_unpacked = False  # Whether any step has dequantised a weight for cuBLAS.
 
     def projection(self, weight: Matrix, bias: Tensor | None) -> Projection:
         if isinstance(weight, Tensor):
@@ -52,7 +52,7 @@ class CudaBackend:
         return pack(weight, bias, self.dtype)
 
     def norm(self, weight: Tensor, eps: float) -> Norm:
-        # The stream is multiplied by the weight before it is normed, and must still fit in fp16.
+        # The residual is multiplied by the weight before it is normalised, and must fit in fp16.
         gain = 2.0 ** math.frexp(float(weight.abs().max()))[1]
         return Norm(weight.float() / gain, eps, gain)
 
@@ -72,12 +72,14 @@ class CudaBackend:
         cache: Tensor,
         batch: Batch,
     ) -> Tensor:
-        assert isinstance(stream, Stream)
+        assert isinstance(stream, FusedResidual)
         x = stream.normed
-        queries, epilogue = self._placing(x, qk_norms, heads, rope, cache, batch)
+        queries, epilogue = self._rope_epilogue(x, qk_norms, heads, rope, cache, batch)
         if qk_norms:
-            product = self._product(x, projection, x.new_empty(len(x), projection.out_features))
-            gemm.finish(self._launch, product, stream.scale, projection.bias, epilogue, heads.dim)
+            result = self._gemm(x, projection, x.new_empty(len(x), projection.out_features))
+            gemm.apply_epilogue(
+                self._launch, result, stream.scale, projection.bias, epilogue, heads.dim
+            )
         else:
             self._project(x, stream.scale, projection, epilogue)
         return queries
@@ -85,8 +87,8 @@ class CudaBackend:
     def place(
         self, projected: Tensor, heads: Heads, rope: Tensor, cache: Tensor, batch: Batch
     ) -> Tensor:
-        queries, epilogue = self._placing(projected, None, heads, rope, cache, batch)
-        gemm.finish(self._launch, projected, None, None, epilogue)
+        queries, epilogue = self._rope_epilogue(projected, None, heads, rope, cache, batch)
+        gemm.apply_epilogue(self._launch, projected, None, None, epilogue)
         return queries
 
     def attend(
@@ -98,40 +100,40 @@ class CudaBackend:
         return out
 
     def swiglu(self, stream: Residual, gate_up: Projection) -> Tensor:
-        assert isinstance(stream, Stream)
+        assert isinstance(stream, FusedResidual)
         out = stream.normed.new_empty(len(stream.normed), gate_up.out_features // 2)
-        self._project(stream.normed, stream.scale, gate_up, epilogues.gated(out))
+        self._project(stream.normed, stream.scale, gate_up, epilogues.swiglu(out))
         return out
 
     def project_add(
         self, x: Tensor, projection: Projection, stream: Residual, norm: Norm
     ) -> Residual:
-        assert isinstance(stream, Stream)
+        assert isinstance(stream, FusedResidual)
         used, squares = stream.scale.squares, stream.spare
-        addition = Addition(stream.values, stream.normed, norm.weight, squares, used)
+        addition = ResidualAdd(stream.values, stream.normed, norm.weight, squares, used)
         if projection.reduce:
-            part = self._product(x, projection, torch.empty_like(stream.values))
+            part = self._gemm(x, projection, torch.empty_like(stream.values))
             total = projection.reduce(part if projection.bias is None else part + projection.bias)
-            gemm.finish(self._launch, total, None, None, epilogues.added(addition))
+            gemm.apply_epilogue(self._launch, total, None, None, epilogues.residual_add(addition))
         else:
-            self._project(x, None, projection, epilogues.added(addition))
-        scale = Scale(squares, stream.scale.width, norm.eps, norm.gain)
-        return Stream(stream.values, stream.normed, scale, used)
+            self._project(x, None, projection, epilogues.residual_add(addition))
+        scale = RowScale(squares, stream.scale.width, norm.eps, norm.gain)
+        return FusedResidual(stream.values, stream.normed, scale, used)
 
     def pick(self, stream: Residual, x: Tensor, rows: Tensor) -> tuple[Residual, Tensor]:
-        assert isinstance(stream, Stream)
+        assert isinstance(stream, FusedResidual)
         aligned = len(rows) + len(rows) % 2  # To 16 bytes.
         squares, spare = x.new_zeros(2, aligned, dtype=torch.float64)
-        values = picked_rows(self._launch, stream.values, None, rows)
+        values = gather_rows(self._launch, stream.values, None, rows)
         scale = stream.scale._replace(squares=squares)
-        x = picked_rows(self._launch, x, None, rows)  # Last, since no epilogue fetches it early.
-        return Stream(values, torch.empty_like(values), scale, spare), x
+        x = gather_rows(self._launch, x, None, rows)  # Last, since no epilogue preloads it.
+        return FusedResidual(values, torch.empty_like(values), scale, spare), x
 
     def logits(self, stream: Residual, rows: Tensor, head: Projection) -> Tensor:
-        assert isinstance(stream, Stream)
+        assert isinstance(stream, FusedResidual)
         out = self._logits_buffer(len(rows), head.out_features)
-        x = picked_rows(self._launch, stream.normed, stream.scale, rows)
-        return self._product(x, head, out)
+        x = gather_rows(self._launch, stream.normed, stream.scale, rows)
+        return self._gemm(x, head, out)
 
     def own_logits(self, logits: Tensor) -> Tensor:
         return self._logits_buffer(*logits.shape).copy_(logits)
@@ -144,7 +146,7 @@ class CudaBackend:
     def _logits_buffer(self, rows: int, columns: int) -> Tensor:
         return self._launch.buffer("logits", torch.float32, self._max_logit_rows, columns)[:rows]
 
-    def _placing(
+    def _rope_epilogue(
         self,
         x: Tensor,
         qk_norms: tuple[Norm, Norm] | None,
@@ -153,75 +155,82 @@ class CudaBackend:
         cache: Tensor,
         batch: Batch,
     ) -> tuple[Tensor, Epilogue]:
-        """Room for the queries, and the epilogue that fills it and the cache."""
+        """Allocate the queries, and make the epilogue that writes them and the KV cache."""
         queries, norms = x.new_empty(len(x), heads.num_query * heads.dim), None
         if qk_norms:
             query, key = qk_norms
             norms = HeadNorms(query.weight, key.weight, query.eps, query.gain, key.gain)
         tables = batch.block_tables
         sizes = map(tl.constexpr, (heads.num_query, heads.num_kv, heads.dim, self.block_size))
-        places = queries, cache, rope, batch.slots, batch.positions, tables, tables.stride(0)
-        return queries, epilogues.placed(Placement(*places, norms, *sizes))
+        pointers = queries, cache, rope, batch.slots, batch.positions, tables, tables.stride(0)
+        return queries, epilogues.rope_and_cache(RopeCache(*pointers, norms, *sizes))
 
     def _project(
-        self, x: Tensor, scale: Scale | None, projection: Projection, epilogue: Epilogue
+        self, x: Tensor, scale: RowScale | None, projection: Projection, epilogue: Epilogue
     ) -> None:
         shape = len(x), projection.out_features, projection.in_features
         if projection.low_rank:
-            product = self._product(x, projection, x.new_empty(len(x), projection.out_features))
-            gemm.finish(self._launch, product, scale, projection.bias, epilogue)
+            result = self._gemm(x, projection, x.new_empty(len(x), projection.out_features))
+            gemm.apply_epilogue(self._launch, result, scale, projection.bias, epilogue)
         elif isinstance(projection, Packed):
             self._project_packed(x, scale, projection, epilogue)
-        elif tall := tiles_hopper.choose_tall_tile(self._card, *shape, None):
-            self._project_tall(x, scale, projection, epilogue, tall)
+        elif hopper := tiles_hopper.choose_hopper_tile(self._card, *shape, None):
+            self._project_hopper(x, scale, projection, epilogue, hopper)
         elif tile := tiles.choose_tile(self._card, *shape):
-            gemm.multiply(self._launch, x, scale, projection, epilogue, tile)
+            gemm.matmul(self._launch, x, scale, projection, epilogue, tile)
         else:
-            product = torch.mm(x, projection.weight.T)
-            gemm.finish(self._launch, product, scale, projection.bias, epilogue)
+            result = torch.mm(x, projection.weight.T)
+            gemm.apply_epilogue(self._launch, result, scale, projection.bias, epilogue)
 
     def _project_packed(
-        self, x: Tensor, scale: Scale | None, weight: Packed, epilogue: Epilogue
+        self, x: Tensor, scale: RowScale | None, weight: Packed, epilogue: Epilogue
     ) -> None:
         card, launch, shape = self._card, self._launch, (len(x), weight.out_features, x.shape[1])
         if weight.order is not None:
             x = x.index_select(1, weight.order)
-        suits_fp8 = weight.kind == "fp8" and weight.gains is not None and shape[1] % 16 == 0
-        if suits_fp8 and tiles.narrows_activations(card, len(x)):
-            x, scale = fp8.narrow(launch, x, scale, weight.weight.shape[1])
+        suits_fp8 = weight.kind == "fp8" and weight.w_scales is not None and shape[1] % 16 == 0
+        if suits_fp8 and tiles.quantises_activations(card, len(x)):
+            x, scale = fp8.quantise_rows(launch, x, scale, weight.weight.shape[1])
             if tile := tiles.choose_fp8_tile(card, *shape):
-                gemm.multiply(launch, x, scale, weight, epilogue, tile)
+                gemm.matmul(launch, x, scale, weight, epilogue, tile)
             else:
-                product = fp8.multiply(launch, x, weight.weight.view(x.dtype))
-                gemm.finish(launch, product, scale, weight.bias, epilogue, gains=weight.gains)
-        elif tall := tiles_hopper.choose_tall_tile(card, *shape, weight.step):
-            self._project_tall(x, scale, weight, epilogue, tall)
-        elif tile := tiles.choose_packed_tile(card, *shape, weight.step, weight.slabs):
-            gemm.multiply(launch, x, scale, weight, epilogue, tile)
+                result = fp8.matmul(launch, x, weight.weight.view(x.dtype))
+                gemm.apply_epilogue(
+                    launch, result, scale, weight.bias, epilogue, w_scales=weight.w_scales
+                )
+        elif hopper := tiles_hopper.choose_hopper_tile(card, *shape, weight.block_k):
+            self._project_hopper(x, scale, weight, epilogue, hopper)
+        elif tile := tiles.choose_packed_tile(card, *shape, weight.block_k, weight.slabs):
+            gemm.matmul(launch, x, scale, weight, epilogue, tile)
         else:
             self.has_unpacked = True
             self._project(x, scale, unpack(launch, weight, x.dtype), epilogue)
 
-    def _project_tall(
-        self, x: Tensor, scale: Scale | None, weight: Projection, epilogue: Epilogue, tile: TallTile
+    def _project_hopper(
+        self,
+        x: Tensor,
+        scale: RowScale | None,
+        weight: Projection,
+        epilogue: Epilogue,
+        tile: HopperTile,
     ) -> None:
-        if tile.splits == 1:
-            gemm_hopper.multiply(self._launch, x, scale, weight, epilogue, tile)
+        if tile.split_k == 1:
+            gemm_hopper.matmul(self._launch, x, scale, weight, epilogue, tile)
         else:
-            parts = x.new_empty(tile.splits, len(x), weight.out_features)
+            partials = x.new_empty(tile.split_k, len(x), weight.out_features)
             bare = replace(weight, bias=None)
-            gemm_hopper.multiply(self._launch, x, None, bare, epilogues.stored(parts), tile)
-            gemm.finish(self._launch, parts, scale, weight.bias, epilogue)
+            gemm_hopper.matmul(self._launch, x, None, bare, epilogues.store(partials), tile)
+            gemm.apply_epilogue(self._launch, partials, scale, weight.bias, epilogue)
 
-    def _product(self, x: Tensor, projection: Projection, out: Tensor) -> Tensor:
-        """Without the bias."""
+    def _gemm(self, x: Tensor, projection: Projection, out: Tensor) -> Tensor:
+        """x @ weight.T, plus the LoRA term if there is one, without the bias."""
         shape = len(x), projection.out_features, projection.in_features
-        low_rank = projection.low_rank  # With one, cuBLAS saves compiling a kernel for each size.
+        low_rank = projection.low_rank  # With LoRA, cuBLAS saves compiling a kernel for each size.
         if isinstance(projection, Packed) or (
             not low_rank and tiles.choose_tile(self._card, *shape)
         ):
             bare = replace(projection, bias=None, low_rank=None)
-            self._project(x, None, bare, epilogues.stored(out))
+            self._project(x, None, bare, epilogues.store(out))
         elif out.dtype == x.dtype:
             torch.mm(x, projection.weight.T, out=out)
         else:

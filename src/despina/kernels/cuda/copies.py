@@ -1,4 +1,4 @@
-"""Copying many runs of bytes in one launch, between any memories that the GPU can address."""
+"""Copying many byte ranges in one launch, between any memories that the GPU can address."""
 
 import triton
 import triton.language as tl

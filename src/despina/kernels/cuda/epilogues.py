@@ -1,7 +1,7 @@
-"""What is done with a tile of a product while it is still in registers.
+"""GEMM epilogues, which finish an accumulator tile while it is still in registers.
 
-An epilogue has two halves. `fetch` reads what it will need, none of which the kernel just before
-writes, so a small tile can call it first of all. `finish` gets the product, in fp32, and those.
+`preload` reads an epilogue's other inputs. The previous kernel writes none of them, so a small tile
+can load them before the PDL wait. `apply` gets the fp32 accumulator and those inputs.
 """
 
 from typing import Any, NamedTuple
@@ -11,49 +11,49 @@ import triton.language as tl
 from torch import Tensor
 from triton.experimental.gluon import language as gl
 
-from despina.kernels.cuda.residual import Scale, row_factors
+from despina.kernels.cuda.residual import RowScale, row_factors
 
 
 class Epilogue(NamedTuple):
-    fetch: Any
-    finish: Any
+    preload: Any
+    apply: Any
     arguments: Any
 
 
-class Place(NamedTuple):
-    """A tile covers rows `m` of `rows`, and columns `n`, from `first`, of `columns`."""
+class TileCoords(NamedTuple):
+    """The rows `m` and columns `n` of an [M, N] output that a tile covers. `first_n` is n[0]."""
 
     m: tl.tensor
     n: tl.tensor
-    first: tl.tensor
-    rows: tl.tensor
-    columns: tl.tensor
-    has_column: tl.tensor  # Which of `n` are the tile's to write.
+    first_n: tl.tensor
+    M: tl.tensor
+    N: tl.tensor
+    mask_n: tl.tensor  # Which columns the tile may write.
 
 
 @triton.jit
-def inside(at: Place) -> tl.tensor:
-    return (at.m < at.rows)[:, None] & at.has_column[None, :]
+def tile_mask(at: TileCoords) -> tl.tensor:
+    return (at.m < at.M)[:, None] & at.mask_n[None, :]
 
 
 @triton.jit
-def offsets(at: Place) -> tl.tensor:
-    return at.m[:, None].to(tl.int64) * at.columns + at.n[None, :]
+def offsets(at: TileCoords) -> tl.tensor:
+    return at.m[:, None].to(tl.int64) * at.N + at.n[None, :]
 
 
 @triton.jit
-def by_column(values: "tl.tensor | None", at: Place, ABSENT: tl.constexpr) -> tl.tensor:
-    return ABSENT if values is None else tl.load(values + at.n, at.has_column, 0.0)[None, :]
+def load_columns(values: "tl.tensor | None", at: TileCoords, ABSENT: tl.constexpr) -> tl.tensor:
+    return ABSENT if values is None else tl.load(values + at.n, at.mask_n, 0.0)[None, :]
 
 
 @triton.jit
-def load_squares(scale: "Scale | None", at: Place) -> tl.tensor:
-    return 0.0 if scale is None else tl.load(scale.squares + at.m, at.m < at.rows, 1.0)
+def load_squares(scale: "RowScale | None", at: TileCoords) -> tl.tensor:
+    return 0.0 if scale is None else tl.load(scale.squares + at.m, at.m < at.M, 1.0)
 
 
 @triton.jit
-def scaled(product: tl.tensor, squares: tl.tensor, scale: "Scale | None") -> tl.tensor:
-    return product if scale is None else product * row_factors(squares, scale)[:, None]
+def scale_rows(acc: tl.tensor, squares: tl.tensor, scale: "RowScale | None") -> tl.tensor:
+    return acc if scale is None else acc * row_factors(squares, scale)[:, None]
 
 
 @triton.jit
@@ -64,38 +64,38 @@ def _pairs(x: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _fetch_nothing(at: Place, arguments: tl.tuple) -> int:
+def _preload_nothing(at: TileCoords, arguments: tl.tuple) -> int:
     return 0
 
 
-def stored(out: Tensor) -> Epilogue:
-    return Epilogue(_fetch_nothing, _store, out)
+def store(out: Tensor) -> Epilogue:
+    return Epilogue(_preload_nothing, _store, out)
 
 
 @triton.jit
-def _store(x: tl.tensor, at: Place, out: tl.tensor, fetched: int) -> None:
-    tl.store(out + offsets(at), x, inside(at))
+def _store(x: tl.tensor, at: TileCoords, out: tl.tensor, preloaded: int) -> None:
+    tl.store(out + offsets(at), x, tile_mask(at))
 
 
-def gated(out: Tensor) -> Epilogue:
-    return Epilogue(_fetch_nothing, _gate, out)
+def swiglu(out: Tensor) -> Epilogue:
+    return Epilogue(_preload_nothing, _swiglu, out)
 
 
 @triton.jit
-def _gate(x: tl.tensor, at: Place, out: tl.tensor, fetched: int) -> None:
+def _swiglu(x: tl.tensor, at: TileCoords, out: tl.tensor, preloaded: int) -> None:
     gate, up = _pairs(x)
-    if hasattr(gate.type, "layout"):  # In Gluon, indices must be laid out as the values are.
+    if hasattr(gate.type, "layout"):  # In Gluon, indices need the same layout as the values.
         m = gl.convert_layout(at.m, gl.SliceLayout(1, gate.type.layout), assert_trivial=True)
         n = gl.arange(0, gate.shape[1], gl.SliceLayout(0, gate.type.layout))
     else:
         m, n = at.m, tl.arange(0, gate.shape[1])
-    m, n = m[:, None], (tl.multiple_of(at.first // 2, 8) + n)[None, :]
-    columns = at.columns // 2
-    addresses = out + m.to(tl.int64) * columns + n
-    tl.store(addresses, gate * tl.sigmoid(gate) * up, (m < at.rows) & (n < columns))
+    m, n = m[:, None], (tl.multiple_of(at.first_n // 2, 8) + n)[None, :]
+    N = at.N // 2
+    addresses = out + m.to(tl.int64) * N + n
+    tl.store(addresses, gate * tl.sigmoid(gate) * up, (m < at.M) & (n < N))
 
 
-class Addition(NamedTuple):
+class ResidualAdd(NamedTuple):
     residual: Tensor
     normed: Tensor
     norm_weight: Tensor
@@ -103,25 +103,25 @@ class Addition(NamedTuple):
     old_squares: Tensor  # To be zeroed for the next addition.
 
 
-def added(addition: Addition) -> Epilogue:
-    return Epilogue(_fetch_stream, _add, addition)
+def residual_add(arguments: ResidualAdd) -> Epilogue:
+    return Epilogue(_preload_residual, _residual_add, arguments)
 
 
 @triton.jit
-def _fetch_stream(at: Place, to: Addition) -> tl.tuple:
-    gains = tl.load(to.norm_weight + at.n, at.has_column, 0.0)
-    return tl.load(to.residual + offsets(at), inside(at), 0.0), gains
+def _preload_residual(at: TileCoords, to: ResidualAdd) -> tl.tuple:
+    weights = tl.load(to.norm_weight + at.n, at.mask_n, 0.0)
+    return tl.load(to.residual + offsets(at), tile_mask(at), 0.0), weights
 
 
 @triton.jit
-def _add(x: tl.tensor, at: Place, to: Addition, fetched: tl.tuple) -> None:
-    before, gains = fetched
-    x = tl.where(at.has_column[None, :], x + before.to(tl.float32), 0.0)
-    tl.store(to.residual + offsets(at), x, inside(at))
-    tl.store(to.normed + offsets(at), x * gains[None, :], inside(at))
+def _residual_add(x: tl.tensor, at: TileCoords, to: ResidualAdd, preloaded: tl.tuple) -> None:
+    before, weights = preloaded
+    x = tl.where(at.mask_n[None, :], x + before.to(tl.float32), 0.0)
+    tl.store(to.residual + offsets(at), x, tile_mask(at))
+    tl.store(to.normed + offsets(at), x * weights[None, :], tile_mask(at))
     squares = tl.sum(x * x, 1).to(tl.float64)
-    tl.atomic_add(to.squares + at.m, squares, at.m < at.rows, sem="relaxed")
-    tl.store(to.old_squares + at.m, 0.0, (at.m < at.rows) & (at.first == 0))
+    tl.atomic_add(to.squares + at.m, squares, at.m < at.M, sem="relaxed")
+    tl.store(to.old_squares + at.m, 0.0, (at.m < at.M) & (at.first_n == 0))
 
 
 class HeadNorms(NamedTuple):
@@ -132,7 +132,7 @@ class HeadNorms(NamedTuple):
     key_gain: float
 
 
-class Placement(NamedTuple):
+class RopeCache(NamedTuple):
     queries: Tensor
     cache: tl.tensor
     rope: Tensor
@@ -140,53 +140,53 @@ class Placement(NamedTuple):
     positions: Tensor
     block_tables: Tensor
     table_stride: int
-    norms: HeadNorms | None  # With these, a tile must be one whole head.
+    norms: HeadNorms | None  # With QK norm, a tile must be one whole head.
     NUM_QUERY: tl.constexpr
     NUM_KV: tl.constexpr
     DIM: tl.constexpr
     BLOCK_SIZE: tl.constexpr
 
 
-def placed(placement: Placement) -> Epilogue:
-    """Turn the queries and keys, and write the keys and values to the cache."""
-    return Epilogue(_fetch_places, _place, placement)
+def rope_and_cache(arguments: RopeCache) -> Epilogue:
+    """Apply RoPE to the queries and keys, and write the keys and values to the KV cache."""
+    return Epilogue(_preload_rope, _rope_and_cache, arguments)
 
 
 @triton.jit
-def _fetch_places(at: Place, to: Placement) -> tl.tuple:
-    slots = tl.load(to.slots + at.m, at.m < at.rows, -1)
-    positions = tl.load(to.positions + at.m, at.m < at.rows, 0)
+def _preload_rope(at: TileCoords, to: RopeCache) -> tl.tuple:
+    slots = tl.load(to.slots + at.m, at.m < at.M, -1)
+    positions = tl.load(to.positions + at.m, at.m < at.M, 0)
     entries = to.block_tables + slots * to.table_stride + positions // to.BLOCK_SIZE
     blocks = tl.load(entries, slots >= 0, -1)
-    turns = tl.load(to.rope + positions[:, None] * to.DIM + (at.n % to.DIM)[None, :])
-    return blocks, positions % to.BLOCK_SIZE, turns
+    cos_sin = tl.load(to.rope + positions[:, None] * to.DIM + (at.n % to.DIM)[None, :])
+    return blocks, positions % to.BLOCK_SIZE, cos_sin
 
 
 @triton.jit
-def _place(x: tl.tensor, at: Place, to: Placement, fetched: tl.tuple) -> None:
-    blocks, lines, turns = fetched
+def _rope_and_cache(x: tl.tensor, at: TileCoords, to: RopeCache, preloaded: tl.tuple) -> None:
+    blocks, block_offsets, cos_sin = preloaded
     FIRST_KEY: tl.constexpr = to.NUM_QUERY * to.DIM
     FIRST_VALUE: tl.constexpr = FIRST_KEY + to.NUM_KV * to.DIM
-    turning = x
+    unrotated = x
     if to.norms is not None:
-        is_query, within = at.first < FIRST_KEY, at.n % to.DIM
-        gains = tl.where(
+        is_query, within = at.first_n < FIRST_KEY, at.n % to.DIM
+        weights = tl.where(
             is_query,
             tl.load(to.norms.query + within).to(tl.float32) * to.norms.query_gain,
             tl.load(to.norms.key + within).to(tl.float32) * to.norms.key_gain,
         )
-        squares = tl.sum(tl.where(at.has_column[None, :], x * x, 0.0), 1)
-        turning = x * tl.rsqrt(squares / to.DIM + to.norms.eps)[:, None] * gains[None, :]
-    real, imaginary = _pairs(turning)
-    cos, sin = _pairs(turns)
-    turned = tl.interleave(real * cos - imaginary * sin, real * sin + imaginary * cos)
-    x = tl.where((at.n < FIRST_VALUE)[None, :], turned, x)
+        squares = tl.sum(tl.where(at.mask_n[None, :], x * x, 0.0), 1)
+        unrotated = x * tl.rsqrt(squares / to.DIM + to.norms.eps)[:, None] * weights[None, :]
+    real, imaginary = _pairs(unrotated)
+    cos, sin = _pairs(cos_sin)
+    rotated = tl.interleave(real * cos - imaginary * sin, real * sin + imaginary * cos)
+    x = tl.where((at.n < FIRST_VALUE)[None, :], rotated, x)
 
     queries = to.queries + at.m[:, None].to(tl.int64) * FIRST_KEY + at.n[None, :]
-    tl.store(queries, x, inside(at) & (at.n < FIRST_KEY)[None, :])
+    tl.store(queries, x, tile_mask(at) & (at.n < FIRST_KEY)[None, :])
     page: tl.constexpr = to.BLOCK_SIZE * to.DIM
-    by_row = blocks.to(tl.int64) * (2 * to.NUM_KV * page) + lines * to.DIM
-    by_column = (at.n // to.DIM - to.NUM_QUERY) * page + at.n % to.DIM
-    is_cached = (blocks >= 0)[:, None] & (at.has_column & (at.n >= FIRST_KEY))[None, :]
+    by_row = blocks.to(tl.int64) * (2 * to.NUM_KV * page) + block_offsets * to.DIM
+    load_columns = (at.n // to.DIM - to.NUM_QUERY) * page + at.n % to.DIM
+    is_cached = (blocks >= 0)[:, None] & (at.mask_n & (at.n >= FIRST_KEY))[None, :]
     cached = x.to(to.cache.dtype.element_ty)  # To fp8, this saturates.
-    tl.store(to.cache + by_row[:, None] + by_column[None, :], cached, is_cached)
+    tl.store(to.cache + by_row[:, None] + load_columns[None, :], cached, is_cached)

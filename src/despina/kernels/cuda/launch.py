@@ -1,8 +1,8 @@
-"""Launching kernels, chaining them, and compiling them ahead of use.
+"""Launching kernels, and compiling them ahead of use.
 
-On Hopper the kernels of a step are *chained*: each may start while the one before it still runs.
-Until it calls `follow`, it may write nothing, and read nothing that its predecessor writes. All
-earlier kernels have ended by then, since a kernel lets the next start only after it has waited.
+From Hopper on, kernels use programmatic dependent launch (PDL): each may start while the previous
+one still runs. Until it calls `pdl_sync`, it may write nothing, and read nothing that the previous
+kernel writes. All older kernels have ended, because each waits before it triggers the next.
 """
 
 import gc
@@ -31,14 +31,16 @@ _compiled_ahead: ContextVar[list[Any] | None] = ContextVar("compiled_ahead", def
 @dataclass(frozen=True)
 class Card:
     capability: int  # 90 for sm_90.
-    processors: int
-    shared_bytes: int  # The most that one program may use.
+    num_sms: int
+    shared_bytes: int  # The most shared memory that one program (thread block) may use.
 
     @classmethod
     def of(cls, device: torch.device) -> Self:
-        found: Any = torch.cuda.get_device_properties(device)
-        capability = 10 * found.major + found.minor
-        return cls(capability, found.multi_processor_count, found.shared_memory_per_block_optin)
+        properties: Any = torch.cuda.get_device_properties(device)
+        capability = 10 * properties.major + properties.minor
+        return cls(
+            capability, properties.multi_processor_count, properties.shared_memory_per_block_optin
+        )
 
     @property
     def has_fp8(self) -> bool:
@@ -46,12 +48,12 @@ class Card:
 
     @property
     def hopper(self) -> bool:
-        """Whether it chains kernels and has the tensor memory accelerator, as later cards do."""
+        """Whether it has PDL and the tensor memory accelerator (TMA): Hopper and later."""
         return self.capability >= 90
 
     @property
-    def has_teams(self) -> bool:
-        """Whether four warps can drive the tensor cores together. Later cards dropped that."""
+    def has_wgmma(self) -> bool:
+        """Whether it has warpgroup MMA (WGMMA), which Blackwell dropped."""
         return self.capability == 90
 
 
@@ -61,8 +63,8 @@ class Launcher:
         self._buffers: dict[tuple[object, ...], Tensor] = {}
 
     def __call__(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
-        chained, ahead = self.card.hopper, _compiled_ahead.get()
-        options |= {"CHAINED": chained, "launch_pdl": chained, "enable_fp_fusion": True}
+        pdl, ahead = self.card.hopper, _compiled_ahead.get()
+        options |= {"PDL": pdl, "launch_pdl": pdl, "enable_fp_fusion": True}
         compiled = kernel.run(*args, grid=grid, warmup=ahead is not None, **options)
         if ahead is not None:
             ahead.append(compiled)
@@ -82,7 +84,7 @@ class Launcher:
 
 @contextmanager
 def compiling_ahead() -> Iterator[list[Any]]:
-    """Within the block kernels are compiled, in parallel, and not run. Gives a list of them."""
+    """Within the block, launches compile in parallel and do not run. Yields the kernels."""
     if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         raise _no_toolchain("there is no C compiler")
     kernels: list[Any] = []
@@ -111,16 +113,16 @@ def _no_toolchain(cause: str) -> StartupError:
 
 
 @triton.jit
-def follow(CHAINED: tl.constexpr) -> None:
-    """Wait until the kernel before this one has ended, and let the one after it start."""
-    if CHAINED:
+def pdl_sync(PDL: tl.constexpr) -> None:
+    """Wait for the previous kernel to end, then trigger the launch of the next."""
+    if PDL:
         tl.extra.cuda.gdc_wait()
         tl.extra.cuda.gdc_launch_dependents()
 
 
 @triton.jit
 def prefetch(addresses: tl.tensor, sizes: tl.tensor) -> None:
-    """Start reading into the L2 cache, on Hopper. All are in bytes and multiples of 16, or 0."""
+    """Prefetch into the L2 cache, on Hopper. Addresses and sizes are multiples of 16 bytes."""
     tl.inline_asm_elementwise(
         "{ .reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2;"
         " mov.u32 $0, 0; }",
@@ -133,15 +135,15 @@ def prefetch(addresses: tl.tensor, sizes: tl.tensor) -> None:
 
 
 @triton.jit
-def bytes_each(pointer: tl.tensor) -> int:
+def itemsize(pointer: tl.tensor) -> int:
     return pointer.dtype.element_ty.primitive_bitwidth // 8  # type: ignore[no-any-return]
 
 
 @triton.jit
 def arrives_last(counter: tl.tensor, expected: tl.tensor) -> tl.tensor:
-    """Whether the other programs that share the counter have all called this before.
+    """Whether this is the last of the `expected` programs that share the counter to get here.
 
-    If so, what they stored can be read, with the cache modifier ".cg", and the counter is reset.
+    If so, it can read the others' stores with the cache modifier ".cg". The counter is reset.
     """
     tl.debug_barrier()
     last = tl.atomic_add(counter, 1, sem="acq_rel", scope="gpu") == expected - 1

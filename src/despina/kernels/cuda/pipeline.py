@@ -1,8 +1,8 @@
-"""What the kernels in Gluon share. It lets the warps of a program do different jobs.
+"""The producer-consumer pipeline of the warp-specialised Gluon kernels.
 
-Such a program keeps its processor, and takes one task after another. One warp loads operands into
-the stages of a *ring* in shared memory. Two *teams* of four warps use them. The teams never wait
-for each other, so the tensor cores work for one while the other does the rest of its arithmetic.
+These kernels are persistent: a program keeps its SM and loops over tasks. A producer warp loads
+operands by TMA into pipeline stages in shared memory, for two consumer warpgroups. The consumers
+never wait for each other, so one can use the tensor cores while the other does other arithmetic.
 """
 
 from typing import NamedTuple
@@ -14,77 +14,77 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-# Of the second team and the loader. The first team has the kernel's own warps, and what is left.
+# For the second consumer and the producer. The first has the kernel's warps and spare registers.
 WARPS, REGISTERS = tl.constexpr((4, 1)), tl.constexpr((240, 24))
 
 # Triton 3.9 has only the first names, and 3.6 only the second.
-load_block = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 _SHARED = gl.shared_memory_descriptor
 reinterpret = getattr(_SHARED, "reinterpret", None) or _SHARED._reinterpret
 
 
-class Ring(NamedTuple):
-    """Its users count their *turns*, and each turn has the next stage."""
+class Pipeline(NamedTuple):
+    """Producer and consumers each count iterations. Iteration `it` uses stage it % len(stages)."""
 
     stages: gl.shared_memory_descriptor
-    full: gl.shared_memory_descriptor  # A barrier for each stage.
-    free: gl.shared_memory_descriptor
+    full: gl.shared_memory_descriptor  # An mbarrier for each stage.
+    empty: gl.shared_memory_descriptor
 
 
-def described(tensor: Tensor, *block: int) -> TensorDescriptor:
-    """For loading blocks of that shape. What lies outside the tensor reads as zeros."""
+def tma_descriptor(tensor: Tensor, *block: int) -> TensorDescriptor:
+    """For loading blocks of that shape. Elements outside the tensor read as zeros."""
     swizzle = block[-1] * tensor.itemsize if len(block) > 1 else 0
     layout = gl.NVMMASharedLayout(swizzle, 8 * tensor.itemsize, len(block))
     return TensorDescriptor.from_tensor(tensor, list(block), layout)
 
 
 @gluon.jit
-def new_ring(stages: gl.shared_memory_descriptor) -> Ring:
-    COUNT: tl.constexpr = stages.shape[0]
-    full = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    free = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
-    for index in gl.static_range(COUNT):
+def create(stages: gl.shared_memory_descriptor) -> Pipeline:
+    STAGES: tl.constexpr = stages.shape[0]
+    full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
+    for index in gl.static_range(STAGES):
         mbarrier.init(full.index(index), count=1)
-        mbarrier.init(free.index(index), count=2)
-    return Ring(stages, full, free)
+        mbarrier.init(empty.index(index), count=2)
+    return Pipeline(stages, full, empty)
 
 
 @gluon.jit
-def claim(ring: Ring, turn: tl.tensor, BYTES: tl.constexpr) -> tl.tuple:
-    """For the loader: the stage, once it is free, and the barrier that awaits those bytes."""
-    index, lap = _position(ring, turn)
-    mbarrier.wait(ring.free.index(index), lap ^ 1)
-    mbarrier.expect(ring.full.index(index), BYTES)
-    return ring.stages.index(index), ring.full.index(index)
+def producer_acquire(pipe: Pipeline, it: tl.tensor, BYTES: tl.constexpr) -> tl.tuple:
+    """Wait until the stage is empty. Returns it and its barrier, which now expects `BYTES`."""
+    index, phase = _index_and_phase(pipe, it)
+    mbarrier.wait(pipe.empty.index(index), phase ^ 1)
+    mbarrier.expect(pipe.full.index(index), BYTES)
+    return pipe.stages.index(index), pipe.full.index(index)
 
 
 @gluon.jit
-def take(ring: Ring, turn: tl.tensor) -> gl.shared_memory_descriptor:
-    """For a team: the stage, once it is full."""
-    index, lap = _position(ring, turn)
-    mbarrier.wait(ring.full.index(index), lap)
-    return ring.stages.index(index)
+def consumer_wait(pipe: Pipeline, it: tl.tensor) -> gl.shared_memory_descriptor:
+    """Wait until the stage is full, and return it."""
+    index, phase = _index_and_phase(pipe, it)
+    mbarrier.wait(pipe.full.index(index), phase)
+    return pipe.stages.index(index)
 
 
 @gluon.jit
-def release(ring: Ring, turn: tl.tensor) -> None:
-    mbarrier.arrive(ring.free.index(_position(ring, turn)[0]))
+def consumer_release(pipe: Pipeline, it: tl.tensor) -> None:
+    mbarrier.arrive(pipe.empty.index(_index_and_phase(pipe, it)[0]))
 
 
 @gluon.jit
-def _position(ring: Ring, turn: tl.tensor) -> tl.tuple:
-    COUNT: tl.constexpr = ring.stages.shape[0]
-    unsigned = turn.to(gl.uint32)  # Which is divided more cheaply.
-    return (unsigned % COUNT).to(gl.int32), (unsigned // COUNT & 1).to(gl.int32)
+def _index_and_phase(pipe: Pipeline, it: tl.tensor) -> tl.tuple:
+    STAGES: tl.constexpr = pipe.stages.shape[0]
+    unsigned = it.to(gl.uint32)  # Unsigned division is cheaper.
+    return (unsigned % STAGES).to(gl.int32), (unsigned // STAGES & 1).to(gl.int32)
 
 
 @gluon.constexpr_function
-def sums_layout(columns: int) -> gl.NVMMADistributedLayout:
-    """As the tensor cores give them to a team."""
+def mma_layout(columns: int) -> gl.NVMMADistributedLayout:
+    """The layout of a WGMMA accumulator."""
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
 
 
 @gluon.constexpr_function
-def rows_layout(columns: int) -> gl.BlockedLayout:
-    """As a team reads and writes memory best."""
+def blocked_layout(columns: int) -> gl.BlockedLayout:
+    """The layout in which a warpgroup's loads and stores coalesce."""
     return gl.BlockedLayout([1, 8], [256 // columns, columns // 8], [4, 1], [1, 0])

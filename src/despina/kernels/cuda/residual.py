@@ -1,7 +1,7 @@
-"""The residual stream, whose RMSNorm is split so that it needs no kernel of its own.
+"""The residual stream, with RMSNorm fused into the GEMMs on either side of it.
 
-Whoever writes the stream multiplies it by the norm's weight, and adds up each row's squares.
-Whoever reads it divides its *product* by the root of their mean, which gives the same.
+The writer multiplies the residual by the norm's weight, and sums each row's squares. The reader
+divides its GEMM's output by the root mean square, which equals normalising the input.
 """
 
 from dataclasses import dataclass
@@ -12,12 +12,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from despina.kernels.cuda.launch import Launcher, follow
+from despina.kernels.cuda.launch import Launcher, pdl_sync
 from despina.kernels.interface import Batch, Norm, Residual
 
 
-class Scale(NamedTuple):
-    """Row i of `Stream.normed` lacks the factor gain / sqrt(squares[i] / width + eps)."""
+class RowScale(NamedTuple):
+    """A factor still to be applied to row i: gain / sqrt(squares[i] / width + eps)."""
 
     squares: Tensor  # fp64, so that the order of the atomic additions does not show.
     width: float
@@ -26,12 +26,14 @@ class Scale(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Stream(Residual):
-    scale: Scale
+class FusedResidual(Residual):
+    scale: RowScale
     spare: Tensor  # Zeros, in which the next writer adds up its squares.
 
 
-def embed(launch: Launcher, batch: Batch, table: Tensor, norm: Norm, max_rows: int) -> Stream:
+def embed(
+    launch: Launcher, batch: Batch, table: Tensor, norm: Norm, max_rows: int
+) -> FusedResidual:
     rows, width = len(batch.slots), table.shape[1]
     values = launch.buffer("values", table.dtype, max_rows, width)[:rows]
     normed = launch.buffer("normed", table.dtype, max_rows, width)[:rows]
@@ -45,21 +47,23 @@ def embed(launch: Launcher, batch: Batch, table: Tensor, norm: Norm, max_rows: i
         *(values, normed, squares, spare, width),
         PADDED=triton.next_power_of_2(width),
     )
-    return Stream(values, normed, Scale(squares, float(width), norm.eps, norm.gain), spare)
+    return FusedResidual(
+        values, normed, RowScale(squares, float(width), norm.eps, norm.gain), spare
+    )
 
 
-def picked_rows(launch: Launcher, x: Tensor, scale: Scale | None, rows: Tensor) -> Tensor:
-    """With a scale, they are multiplied by the factors that they lack."""
+def gather_rows(launch: Launcher, x: Tensor, scale: RowScale | None, rows: Tensor) -> Tensor:
+    """x[rows], multiplied by the scale's factors if there is one."""
     width = x.shape[1]
     out = x.new_empty(len(rows), width)
     launch(
-        _pick_rows, (len(rows),), x, scale, rows, out, width, PADDED=triton.next_power_of_2(width)
+        _gather_rows, (len(rows),), x, scale, rows, out, width, PADDED=triton.next_power_of_2(width)
     )
     return out
 
 
 @triton.jit
-def row_factors(squares: tl.tensor, scale: Scale) -> tl.tensor:
+def row_factors(squares: tl.tensor, scale: RowScale) -> tl.tensor:
     return scale.gain * tl.rsqrt(squares.to(tl.float32) / scale.width + scale.eps)
 
 
@@ -71,7 +75,7 @@ def _embed(
     tokens_stride: tl.tensor,
     table: tl.tensor,
     weight: tl.tensor,
-    given: tl.tensor,
+    prompt_embeddings: tl.tensor,
     vocab_size: tl.tensor,
     values: tl.tensor,
     normed: tl.tensor,
@@ -79,33 +83,35 @@ def _embed(
     spare: tl.tensor,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    follow(CHAINED)
+    pdl_sync(PDL)
     row, n = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
-    gains = tl.load(weight + n, n < WIDTH)
+    norm_weight = tl.load(weight + n, n < WIDTH)
     slot = tl.load(slots + row).to(tl.int64)
     token = tl.load(tokens + slot * tokens_stride + tl.load(positions + row), slot >= 0, 0)
-    wanted, is_word = (n < WIDTH) & (slot >= 0), token < vocab_size
-    x = tl.load(table + token.to(tl.int64) * WIDTH + n, wanted & is_word, 0.0).to(tl.float32)
-    x += tl.load(given + row * WIDTH + n, wanted & (token >= vocab_size), 0.0).to(tl.float32)
+    mask, in_vocab = (n < WIDTH) & (slot >= 0), token < vocab_size
+    x = tl.load(table + token.to(tl.int64) * WIDTH + n, mask & in_vocab, 0.0).to(tl.float32)
+    x += tl.load(prompt_embeddings + row * WIDTH + n, mask & (token >= vocab_size), 0.0).to(
+        tl.float32
+    )
     tl.store(values + row * WIDTH + n, x, n < WIDTH)
-    tl.store(normed + row * WIDTH + n, x * gains, n < WIDTH)
+    tl.store(normed + row * WIDTH + n, x * norm_weight, n < WIDTH)
     tl.store(squares + row, tl.sum(x * x))
     tl.store(spare + row, 0.0)
 
 
 @triton.jit
-def _pick_rows(
+def _gather_rows(
     source: tl.tensor,
-    scale: "Scale | None",
+    scale: "RowScale | None",
     rows: tl.tensor,
     out: tl.tensor,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    follow(CHAINED)
+    pdl_sync(PDL)
     index, n = tl.program_id(0), tl.arange(0, PADDED)
     row = tl.load(rows + index).to(tl.int64)
     x = tl.load(source + row * WIDTH + n, n < WIDTH).to(tl.float32)

@@ -1,7 +1,7 @@
-"""Paged attention. A KV block holds a head's keys, and its values, as [token, dim].
+"""Paged FlashAttention in Triton. A KV block holds each head's K and V as [token, dim].
 
-A program takes one piece of a stream, or half of a prompt's, for one KV head. Whichever part of a
-stream's context ends last combines them all.
+A program takes a decode item, or half of a prefill item, for one KV head. With split-KV
+(Flash-Decoding), the last split to finish combines them all.
 """
 
 import math
@@ -14,17 +14,17 @@ from torch import Tensor
 from despina.kernels.cuda.attention import prefill_attention_hopper
 from despina.kernels.cuda.attention.work import (
     BLOCK,
-    HIDDEN,
-    PROMPT_LINES,
-    Shape,
-    load_piece,
-    prompt_pieces,
-    prompt_shape,
-    stream_pieces,
-    stream_shape,
+    MASK_VALUE,
+    PREFILL_BM,
+    Config,
+    decode_config,
+    decode_items,
+    load_item,
+    prefill_config,
+    prefill_items,
 )
-from despina.kernels.cuda.launch import Launcher, arrives_last, bytes_each, follow, prefetch
-from despina.kernels.cuda.linear.dequantise import widen
+from despina.kernels.cuda.launch import Launcher, arrives_last, itemsize, pdl_sync, prefetch
+from despina.kernels.cuda.linear.dequantise import dequantise
 from despina.kernels.interface import Batch, Heads
 
 
@@ -39,14 +39,14 @@ def attend(
 ) -> None:
     card, rows = launch.card, len(queries)
     group, dim = heads.num_query // heads.num_kv, max(16, triton.next_power_of_2(heads.dim))
-    max_streams = min(rows, len(batch.block_tables))
-    most_parts = 2 * card.processors + len(batch.block_tables) * heads.num_kv
-    partials = launch.buffer("partial attention", torch.float32, most_parts, group, dim + 4)
-    arrivals = launch.buffer("partial attention's arrivals", torch.int32, most_parts)
+    max_decodes = min(rows, len(batch.block_tables))
+    max_splits = 2 * card.num_sms + len(batch.block_tables) * heads.num_kv
+    partials = launch.buffer("split-KV partials", torch.float32, max_splits, group, dim + 4)
+    arrivals = launch.buffer("split-KV counters", torch.int32, max_splits)
 
-    def run(shape: Shape, programs: int, *, streams: bool) -> None:
+    def run(config: Config, programs: int, *, decode: bool) -> None:
         launch(
-            _attend,
+            _paged_attention,
             (programs,),
             *(
                 queries,
@@ -57,37 +57,37 @@ def attend(
             ),
             *(batch.block_tables.stride(0), partials, arrivals, window),
             SCALE=math.log2(math.e) / math.sqrt(heads.dim),
-            CAP=heads.cap * math.sqrt(heads.dim),
+            SOFTCAP=heads.cap * math.sqrt(heads.dim),
             NUM_KV=heads.num_kv,
             GROUP=group,
             DIM=heads.dim,
             PADDED_DIM=dim,
-            LINES=shape.lines,
-            STREAMS=streams,
-            BESIDE_PROMPTS=streams and not batch.decode_only,
-            PREFETCH=shape.prefetch,
-            KEYS=shape.keys,
-            WIDE_MASS=streams and shape.warps > 2,  # Two warps lack the registers.
-            COMBINED=1024 if shape.registers else 8192,
-            maxnreg=shape.registers,
-            num_warps=shape.warps,
-            num_stages=shape.stages,
+            BM=config.block_m,
+            DECODE=decode,
+            BESIDE_PREFILL=decode and not batch.decode_only,
+            PREFETCH=config.prefetch,
+            BN=config.block_n,
+            DEFER_SUM=decode and config.warps > 2,  # Two warps lack the registers.
+            COMBINED=1024 if config.registers else 8192,
+            maxnreg=config.registers,
+            num_warps=config.warps,
+            num_stages=config.stages,
         )
 
     if not batch.decode_only:
         is_plain = cache.itemsize == 2 and window is None and not heads.cap
-        if card.has_teams and is_plain and heads.dim == prefill_attention_hopper.DIM:
+        if card.has_wgmma and is_plain and heads.dim == prefill_attention_hopper.DIM:
             prefill_attention_hopper.attend(launch, queries, heads, cache, batch, out)
         else:
-            pieces = triton.cdiv(rows, PROMPT_LINES.value // group) + 2
-            run(prompt_shape(heads), 2 * pieces * heads.num_kv, streams=False)
-    shape = stream_shape(card, heads, max_streams, batch.decode_only)
-    programs = shape.programs * card.processors + max_streams * heads.num_kv
-    run(shape, min(programs, (8 if batch.decode_only else 4) * card.processors), streams=True)
+            items = triton.cdiv(rows, PREFILL_BM.value // group) + 2
+            run(prefill_config(heads), 2 * items * heads.num_kv, decode=False)
+    config = decode_config(card, heads, max_decodes, batch.decode_only)
+    programs = config.per_sm * card.num_sms + max_decodes * heads.num_kv
+    run(config, min(programs, (8 if batch.decode_only else 4) * card.num_sms), decode=True)
 
 
 @triton.jit
-def _attend(
+def _paged_attention(
     queries: tl.tensor,
     cache: tl.tensor,
     out: tl.tensor,
@@ -98,84 +98,86 @@ def _attend(
     arrivals: tl.tensor,
     window: "tl.tensor | None",
     SCALE: tl.constexpr,
-    CAP: tl.constexpr,  # On the scores before they are scaled.
+    SOFTCAP: tl.constexpr,  # On the scores before they are scaled.
     NUM_KV: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
-    LINES: tl.constexpr,
-    STREAMS: tl.constexpr,
-    BESIDE_PROMPTS: tl.constexpr,
+    BM: tl.constexpr,
+    DECODE: tl.constexpr,
+    BESIDE_PREFILL: tl.constexpr,
     PREFETCH: tl.constexpr,
-    KEYS: tl.constexpr,
-    WIDE_MASS: tl.constexpr,  # See `_fold`.
-    COMBINED: tl.constexpr,  # Values of the parts that are read at once.
-    CHAINED: tl.constexpr,
+    BN: tl.constexpr,
+    DEFER_SUM: tl.constexpr,  # See `_attend_blocks`.
+    COMBINED: tl.constexpr,  # How many values of the splits' partials are read at once.
+    PDL: tl.constexpr,
 ) -> None:
-    HALVES: tl.constexpr = 1 if STREAMS else 2
-    pieces, count = stream_pieces(work) if STREAMS else prompt_pieces(work)
+    HALVES: tl.constexpr = 1 if DECODE else 2
+    items, count = decode_items(work) if DECODE else prefill_items(work)
     num_tasks = count * HALVES * NUM_KV
-    if tl.program_id(0) >= num_tasks and not BESIDE_PROMPTS:
-        follow(CHAINED)
+    if tl.program_id(0) >= num_tasks and not BESIDE_PREFILL:
+        pdl_sync(PDL)
     for task in range(tl.program_id(0), num_tasks, tl.num_programs(0)):
-        row, slot, position, tokens, part, parts = load_piece(pieces, task // (HALVES * NUM_KV))
-        head, first_line = task % NUM_KV, task // NUM_KV % HALVES * LINES
-        if not STREAMS:
-            tokens = tl.minimum(tokens, tl.cdiv(first_line + LINES, GROUP))
-            has_lines = first_line < tokens * GROUP
-            position = tl.where(has_lines, position, 0)  # Which leaves next to nothing to do.
+        row, slot, position, tokens, split, splits = load_item(items, task // (HALVES * NUM_KV))
+        head, first_q_row = task % NUM_KV, task // NUM_KV % HALVES * BM
+        if not DECODE:
+            tokens = tl.minimum(tokens, tl.cdiv(first_q_row + BM, GROUP))
+            has_rows = first_q_row < tokens * GROUP
+            position = tl.where(has_rows, position, 0)  # An empty half then does almost nothing.
         table, length = block_tables + slot * table_stride, position + tokens
         first, end = 0, tl.cdiv(length, BLOCK)
         if window is not None:
             first = tl.maximum(position + 1 - window, 0) // BLOCK
-        if STREAMS:
+        if DECODE:
             span = end - first
-            first, end = first + span * part // parts, first + span * (part + 1) // parts
+            first, end = first + span * split // splits, first + span * (split + 1) // splits
         if PREFETCH:
             lane = tl.arange(0, tl.extra.cuda.num_threads())
             wanted = (first + lane // 2 < end) & (lane < 2 * PREFETCH)
             block = tl.load(table + first + lane // 2, wanted, 0).to(tl.int64)
             starts = cache + ((2 * block + lane % 2) * NUM_KV + head) * (BLOCK * DIM)
-            held = tl.minimum(length - (first + lane // 2) * BLOCK, BLOCK)
-            prefetch(starts, tl.where(wanted, held * DIM * bytes_each(cache), 0))
-        if not BESIDE_PROMPTS:
-            follow(CHAINED)
+            cached = tl.minimum(length - (first + lane // 2) * BLOCK, BLOCK)
+            prefetch(starts, tl.where(wanted, cached * DIM * itemsize(cache), 0))
+        if not BESIDE_PREFILL:
+            pdl_sync(PDL)
 
-        line, d = first_line + tl.arange(0, LINES), tl.arange(0, PADDED_DIM)
-        heads = ((row + line // GROUP).to(tl.int64) * NUM_KV + head) * GROUP + line % GROUP
-        places = heads[:, None] * DIM + d[None, :]
-        is_real = (line < tokens * GROUP)[:, None] & (d < DIM)[None, :]
-        q = tl.load(queries + places, is_real, 0.0)
+        q_row, d = first_q_row + tl.arange(0, BM), tl.arange(0, PADDED_DIM)
+        heads = ((row + q_row // GROUP).to(tl.int64) * NUM_KV + head) * GROUP + q_row % GROUP
+        offsets = heads[:, None] * DIM + d[None, :]
+        q_mask = (q_row < tokens * GROUP)[:, None] & (d < DIM)[None, :]
+        q = tl.load(queries + offsets, q_mask, 0.0)
         state = (
-            tl.zeros((LINES, PADDED_DIM), tl.float32),
-            tl.full((LINES,), HIDDEN, tl.float32),
-            tl.zeros((LINES, KEYS) if WIDE_MASS else (LINES,), tl.float32),
+            tl.zeros((BM, PADDED_DIM), tl.float32),
+            tl.full((BM,), MASK_VALUE, tl.float32),
+            tl.zeros((BM, BN) if DEFER_SUM else (BM,), tl.float32),
         )
-        positions = position + tl.minimum(line // GROUP, tokens - 1)
+        positions = position + tl.minimum(q_row // GROUP, tokens - 1)
         context = cache, table, head, positions, length, window
-        if not STREAMS and window is None:
-            # Every line sees all of the blocks before this one.
-            whole = (position + tl.minimum(first_line // GROUP, tokens - 1) + 1) // BLOCK
-            state = _fold(state, q, context, 0, whole, SCALE, CAP, NUM_KV, DIM, KEYS, MASKED=False)
-            first = whole
-        total, top, mass = _fold(
-            state, q, context, first, end, SCALE, CAP, NUM_KV, DIM, KEYS, MASKED=True
+        if not DECODE and window is None:
+            # The blocks before this one need no causal mask.
+            unmasked = (position + tl.minimum(first_q_row // GROUP, tokens - 1) + 1) // BLOCK
+            state = _attend_blocks(
+                state, q, context, 0, unmasked, SCALE, SOFTCAP, NUM_KV, DIM, BN, MASKED=False
+            )
+            first = unmasked
+        acc, row_max, row_sum = _attend_blocks(
+            state, q, context, first, end, SCALE, SOFTCAP, NUM_KV, DIM, BN, MASKED=True
         )
-        if WIDE_MASS:
-            mass = tl.sum(mass, 1)
+        if DEFER_SUM:
+            row_sum = tl.sum(row_sum, 1)
 
-        if not STREAMS or parts == 1:
-            tl.store(out + places, total / mass[:, None], is_real)
+        if not DECODE or splits == 1:
+            tl.store(out + offsets, acc / row_sum[:, None], q_mask)
         else:
-            saved = partials + (task * GROUP + line) * (PADDED_DIM + 4)
-            tl.store(saved[:, None] + d[None, :], total, (line < GROUP)[:, None])
-            tl.store(saved + PADDED_DIM, top, line < GROUP)
-            tl.store(saved + PADDED_DIM + 1, mass, line < GROUP)
-            first_task = task - part * NUM_KV
-            if arrives_last(arrivals + first_task, parts):
+            saved = partials + (task * GROUP + q_row) * (PADDED_DIM + 4)
+            tl.store(saved[:, None] + d[None, :], acc, (q_row < GROUP)[:, None])
+            tl.store(saved + PADDED_DIM, row_max, q_row < GROUP)
+            tl.store(saved + PADDED_DIM + 1, row_sum, q_row < GROUP)
+            first_task = task - split * NUM_KV
+            if arrives_last(arrivals + first_task, splits):
                 _combine(
                     partials + first_task * GROUP * (PADDED_DIM + 4),
-                    parts,
+                    splits,
                     out + (row * NUM_KV + head) * GROUP * DIM,
                     NUM_KV,
                     GROUP,
@@ -183,67 +185,67 @@ def _attend(
                     PADDED_DIM,
                     COMBINED,
                 )
-    # This kernel runs beside the prompts', which began only when the queries were ready. One
-    # program waits for that kernel, so that the end of this one stands for the end of both.
-    if BESIDE_PROMPTS:  # noqa: SIM102  Triton settles this condition when it compiles.
+    # In a mixed step, decode overlaps the prefill kernel, which already waited for the queries. One
+    # program waits for that kernel, so that when this one has ended, both have.
+    if BESIDE_PREFILL:  # noqa: SIM102  Triton settles this condition when it compiles.
         if tl.program_id(0) == tl.num_programs(0) - 1:
-            follow(CHAINED)
+            pdl_sync(PDL)
 
 
 @triton.jit
-def _fold(
+def _attend_blocks(
     state: tl.tuple,
     q: tl.tensor,
     context: tl.tuple,
     first: tl.tensor,
     end: tl.tensor,
     SCALE: tl.constexpr,
-    CAP: tl.constexpr,
+    SOFTCAP: tl.constexpr,
     NUM_KV: tl.constexpr,
     DIM: tl.constexpr,
-    KEYS: tl.constexpr,
+    BN: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tl.tuple:
-    """The online softmax, in base 2, over blocks `first` to `end` of a sequence.
+    """The online softmax, in base 2, over KV blocks `first` to `end` of a sequence.
 
-    A mass that has a column for each key is left for the caller to add up. Where the warps share a
-    line, that saves them a meeting in every turn.
+    A `row_sum` with a column for each key is left for the caller to reduce. Where warps share a
+    row, that saves a reduction across warps in every iteration.
     """
-    total, top, mass = state
+    acc, row_max, row_sum = state
     cache, table, head, positions, length, window = context
-    t, d = tl.arange(0, KEYS), tl.arange(0, q.shape[1])
-    for start in range(first * BLOCK, tl.minimum(end * BLOCK, length), KEYS):
-        index, keyed = start // BLOCK, t + start
+    t, d = tl.arange(0, BN), tl.arange(0, q.shape[1])
+    for start in range(first * BLOCK, tl.minimum(end * BLOCK, length), BN):
+        index, kv_pos = start // BLOCK, t + start
         page = (2 * tl.load(table + index) * NUM_KV + head).to(tl.int64)
         keys = cache + ((page - index) * BLOCK + start) * DIM + (t[:, None] * DIM + d[None, :])
-        # What an earlier holder left past the end may be NaN, which no zero weight hides.
-        held = (d < DIM)[None, :] & (keyed < length)[:, None] if MASKED else (d < DIM)[None, :]
-        k, v = tl.load(keys, held, 0), tl.load(keys + NUM_KV * BLOCK * DIM, held, 0)
+        # Stale values past the sequence's end may be NaN, and 0 * NaN is NaN.
+        mask = (d < DIM)[None, :] & (kv_pos < length)[:, None] if MASKED else (d < DIM)[None, :]
+        k, v = tl.load(keys, mask, 0), tl.load(keys + NUM_KV * BLOCK * DIM, mask, 0)
         if k.dtype != q.dtype:
-            k = widen(k, None, None, "fp8", None, q.dtype)
-            v = widen(v, None, None, "fp8", None, q.dtype)
+            k = dequantise(k, None, None, "fp8", None, q.dtype)
+            v = dequantise(v, None, None, "fp8", None, q.dtype)
         scores = tl.dot(q, k.T)
-        if CAP > 0:
-            scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
+        if SOFTCAP > 0:
+            scores = SOFTCAP * (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1)
         if MASKED:
-            distance = positions[:, None] - keyed[None, :]
+            distance = positions[:, None] - kv_pos[None, :]
             visible = distance >= 0 if window is None else (distance >= 0) & (distance < window)
             scores = tl.where(visible, scores, float("-inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1) * SCALE)
-        weights, decay = tl.exp2(scores * SCALE - new_top[:, None]), tl.exp2(top - new_top)
-        total = tl.dot(weights.to(v.dtype), v, total * decay[:, None])
-        top = new_top
-        if len(mass.shape) == 2:
-            mass = mass * decay[:, None] + weights
+        new_max = tl.maximum(row_max, tl.max(scores, 1) * SCALE)
+        p, alpha = tl.exp2(scores * SCALE - new_max[:, None]), tl.exp2(row_max - new_max)
+        acc = tl.dot(p.to(v.dtype), v, acc * alpha[:, None])
+        row_max = new_max
+        if len(row_sum.shape) == 2:
+            row_sum = row_sum * alpha[:, None] + p
         else:
-            mass = mass * decay + tl.sum(weights, 1)
-    return total, top, mass
+            row_sum = row_sum * alpha + tl.sum(p, 1)
+    return acc, row_max, row_sum
 
 
 @triton.jit
 def _combine(
     partials: tl.tensor,
-    parts: tl.tensor,
+    splits: tl.tensor,
     out: tl.tensor,
     NUM_KV: tl.constexpr,
     GROUP: tl.constexpr,
@@ -251,21 +253,21 @@ def _combine(
     PADDED_DIM: tl.constexpr,
     COMBINED: tl.constexpr,
 ) -> None:
-    LINES: tl.constexpr = triton.next_power_of_2(GROUP)
-    AT_ONCE: tl.constexpr = min(max(COMBINED // (LINES * PADDED_DIM), 1), 16)
-    line, d = tl.arange(0, LINES), tl.arange(0, PADDED_DIM)
-    total = tl.zeros((LINES, PADDED_DIM), tl.float32)
-    top, mass = tl.full((LINES,), HIDDEN, tl.float32), tl.zeros((LINES,), tl.float32)
-    for start in range(0, parts, AT_ONCE):
-        part = start + tl.arange(0, AT_ONCE)
-        saved = partials + (part[:, None] * NUM_KV * GROUP + line[None, :]) * (PADDED_DIM + 4)
-        held = (part < parts)[:, None] & (line < GROUP)[None, :]
-        totals = tl.load(saved[:, :, None] + d, held[:, :, None], 0.0, cache_modifier=".cg")
-        tops = tl.load(saved + PADDED_DIM, held, HIDDEN, cache_modifier=".cg")
-        masses = tl.load(saved + PADDED_DIM + 1, held, 0.0, cache_modifier=".cg")
-        new_top = tl.maximum(top, tl.max(tops, 0))
-        weights, decay = tl.exp2(tops - new_top[None, :]), tl.exp2(top - new_top)
-        total = total * decay[:, None] + tl.sum(totals * weights[:, :, None], 0)
-        top, mass = new_top, mass * decay + tl.sum(masses * weights, 0)
-    is_real = (line < GROUP)[:, None] & (d < DIM)[None, :]
-    tl.store(out + line[:, None] * DIM + d[None, :], total / mass[:, None], is_real)
+    BM: tl.constexpr = triton.next_power_of_2(GROUP)
+    AT_ONCE: tl.constexpr = min(max(COMBINED // (BM * PADDED_DIM), 1), 16)
+    q_row, d = tl.arange(0, BM), tl.arange(0, PADDED_DIM)
+    acc = tl.zeros((BM, PADDED_DIM), tl.float32)
+    row_max, row_sum = tl.full((BM,), MASK_VALUE, tl.float32), tl.zeros((BM,), tl.float32)
+    for start in range(0, splits, AT_ONCE):
+        split = start + tl.arange(0, AT_ONCE)
+        saved = partials + (split[:, None] * NUM_KV * GROUP + q_row[None, :]) * (PADDED_DIM + 4)
+        mask = (split < splits)[:, None] & (q_row < GROUP)[None, :]
+        accs = tl.load(saved[:, :, None] + d, mask[:, :, None], 0.0, cache_modifier=".cg")
+        maxes = tl.load(saved + PADDED_DIM, mask, MASK_VALUE, cache_modifier=".cg")
+        sums = tl.load(saved + PADDED_DIM + 1, mask, 0.0, cache_modifier=".cg")
+        new_max = tl.maximum(row_max, tl.max(maxes, 0))
+        p, alpha = tl.exp2(maxes - new_max[None, :]), tl.exp2(row_max - new_max)
+        acc = acc * alpha[:, None] + tl.sum(accs * p[:, :, None], 0)
+        row_max, row_sum = new_max, row_sum * alpha + tl.sum(sums * p, 0)
+    q_mask = (q_row < GROUP)[:, None] & (d < DIM)[None, :]
+    tl.store(out + q_row[:, None] * DIM + d[None, :], acc / row_sum[:, None], q_mask)

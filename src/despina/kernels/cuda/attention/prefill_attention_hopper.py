@@ -1,7 +1,7 @@
-"""Prompts' attention on Hopper, for heads of 128. A task is one piece for one KV head.
+"""Prefill attention on Hopper, for a head size of 128, in the manner of FlashAttention-3.
 
-Each team has half of the piece's lines. A turn is two blocks of keys, or of values, and they come
-last first. While a team works out one turn's weights, its product for the turn before is under way.
+A task is one work item for one KV head, and each consumer warpgroup has half of its query rows. A K
+or V tile is two KV blocks, taken last to first. A tile's softmax overlaps the previous tile's PV.
 """
 
 import math
@@ -17,25 +17,25 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 from despina.kernels.cuda import pipeline
 from despina.kernels.cuda.attention.work import (
     BLOCK,
-    HIDDEN,
-    PROMPT_LINES,
-    load_piece,
-    prompt_pieces,
+    MASK_VALUE,
+    PREFILL_BM,
+    load_item,
+    prefill_items,
 )
-from despina.kernels.cuda.launch import Launcher, follow
-from despina.kernels.cuda.pipeline import Ring, described, rows_layout, sums_layout
+from despina.kernels.cuda.launch import Launcher, pdl_sync
+from despina.kernels.cuda.pipeline import Pipeline, blocked_layout, mma_layout, tma_descriptor
 from despina.kernels.interface import Batch, Heads
 
 DIM = tl.constexpr(128)
 
-_LINES = tl.constexpr(PROMPT_LINES.value // 2)
-_KEYS = tl.constexpr(2 * BLOCK.value)
-_BOX = tl.constexpr(64)  # The tensor cores read rows of this many values, and so they are loaded.
+_BM = tl.constexpr(PREFILL_BM.value // 2)
+_BN = tl.constexpr(2 * BLOCK.value)
+_BOX = tl.constexpr(64)  # The TMA box's width: WGMMA reads shared memory in rows of this size.
 _SCALE = tl.constexpr(math.log2(math.e) / math.sqrt(DIM.value))
 
 
 class Work(NamedTuple):
-    pieces: tl.tensor
+    items: tl.tensor
     tasks: tl.tensor
     NUM_KV: tl.constexpr
 
@@ -44,9 +44,9 @@ def attend(
     launch: Launcher, queries: Tensor, heads: Heads, cache: Tensor, batch: Batch, out: Tensor
 ) -> None:
     launch(
-        _attend_tall,
-        (launch.card.processors,),
-        *(queries, described(cache.view(-1, heads.dim), BLOCK.value, _BOX.value), out),
+        _prefill_attention_hopper,
+        (launch.card.num_sms,),
+        *(queries, tma_descriptor(cache.view(-1, heads.dim), BLOCK.value, _BOX.value), out),
         *(batch.work, batch.block_tables, batch.block_tables.stride(0)),
         NUM_KV=heads.num_kv,
         GROUP=heads.num_query // heads.num_kv,
@@ -55,7 +55,7 @@ def attend(
 
 
 @gluon.jit
-def _attend_tall(
+def _prefill_attention_hopper(
     queries: tl.tensor,
     cache: tma.tensor_descriptor,
     out: tl.tensor,
@@ -64,20 +64,18 @@ def _attend_tall(
     table_stride: tl.tensor,
     NUM_KV: tl.constexpr,
     GROUP: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    keys = pipeline.new_ring(gl.allocate_shared_memory(cache.dtype, [2, _KEYS, DIM], cache.layout))
-    values = pipeline.new_ring(
-        gl.allocate_shared_memory(cache.dtype, [2, _KEYS, DIM], cache.layout)
-    )
-    pieces, count = prompt_pieces(plan)
-    work = Work(pieces, count * NUM_KV, NUM_KV)
-    follow(CHAINED)
+    keys = pipeline.create(gl.allocate_shared_memory(cache.dtype, [2, _BN, DIM], cache.layout))
+    values = pipeline.create(gl.allocate_shared_memory(cache.dtype, [2, _BN, DIM], cache.layout))
+    items, count = prefill_items(plan)
+    work = Work(items, count * NUM_KV, NUM_KV)
+    pdl_sync(PDL)
     gl.warp_specialize(
         [
-            (_work, (0, queries, out, keys, values, work, GROUP)),
-            (_work, (1, queries, out, keys, values, work, GROUP)),
-            (_load, (cache, block_tables, table_stride, keys, values, work)),
+            (_consumer, (0, queries, out, keys, values, work, GROUP)),
+            (_consumer, (1, queries, out, keys, values, work, GROUP)),
+            (_producer, (cache, block_tables, table_stride, keys, values, work)),
         ],
         pipeline.WARPS,
         pipeline.REGISTERS,
@@ -85,158 +83,158 @@ def _attend_tall(
 
 
 @gluon.jit
-def _task(deal: tl.tensor) -> tl.tensor:
-    """The tasks get shorter, so they are dealt back and forth."""
+def _task(wave: tl.tensor) -> tl.tensor:
+    """Tasks are sorted longest first, so programs take them in snake order to balance the load."""
     program, programs = gl.program_id(0), gl.num_programs(0)
-    return deal * programs + gl.where(deal % 2 == 0, program, programs - 1 - program)
+    return wave * programs + gl.where(wave % 2 == 0, program, programs - 1 - program)
 
 
 @gluon.jit
-def _deals(work: Work) -> tl.tensor:
+def _num_waves(work: Work) -> tl.tensor:
     whole = work.tasks // gl.num_programs(0)
     return whole + (_task(whole) < work.tasks)
 
 
 @gluon.jit
-def _load(
+def _producer(
     cache: tma.tensor_descriptor,
     block_tables: tl.tensor,
     table_stride: tl.tensor,
-    keys: Ring,
-    values: Ring,
+    keys: Pipeline,
+    values: Pipeline,
     work: Work,
 ) -> None:
-    turn = 0
-    for deal in range(_deals(work)):
-        task = _task(deal)
-        _, slot, position, tokens, held, _ = load_piece(work.pieces, task // work.NUM_KV)
+    it = 0
+    for wave in range(_num_waves(work)):
+        task = _task(wave)
+        _, slot, position, tokens, kv_len, _ = load_item(work.items, task // work.NUM_KV)
         table, head = block_tables + slot * table_stride, task % work.NUM_KV
-        for index in range((position + tokens - 1) // _KEYS, -1, -1):
-            second = gl.minimum(2 * index + 1, (held - 1) // BLOCK)  # Or the first again, unseen.
+        for index in range((position + tokens - 1) // _BN, -1, -1):
+            second = gl.minimum(2 * index + 1, (kv_len - 1) // BLOCK)  # Or the first again, masked.
             blocks = gl.load(table + 2 * index), gl.load(table + second)
-            _load_turn(cache, blocks, head, keys, turn, work)
-            _load_turn(cache, blocks, work.NUM_KV + head, values, turn, work)
-            turn += 1
+            _load_tile(cache, blocks, head, keys, it, work)
+            _load_tile(cache, blocks, work.NUM_KV + head, values, it, work)
+            it += 1
 
 
 @gluon.jit
-def _load_turn(
+def _load_tile(
     cache: tma.tensor_descriptor,
     blocks: tl.tuple,
     page: tl.tensor,
-    ring: Ring,
-    turn: tl.tensor,
+    pipe: Pipeline,
+    it: tl.tensor,
     work: Work,
 ) -> None:
-    stage, full = pipeline.claim(ring, turn, 4 * cache.block_type.nbytes)
+    stage, full = pipeline.producer_acquire(pipe, it, 4 * cache.block_type.nbytes)
     # The stage lies in memory as both blocks' first columns, and then their last.
     boxes = pipeline.reinterpret(stage, cache.dtype, [4, BLOCK, _BOX], cache.layout)
     for box in gl.static_range(4):
-        corner = (blocks[box % 2] * (2 * work.NUM_KV) + page) * BLOCK, box // 2 * _BOX
-        pipeline.load_block(cache, corner, full, boxes.index(box))
+        origin = (blocks[box % 2] * (2 * work.NUM_KV) + page) * BLOCK, box // 2 * _BOX
+        pipeline.tma_load(cache, origin, full, boxes.index(box))
 
 
 @gluon.jit
-def _work(
-    TEAM: tl.constexpr,
+def _consumer(
+    WARPGROUP: tl.constexpr,
     queries: tl.tensor,
     out: tl.tensor,
-    keys: Ring,
-    values: Ring,
+    keys: Pipeline,
+    values: Pipeline,
     work: Work,
     GROUP: tl.constexpr,
 ) -> None:
-    SUMS: tl.constexpr = sums_layout(DIM)
-    ROWS: tl.constexpr = rows_layout(DIM)
-    q = gl.allocate_shared_memory(keys.stages.dtype, [_LINES, DIM], keys.stages.layout)
-    turn = 0
-    for deal in range(_deals(work)):
-        task = _task(deal)
-        row, _, position, tokens, held, _ = load_piece(work.pieces, task // work.NUM_KV)
-        line = TEAM * _LINES + gl.arange(0, _LINES, gl.SliceLayout(1, ROWS))[:, None]
+    MMA: tl.constexpr = mma_layout(DIM)
+    BLOCKED: tl.constexpr = blocked_layout(DIM)
+    q = gl.allocate_shared_memory(keys.stages.dtype, [_BM, DIM], keys.stages.layout)
+    it = 0
+    for wave in range(_num_waves(work)):
+        task = _task(wave)
+        row, _, position, tokens, kv_len, _ = load_item(work.items, task // work.NUM_KV)
+        q_row = WARPGROUP * _BM + gl.arange(0, _BM, gl.SliceLayout(1, BLOCKED))[:, None]
         start = (row.to(gl.int64) * work.NUM_KV + task % work.NUM_KV) * (GROUP * DIM)
-        places = (line // GROUP * (work.NUM_KV * GROUP) + line % GROUP) * DIM
-        places += gl.arange(0, DIM, gl.SliceLayout(0, ROWS))[None, :]
-        q.store(gl.load(queries + start + places, line < tokens * GROUP, 0.0))
+        offsets = (q_row // GROUP * (work.NUM_KV * GROUP) + q_row % GROUP) * DIM
+        offsets += gl.arange(0, DIM, gl.SliceLayout(0, BLOCKED))[None, :]
+        q.store(gl.load(queries + start + offsets, q_row < tokens * GROUP, 0.0))
 
-        last = (position + tokens - 1) // _KEYS
-        if held < (last + 1) * _KEYS:
-            _clear_past(pipeline.take(values, turn), held - last * _KEYS)
+        last = (position + tokens - 1) // _BN
+        if kv_len < (last + 1) * _BN:
+            _clear_past(pipeline.consumer_wait(values, it), kv_len - last * _BN)
         hopper.fence_async_shared()
-        ours = TEAM * _LINES + gl.arange(0, _LINES, gl.SliceLayout(1, SUMS))
-        positions = position + gl.minimum(ours // GROUP, tokens - 1)
-        scores = hopper.warpgroup_mma_wait(0, (_score(q, keys, turn),))
-        pipeline.release(keys, turn)
-        top = gl.full((_LINES,), HIDDEN, gl.float32, gl.SliceLayout(1, SUMS))
-        weights, top = _weigh(scores, top, positions - last * _KEYS)
-        state = gl.zeros((_LINES, DIM), gl.float32, SUMS), weights, top, gl.sum(weights, 1)
-        whole = gl.minimum((position + 1) // _KEYS, last)  # Every line sees the turns before this.
+        q_rows = WARPGROUP * _BM + gl.arange(0, _BM, gl.SliceLayout(1, MMA))
+        positions = position + gl.minimum(q_rows // GROUP, tokens - 1)
+        scores = hopper.warpgroup_mma_wait(0, (_qk(q, keys, it),))
+        pipeline.consumer_release(keys, it)
+        row_max = gl.full((_BM,), MASK_VALUE, gl.float32, gl.SliceLayout(1, MMA))
+        p, row_max = _softmax(scores, row_max, positions - last * _BN)
+        state = gl.zeros((_BM, DIM), gl.float32, MMA), p, row_max, gl.sum(p, 1)
+        whole = gl.minimum((position + 1) // _BN, last)  # Earlier tiles need no causal mask.
         for index in range(last - 1, whole - 1, -1):
-            turn += 1
-            state = _fold(state, q, keys, values, turn, positions - index * _KEYS)
+            it += 1
+            state = _attend_tile(state, q, keys, values, it, positions - index * _BN)
         for _each in range(whole):
-            turn += 1
-            state = _fold(state, q, keys, values, turn, None)
-        total, weights, _top, mass = state
-        left = _as_left(weights, q.dtype)
-        total = hopper.warpgroup_mma(left, pipeline.take(values, turn), total, is_async=True)
-        total = hopper.warpgroup_mma_wait(0, (total,))
-        pipeline.release(values, turn)
-        turn += 1
-        result = gl.convert_layout((total * (1 / mass)[:, None]).to(q.dtype), ROWS)
-        gl.store(out + start + places, result, line < tokens * GROUP)
+            it += 1
+            state = _attend_tile(state, q, keys, values, it, None)
+        acc, p, _row_max, row_sum = state
+        a = _operand_a(p, q.dtype)
+        acc = hopper.warpgroup_mma(a, pipeline.consumer_wait(values, it), acc, is_async=True)
+        acc = hopper.warpgroup_mma_wait(0, (acc,))
+        pipeline.consumer_release(values, it)
+        it += 1
+        result = gl.convert_layout((acc * (1 / row_sum)[:, None]).to(q.dtype), BLOCKED)
+        gl.store(out + start + offsets, result, q_row < tokens * GROUP)
 
 
 @gluon.jit
 def _clear_past(values: gl.shared_memory_descriptor, count: tl.tensor) -> None:
-    """What an earlier holder left there may be NaN. Both teams write the same, so neither waits."""
-    ROWS: tl.constexpr = rows_layout(DIM)
-    kept = gl.arange(0, _KEYS, gl.SliceLayout(1, ROWS))[:, None] < count
-    values.store(gl.where(kept, values.load(ROWS), 0.0))
+    """Zero stale values, which may be NaN. Both warpgroups write the same, so neither waits."""
+    BLOCKED: tl.constexpr = blocked_layout(DIM)
+    kept = gl.arange(0, _BN, gl.SliceLayout(1, BLOCKED))[:, None] < count
+    values.store(gl.where(kept, values.load(BLOCKED), 0.0))
 
 
 @gluon.jit
-def _score(q: gl.shared_memory_descriptor, keys: Ring, turn: tl.tensor) -> tl.tensor:
-    room = gl.zeros((_LINES, _KEYS), gl.float32, sums_layout(_KEYS))
-    k = pipeline.take(keys, turn).permute((1, 0))
-    return hopper.warpgroup_mma(q, k, room, use_acc=False, is_async=True)
+def _qk(q: gl.shared_memory_descriptor, keys: Pipeline, it: tl.tensor) -> tl.tensor:
+    acc = gl.zeros((_BM, _BN), gl.float32, mma_layout(_BN))
+    k = pipeline.consumer_wait(keys, it).permute((1, 0))
+    return hopper.warpgroup_mma(q, k, acc, use_acc=False, is_async=True)
 
 
 @gluon.jit
-def _weigh(scores: tl.tensor, top: tl.tensor, last_seen: "tl.tensor | None") -> tl.tuple:
-    """The softmax's numerators, in base 2, and the new greatest exponent of each line."""
-    if last_seen is not None:
-        key = gl.arange(0, _KEYS, gl.SliceLayout(0, scores.type.layout))
-        scores = gl.where(key[None, :] <= last_seen[:, None], scores, float("-inf"))
-    top = gl.maximum(top, gl.max(scores, 1) * _SCALE)
-    return gl.exp2(scores * _SCALE - top[:, None]), top
+def _softmax(scores: tl.tensor, row_max: tl.tensor, last_visible: "tl.tensor | None") -> tl.tuple:
+    """The softmax's numerators, in base 2, and the new row max."""
+    if last_visible is not None:
+        key = gl.arange(0, _BN, gl.SliceLayout(0, scores.type.layout))
+        scores = gl.where(key[None, :] <= last_visible[:, None], scores, float("-inf"))
+    row_max = gl.maximum(row_max, gl.max(scores, 1) * _SCALE)
+    return gl.exp2(scores * _SCALE - row_max[:, None]), row_max
 
 
 @gluon.jit
-def _as_left(weights: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    return gl.convert_layout(weights.to(DTYPE), gl.DotOperandLayout(0, sums_layout(DIM), 2))
+def _operand_a(p: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    return gl.convert_layout(p.to(DTYPE), gl.DotOperandLayout(0, mma_layout(DIM), 2))
 
 
 @gluon.jit
-def _fold(
+def _attend_tile(
     state: tl.tuple,
     q: gl.shared_memory_descriptor,
-    keys: Ring,
-    values: Ring,
-    turn: tl.tensor,
-    last_seen: "tl.tensor | None",
+    keys: Pipeline,
+    values: Pipeline,
+    it: tl.tensor,
+    last_visible: "tl.tensor | None",
 ) -> tl.tuple:
-    """Weigh this turn's keys, and add the values of the turn before."""
-    total, weights, top, mass = state
-    left = _as_left(weights, q.dtype)
-    scoring = _score(q, keys, turn)
-    adding = hopper.warpgroup_mma(left, pipeline.take(values, turn - 1), total, is_async=True)
-    scores = hopper.warpgroup_mma_wait(1, (scoring,))
-    pipeline.release(keys, turn)
-    weights, new_top = _weigh(scores, top, last_seen)
-    decay = gl.exp2(top - new_top)
-    mass = mass * decay + gl.sum(weights, 1)
-    pipeline.take(values, turn)  # Its branch keeps the assembler from putting the next wait first.
-    total, weights = hopper.warpgroup_mma_wait(0, (adding, weights))
-    pipeline.release(values, turn - 1)
-    return total * decay[:, None], weights, new_top, mass
+    """QK and softmax for this iteration's keys, overlapped with PV for the previous one's."""
+    acc, p, row_max, row_sum = state
+    a = _operand_a(p, q.dtype)
+    qk = _qk(q, keys, it)
+    pv = hopper.warpgroup_mma(a, pipeline.consumer_wait(values, it - 1), acc, is_async=True)
+    scores = hopper.warpgroup_mma_wait(1, (qk,))
+    pipeline.consumer_release(keys, it)
+    p, new_max = _softmax(scores, row_max, last_visible)
+    alpha = gl.exp2(row_max - new_max)
+    row_sum = row_sum * alpha + gl.sum(p, 1)
+    pipeline.consumer_wait(values, it)  # Its branch stops ptxas from hoisting the next wait.
+    acc, p = hopper.warpgroup_mma_wait(0, (pv, p))
+    pipeline.consumer_release(values, it - 1)
+    return acc * alpha[:, None], p, new_max, row_sum

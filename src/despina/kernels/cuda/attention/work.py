@@ -1,7 +1,7 @@
-"""Dividing a step's attention into pieces.
+"""Planning a step's attention as a list of work items.
 
-A piece has a *line* for each query head of one KV head's group, for each of its tokens. A prompt's
-pieces are runs of its tokens. A stream's pieces are parts of its context.
+GQA is packed: an item has a query row for each of its tokens and each query head that shares a KV
+head. A prefill item is a run of a prompt's tokens. A decode item is one split of the KV (split-KV).
 """
 
 from dataclasses import dataclass
@@ -15,101 +15,101 @@ from despina.kernels.interface import Heads, Int32Array, Spans
 
 BLOCK_SIZE = 64
 BLOCK = tl.constexpr(BLOCK_SIZE)
-PROMPT_LINES = tl.constexpr(128)  # The most in a piece.
-HIDDEN = tl.constexpr(-1e30)  # Finite, so that a block that a line cannot see gives no NaN.
+PREFILL_BM = tl.constexpr(128)  # The most query rows in an item.
+MASK_VALUE = tl.constexpr(-1e30)  # Finite, so that a fully masked block gives no NaN.
 
-# A plan is the numbers of stream and of prompt pieces, and then those pieces.
+# A plan is the numbers of decode and of prefill items, and then those items.
 _HEADER_WORDS = tl.constexpr(2)
-_PIECE_WORDS = tl.constexpr(6)
-_MAX_PARTS = 64
-_MANY_TASKS = 8  # For each processor.
+_ITEM_WORDS = tl.constexpr(6)
+_MAX_KV_SPLITS = 64
+_MANY_TASKS = 8  # For each SM.
 
 
 @dataclass(frozen=True, slots=True)
-class Shape:
-    lines: int
-    stages: int  # The block table takes some of them: 5 keeps two turns under way.
+class Config:
+    block_m: int
+    stages: int  # The block table's load takes some: 5 keeps two KV tiles in flight.
     warps: int = 4
-    prefetch: int = 0  # Blocks read into the L2 cache while the kernel before still runs.
-    programs: int = 1  # For each processor: how finely the streams' contexts are divided.
-    keys: int = BLOCK_SIZE  # Taken in each turn of the loop.
+    prefetch: int = 0  # KV blocks prefetched into L2 while the previous kernel runs.
+    per_sm: int = 1  # Programs for each SM, which sets how finely decodes are split.
+    block_n: int = BLOCK_SIZE  # Keys in each iteration.
     registers: int | None = None  # The most for each thread, so that more programs fit at once.
 
 
-def stream_shape(card: Card, heads: Heads, streams: int, decode_only: bool) -> Shape:
-    lines = max(16, triton.next_power_of_2(heads.num_query // heads.num_kv))
+def decode_config(card: Card, heads: Heads, decodes: int, decode_only: bool) -> Config:
+    block_m = max(16, triton.next_power_of_2(heads.num_query // heads.num_kv))
     # Prefetches come in multiples of 16 bytes, and the least is one key of an fp8 cache.
     prefetch = 2 if card.hopper and heads.dim % 16 == 0 else 0
     if heads.dim > 128:
-        return Shape(lines, 1, prefetch=prefetch)
-    if streams * heads.num_kv <= 32:  # Bound by latency.
-        return Shape(lines, 5, warps=2, prefetch=prefetch, programs=2)
+        return Config(block_m, 1, prefetch=prefetch)
+    if decodes * heads.num_kv <= 32:  # Latency-bound.
+        return Config(block_m, 5, warps=2, prefetch=prefetch, per_sm=2)
     if heads.dim <= 64:
-        return Shape(lines, 7, prefetch=prefetch)
-    if decode_only and lines == 16 and streams * heads.num_kv > _MANY_TASKS * card.processors:
-        # Each task begins with a chain of loads. Four small programs hide that better than two.
-        return Shape(lines, 5, keys=32, registers=128)
-    return Shape(lines, 5, prefetch=prefetch)
+        return Config(block_m, 7, prefetch=prefetch)
+    if decode_only and block_m == 16 and decodes * heads.num_kv > _MANY_TASKS * card.num_sms:
+        # Each task begins with dependent loads. Four small programs hide them better than two.
+        return Config(block_m, 5, block_n=32, registers=128)
+    return Config(block_m, 5, prefetch=prefetch)
 
 
-def prompt_shape(heads: Heads) -> Shape:
-    return Shape(PROMPT_LINES.value // 2, 5 if heads.dim <= 128 else 1)
+def prefill_config(heads: Heads) -> Config:
+    return Config(PREFILL_BM.value // 2, 5 if heads.dim <= 128 else 1)
 
 
 def plan(card: Card, spans: Spans, heads: Heads) -> Int32Array:
-    pieces = np.zeros((len(spans.slots), _PIECE_WORDS.value), np.int32)
-    pieces[:, 0] = spans.counts.cumsum() - spans.counts
-    pieces[:, 1], pieces[:, 2], pieces[:, 3], pieces[:, 5] = *spans, 1
+    items = np.zeros((len(spans.slots), _ITEM_WORDS.value), np.int32)
+    items[:, 0] = spans.counts.cumsum() - spans.counts
+    items[:, 1], items[:, 2], items[:, 3], items[:, 5] = *spans, 1
     single = spans.counts == 1
-    streams, prompts = pieces[single], pieces[~single]
-    if len(streams):
-        blocks = streams[:, 2] // BLOCK_SIZE + 1
-        shape = stream_shape(card, heads, len(streams), decode_only=not len(prompts))
-        programs = shape.programs * card.processors
+    decodes, prefills = items[single], items[~single]
+    if len(decodes):
+        blocks = decodes[:, 2] // BLOCK_SIZE + 1
+        config = decode_config(card, heads, len(decodes), decode_only=not len(prefills))
+        programs = config.per_sm * card.num_sms
         blocks_each = -(-int(blocks.sum()) * heads.num_kv // programs)
-        streams[:, 5] = parts = np.minimum(-(-blocks // blocks_each), _MAX_PARTS)
-        if parts.max() > 1:
-            streams = streams.repeat(parts, axis=0)
-            streams[:, 4] = _ranks(parts)
-    if len(prompts):
-        tokens = PROMPT_LINES.value // (heads.num_query // heads.num_kv)
-        runs = -(-prompts[:, 3] // tokens)
-        prompts[:, 4] = prompts[:, 2] + prompts[:, 3]
-        prompts, skipped = prompts.repeat(runs, axis=0), _ranks(runs) * tokens
-        prompts[:, 0] += skipped
-        prompts[:, 2] += skipped
-        prompts[:, 3] = np.minimum(prompts[:, 3] - skipped, tokens)
-        prompts = prompts[np.argsort(-prompts[:, 2], kind="stable")]  # The longest go first.
-    header = np.array([len(streams), len(prompts)], np.int32)
-    return np.concatenate([header, streams.ravel(), prompts.ravel()])
+        decodes[:, 5] = splits = np.minimum(-(-blocks // blocks_each), _MAX_KV_SPLITS)
+        if splits.max() > 1:
+            decodes = decodes.repeat(splits, axis=0)
+            decodes[:, 4] = _aranges(splits)
+    if len(prefills):
+        tokens = PREFILL_BM.value // (heads.num_query // heads.num_kv)
+        runs = -(-prefills[:, 3] // tokens)
+        prefills[:, 4] = prefills[:, 2] + prefills[:, 3]
+        prefills, skipped = prefills.repeat(runs, axis=0), _aranges(runs) * tokens
+        prefills[:, 0] += skipped
+        prefills[:, 2] += skipped
+        prefills[:, 3] = np.minimum(prefills[:, 3] - skipped, tokens)
+        prefills = prefills[np.argsort(-prefills[:, 2], kind="stable")]  # The longest go first.
+    header = np.array([len(decodes), len(prefills)], np.int32)
+    return np.concatenate([header, decodes.ravel(), prefills.ravel()])
 
 
-def _ranks(counts: Int32Array) -> Int32Array:
+def _aranges(counts: Int32Array) -> Int32Array:
     """0 to count - 1, for each count in turn."""
     ends = counts.cumsum(dtype=np.int32)
-    ranks: Int32Array = np.arange(ends[-1], dtype=np.int32) - (ends - counts).repeat(counts)
-    return ranks
+    indices: Int32Array = np.arange(ends[-1], dtype=np.int32) - (ends - counts).repeat(counts)
+    return indices
 
 
 @triton.jit
-def stream_pieces(plan: tl.tensor) -> tl.tuple:
+def decode_items(plan: tl.tensor) -> tl.tuple:
     """Where they are, and how many."""
     return plan + _HEADER_WORDS, tl.load(plan)
 
 
 @triton.jit
-def prompt_pieces(plan: tl.tensor) -> tl.tuple:
-    return plan + _HEADER_WORDS + tl.load(plan) * _PIECE_WORDS, tl.load(plan + 1)
+def prefill_items(plan: tl.tensor) -> tl.tuple:
+    return plan + _HEADER_WORDS + tl.load(plan) * _ITEM_WORDS, tl.load(plan + 1)
 
 
 @triton.jit
-def load_piece(pieces: tl.tensor, index: tl.tensor) -> tl.tuple:
-    """Its first row, slot, first position and number of tokens, and two more.
+def load_item(items: tl.tensor, index: tl.tensor) -> tl.tuple:
+    """An item's first row, slot, first position and number of tokens, and two more words.
 
-    For a stream those are which part it is, and of how many. For a prompt, the first is how many
-    tokens of its sequence the cache holds.
+    For a decode, those are its split and the number of splits. For a prefill, the first is the
+    number of its sequence's tokens in the KV cache.
     """
-    at = pieces + index * _PIECE_WORDS
+    at = items + index * _ITEM_WORDS
     return (
         tl.load(at),
         tl.load(at + 1),

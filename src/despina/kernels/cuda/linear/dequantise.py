@@ -1,10 +1,10 @@
-"""From codes to 16-bit floats, two to a register, by bit operations: conversions are too slow.
+"""Dequantising to 16-bit floats, two to a register, with bit operations: `cvt` is too slow.
 
 - int4: a float's lowest eight bits count in even steps, so either nibble of that byte can stay
-  where it is. The product that adds the offset also brings it up from the subnormal range.
+  where it is. The FMA that adds the offset also scales it up from the subnormal range.
 - int8: its low seven bits go into a float whose last place is worth 1, and its sign picks what to
   subtract from that.
-- fp8: its bits move to their places in the wider float, and a product mends the exponent.
+- fp8: its bits move to their places in the wider float, and a multiplication corrects the exponent.
 """
 
 from typing import Any
@@ -13,7 +13,7 @@ import torch
 import triton
 import triton.language as tl
 
-# What a 4-bit code of 1 is widened to: the least subnormal, times the greatest power of two.
+# What an int4 code of 1 becomes: the smallest subnormal times the largest power of two.
 INT4_UNIT = {torch.bfloat16: 2.0**-6, torch.float16: 2.0**-9}
 
 _FP16_UNIT = tl.constexpr(INT4_UNIT[torch.float16])
@@ -22,10 +22,10 @@ _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 @triton.constexpr_function
 def _assembly(kind: str, slab: int | None, dtype: Any, tables: int) -> str:
-    """The operands are the results, the codes, and `tables` of: the offsets, the scales."""
-    brain = dtype == tl.bfloat16
-    fma = "fma.rn.bf16x2" if brain else "fma.rn.f16x2"
-    base, one = (0x4300, 0x3F80) if brain else (0x6400, 0x3C00)
+    """PTX whose operands are the results, the codes, and the first `tables` of: offsets, scales."""
+    is_bf16 = dtype == tl.bfloat16
+    fma = "fma.rn.bf16x2" if is_bf16 else "fma.rn.f16x2"
+    base, one = (0x4300, 0x3F80) if is_bf16 else (0x6400, 0x3C00)
     # For each result, which two of the four bytes to take, each followed by its sign.
     picks = [0x9180, 0xB3A2] if slab is None else [0xB391 if slab else 0xA280]
     lines = [".reg .b32 t, u, codes, one, by, nothing", f"mov.b32 codes, ${len(picks)}"]
@@ -33,7 +33,7 @@ def _assembly(kind: str, slab: int | None, dtype: Any, tables: int) -> str:
     for result, pick in enumerate(picks):
         if kind == "int4":
             byte, nibble = divmod(slab or 0, 2)
-            factor = ((0x7F00, 0x7D00) if brain else (0x7800, 0x6800))[nibble]
+            factor = ((0x7F00, 0x7D00) if is_bf16 else (0x7800, 0x6800))[nibble]
             lines += [f"shr.u32 t, codes, {8 * byte}", f"and.b32 t, t, {0x000F000F << 4 * nibble}"]
             lines += [f"mov.b32 by, {factor * 0x10001}"]
         elif kind == "int8":
@@ -41,7 +41,7 @@ def _assembly(kind: str, slab: int | None, dtype: Any, tables: int) -> str:
             lines += [f"lop3.b32 u, t, 0x00800080, {(base | 0x8000) * 0x10001}, 0xEA"]
             lines += [f"lop3.b32 t, t, 0x007F007F, {base * 0x10001}, 0xEA", f"{fma} t, t, one, u"]
         else:
-            shift, mask, factor = (4, 0x87F0, 0x7B80) if brain else (7, 0xBF80, 0x5C00)
+            shift, mask, factor = (4, 0x87F0, 0x7B80) if is_bf16 else (7, 0xBF80, 0x5C00)
             lines += [f"prmt.b32 t, codes, 0, {pick}"]
             lines += [f"shl.b32 t, t, {shift}", f"and.b32 t, t, {mask * 0x10001}"]
             lines += [f"mov.b32 u, {factor * 0x10001}", f"{fma} t, t, u, nothing"]
@@ -51,7 +51,7 @@ def _assembly(kind: str, slab: int | None, dtype: Any, tables: int) -> str:
 
 
 @triton.jit
-def widen(
+def dequantise(
     codes: tl.tensor,
     offsets: "tl.tensor | None",
     scales: "tl.tensor | None",
@@ -64,7 +64,7 @@ def widen(
     int4 must have offsets.
     """
     TABLES: tl.constexpr = 0 if offsets is None else 1 if scales is None else 2
-    if _INTERPRETED:  # It has no assembler, and no bf16.
+    if _INTERPRETED:  # The interpreter has no inline PTX, and no bf16.
         if KIND == "int4":
             values = ((codes >> (4 * SLAB)) & 15).to(DTYPE) * _FP16_UNIT
         else:

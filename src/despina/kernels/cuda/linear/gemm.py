@@ -1,4 +1,4 @@
-"""x @ weight.T with an epilogue: in one kernel, or by cuBLAS and then the epilogue alone."""
+"""The Triton GEMM, x[M, K] @ weight[N, K].T with a fused epilogue; and the epilogue on its own."""
 
 import math
 from typing import Any
@@ -11,246 +11,250 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from despina.kernels.cuda.epilogues import (
     Epilogue,
-    Place,
-    by_column,
-    inside,
+    TileCoords,
+    load_columns,
     load_squares,
     offsets,
-    scaled,
+    scale_rows,
+    tile_mask,
 )
-from despina.kernels.cuda.launch import Launcher, arrives_last, bytes_each, follow, prefetch
-from despina.kernels.cuda.linear.dequantise import widen
-from despina.kernels.cuda.linear.packed import Packed, first_words, load_group
-from despina.kernels.cuda.linear.tiles import MAX_PARTIAL_FLOATS, MAX_SPLIT_TILES, Tile, tile_corner
-from despina.kernels.cuda.residual import Scale
+from despina.kernels.cuda.launch import Launcher, arrives_last, itemsize, pdl_sync, prefetch
+from despina.kernels.cuda.linear.dequantise import dequantise
+from despina.kernels.cuda.linear.packed import Packed, load_group, word_offsets
+from despina.kernels.cuda.linear.tiles import MAX_PARTIAL_FLOATS, MAX_SPLIT_TILES, Tile, tile_origin
+from despina.kernels.cuda.residual import RowScale
 from despina.kernels.interface import Projection
 from despina.kernels.quantised import FP8
 
-_ROW_TILES_TOGETHER = tl.constexpr(16)
-_FINISHED_VALUES = 4096  # By each program of a lone epilogue.
+_GROUP_M = tl.constexpr(16)
+_EPILOGUE_VALUES = 4096  # For each program of the standalone epilogue.
 
 
-def multiply(
+def matmul(
     launch: Launcher,
     x: Tensor,
-    scale: Scale | None,
+    scale: RowScale | None,
     projection: Projection,
     epilogue: Epilogue,
     tile: Tile,
 ) -> None:
-    """x is in fp8 only with fp8 weights, which then need no widening."""
-    (rows, depth), columns, weight = x.shape, projection.out_features, projection.weight
-    gains, groups, kind, group, slabs, panel = None, None, None, None, 1, 1
+    """x may be fp8 only with fp8 weights, which are then not dequantised."""
+    (M, K), N, weight = x.shape, projection.out_features, projection.weight
+    w_scales, groups, kind, group, slabs, panel = None, None, None, None, 1, 1
     if isinstance(projection, Packed):
-        gains, groups = projection.gains, projection.groups
+        w_scales, groups = projection.w_scales, projection.groups
         if x.dtype == FP8:
             weight = weight.view(FP8)
         else:
             kind, group = projection.kind, projection.group
             slabs, panel = projection.slabs, projection.panel
-    wide = tile.depth // slabs
+    slab_k = tile.block_k // slabs
     operands: list[Any] = [x, weight]
     if tile.tma:
-        lines = weight.view(-1, wide) if panel > 1 else weight
+        flat = weight.view(-1, slab_k) if panel > 1 else weight
         operands = [
-            TensorDescriptor.from_tensor(x, [tile.rows, wide]),
-            TensorDescriptor.from_tensor(lines, [tile.columns, wide]),
+            TensorDescriptor.from_tensor(x, [tile.block_m, slab_k]),
+            TensorDescriptor.from_tensor(flat, [tile.block_n, slab_k]),
         ]
-    partials = launch.buffer("partial products", torch.float32, MAX_PARTIAL_FLOATS)
-    arrivals = launch.buffer("partial products' arrivals", torch.int32, MAX_SPLIT_TILES)
-    tiles = triton.cdiv(rows, tile.rows) * triton.cdiv(columns, tile.columns)
+    partials = launch.buffer("split-K partials", torch.float32, MAX_PARTIAL_FLOATS)
+    arrivals = launch.buffer("split-K counters", torch.int32, MAX_SPLIT_TILES)
+    tiles = triton.cdiv(M, tile.block_m) * triton.cdiv(N, tile.block_n)
     launch(
-        _multiply,
-        (tiles * tile.splits,),
-        *(*operands, weight, weight.stride(0), groups, gains, projection.bias, scale),
-        *(rows, columns, depth),
+        _gemm,
+        (tiles * tile.split_k,),
+        *(*operands, weight, weight.stride(0), groups, w_scales, projection.bias, scale),
+        *(M, N, K),
         *(partials, arrivals, tile.prefetch, *epilogue),
         KIND=kind,
         GROUP=group,
         SLABS=slabs,
         PANEL=panel,
-        BM=tile.rows,
-        BN=tile.columns,
-        BK=tile.depth,
-        SPLITS=tile.splits,
-        EVEN=depth % tile.depth == 0,
+        BM=tile.block_m,
+        BN=tile.block_n,
+        BK=tile.block_k,
+        SPLIT_K=tile.split_k,
+        EVEN_K=K % tile.block_k == 0,
         TMA=tile.tma,
-        LATE=tile.late,
+        LATE_TRIGGER=tile.late_trigger,
         PREFETCH=tile.prefetch > 0 and weight.stride(0) * weight.itemsize % 16 == 0,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
 
 
-def finish(
+def apply_epilogue(
     launch: Launcher,
-    product: Tensor,
-    scale: Scale | None,
+    result: Tensor,
+    scale: RowScale | None,
     bias: Tensor | None,
     epilogue: Epilogue,
     width: int = 1024,
-    gains: Tensor | None = None,
+    w_scales: Tensor | None = None,
 ) -> None:
-    """Apply the epilogue to a product in memory, in tiles of `width` columns.
+    """Apply the epilogue to a GEMM's result in memory, in tiles of `width` columns.
 
-    With three dimensions, it is the sum over the first.
+    A result of three dimensions holds split-K partials, and is summed over the first.
     """
-    (*parts, rows, columns), padded = product.shape, triton.next_power_of_2(width)
-    height = min(_FINISHED_VALUES // padded, 16)
-    grid = triton.cdiv(columns, width), triton.cdiv(rows, height)
-    arguments = product, gains, bias, scale, rows, columns, *epilogue
-    launch(_finish, grid, *arguments, BM=height, BN=padded, WIDTH=width, PARTS=math.prod(parts))
+    (*parts, M, N), padded = result.shape, triton.next_power_of_2(width)
+    block_m = min(_EPILOGUE_VALUES // padded, 16)
+    grid = triton.cdiv(N, width), triton.cdiv(M, block_m)
+    arguments = result, w_scales, bias, scale, M, N, *epilogue
+    launch(_epilogue, grid, *arguments, BM=block_m, BN=padded, WIDTH=width, PARTS=math.prod(parts))
 
 
-@triton.jit(do_not_specialize=["rows", "prefetched"])
-def _multiply(
+@triton.jit(do_not_specialize=["M", "prefetched"])
+def _gemm(
     x: tl.tensor,
     weight: tl.tensor,
     weight_address: tl.tensor,  # With TMA, `x` and `weight` are descriptors.
     stride: tl.tensor,
     groups: "tl.tensor | None",
-    gains: "tl.tensor | None",
+    w_scales: "tl.tensor | None",
     bias: "tl.tensor | None",
-    scale: "Scale | None",
-    rows: tl.tensor,
-    columns: tl.tensor,
-    depth: tl.tensor,
+    scale: "RowScale | None",
+    M: tl.tensor,
+    N: tl.tensor,
+    K: tl.tensor,
     partials: tl.tensor,
     arrivals: tl.tensor,
     prefetched: tl.tensor,
-    FETCH: tl.constexpr,
-    FINISH: tl.constexpr,
+    PRELOAD: tl.constexpr,
+    EPILOGUE: tl.constexpr,
     arguments: tl.tuple,
-    KIND: tl.constexpr,  # Of the codes to widen, if any.
+    KIND: tl.constexpr,  # The weights' quantisation, if they are dequantised.
     GROUP: tl.constexpr,
     SLABS: tl.constexpr,
     PANEL: tl.constexpr,
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
-    SPLITS: tl.constexpr,
-    EVEN: tl.constexpr,
+    SPLIT_K: tl.constexpr,
+    EVEN_K: tl.constexpr,
     TMA: tl.constexpr,
-    LATE: tl.constexpr,
+    LATE_TRIGGER: tl.constexpr,
     PREFETCH: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    tile, split = tl.program_id(0) // SPLITS, tl.program_id(0) % SPLITS
-    first_row, first = tile_corner(tile, rows, columns, BM, BN, _ROW_TILES_TOGETHER)
-    m, n = first_row + tl.arange(0, BM), first + tl.arange(0, BN)
-    at = Place(m, n, first, rows, columns, n < columns)
-    WIDE: tl.constexpr = BK // SLABS
-    share = tl.cdiv(depth, BK * SPLITS) * BK
-    begin, end = split * share, tl.minimum(split * share + share, depth)
+    tile, split = tl.program_id(0) // SPLIT_K, tl.program_id(0) % SPLIT_K
+    first_m, first_n = tile_origin(tile, M, N, BM, BN, _GROUP_M)
+    m, n = first_m + tl.arange(0, BM), first_n + tl.arange(0, BN)
+    at = TileCoords(m, n, first_n, M, N, n < N)
+    SLAB_K: tl.constexpr = BK // SLABS
+    split_size = tl.cdiv(K, BK * SPLIT_K) * BK
+    begin, end = split * split_size, tl.minimum(split * split_size + split_size, K)
 
-    weight_rows = first_words(tl.minimum(n, columns - 1).to(tl.int64), stride, PANEL, WIDE)
+    weight_rows = word_offsets(tl.minimum(n, N - 1).to(tl.int64), stride, PANEL, SLAB_K)
     if PREFETCH:
         threads: tl.constexpr = tl.extra.cuda.num_threads()
         lane = tl.arange(0, threads if threads > BN else BN)
-        wanted = (lane < BN) & (first + lane < columns) & (first_row == 0)
-        items = tl.minimum(tl.minimum(prefetched, share), stride * SLABS - begin) // SLABS
-        starts = first_words((first + lane).to(tl.int64), stride, PANEL, items)
+        mask = (lane < BN) & (first_n + lane < N) & (first_m == 0)
+        items = tl.minimum(tl.minimum(prefetched, split_size), stride * SLABS - begin) // SLABS
+        starts = word_offsets((first_n + lane).to(tl.int64), stride, PANEL, items)
         starts += begin // SLABS * PANEL
-        prefetch(weight_address + starts, tl.where(wanted, items * bytes_each(weight_address), 0))
+        prefetch(weight_address + starts, tl.where(mask, items * itemsize(weight_address), 0))
     SMALL: tl.constexpr = BM * BN <= 2048
     if SMALL:
-        fetched, biases = FETCH(at, arguments), by_column(bias, at, 0.0)
-        factors = by_column(gains, at, 1.0)
-    if LATE:
-        tl.extra.cuda.gdc_wait()  # The first half of `follow`.
+        preloaded, biases = PRELOAD(at, arguments), load_columns(bias, at, 0.0)
+        column_scales = load_columns(w_scales, at, 1.0)
+    if LATE_TRIGGER:
+        tl.extra.cuda.gdc_wait()  # `pdl_sync` without its trigger, which follows the main loop.
     else:
-        follow(CHAINED)
+        pdl_sync(PDL)
     squares = load_squares(scale, at)
 
-    # The tensor cores take at least 64 rows at full speed, so few rows go in as columns. So does
-    # any number beside weights that are widened, which only that side can take from registers.
+    # The tensor cores need 64 rows for full speed, so a small M swaps the operands. So do quantised
+    # weights: they are dequantised in registers, and only operand A can come from there.
     TRANSPOSED: tl.constexpr = BM < 128 or KIND is not None
-    total, k = tl.zeros((BN, BM) if TRANSPOSED else (BM, BN), tl.float32), tl.arange(0, WIDE)
+    acc, k = tl.zeros((BN, BM) if TRANSPOSED else (BM, BN), tl.float32), tl.arange(0, SLAB_K)
     for start in range(begin, end, BK):
-        step = start // BK
+        k_block = start // BK
         if TMA and PANEL > 1:
-            stored = weight.load(
-                [(first // PANEL * (stride // WIDE) + step) * PANEL + first % PANEL, 0]
+            w = weight.load(
+                [(first_n // PANEL * (stride // SLAB_K) + k_block) * PANEL + first_n % PANEL, 0]
             )
         elif TMA:
-            stored = weight.load([first, step * WIDE])
+            w = weight.load([first_n, k_block * SLAB_K])
         else:
-            along = step * (PANEL * WIDE) + k[None, :]
-            is_stored = tl.full((1, WIDE), True, tl.int1)
-            if KIND is None and not EVEN:
-                is_stored = along < depth
-            stored = tl.load(weight + weight_rows[:, None] + along, is_stored, 0.0,
+            offs_k = k_block * (PANEL * SLAB_K) + k[None, :]
+            mask_w = tl.full((1, SLAB_K), True, tl.int1)
+            if KIND is None and not EVEN_K:
+                mask_w = offs_k < K
+            w = tl.load(weight + weight_rows[:, None] + offs_k, mask_w, 0.0,
                              eviction_policy="evict_first" if BM < 128 else "")  # fmt: skip
         for slab in tl.static_range(SLABS):
-            at_depth = start + slab * WIDE
+            slab_start = start + slab * SLAB_K
             if TMA:
-                xs = x.load([first_row, at_depth])
+                xs = x.load([first_m, slab_start])
             else:
-                along = tl.multiple_of(at_depth, WIDE) + k[None, :]
-                has_depth = tl.full((1, WIDE), True, tl.int1) if EVEN else along < depth
-                xs = tl.load(x + m[:, None] * depth + along, (m < rows)[:, None] & has_depth, 0.0)
+                offs_k = tl.multiple_of(slab_start, SLAB_K) + k[None, :]
+                mask_k = tl.full((1, SLAB_K), True, tl.int1) if EVEN_K else offs_k < K
+                xs = tl.load(x + m[:, None] * K + offs_k, (m < M)[:, None] & mask_k, 0.0)
             if KIND is None:
-                total = tl.dot(stored, xs.T, total) if TRANSPOSED else tl.dot(xs, stored.T, total)
+                acc = tl.dot(w, xs.T, acc) if TRANSPOSED else tl.dot(xs, w.T, acc)
             elif groups is None:
-                total = tl.dot(widen(stored, None, None, KIND, slab, xs.dtype), xs.T, total)
+                acc = tl.dot(dequantise(w, None, None, KIND, slab, xs.dtype), xs.T, acc)
             else:
-                if slab * WIDE % GROUP == 0:
-                    shifts, scales = load_group(groups, at_depth // GROUP, n, columns, xs.dtype)
-                    sums = tl.zeros_like(total)
+                if slab * SLAB_K % GROUP == 0:
+                    shifts, scales = load_group(groups, slab_start // GROUP, n, N, xs.dtype)
+                    group_acc = tl.zeros_like(acc)
                 if BM > 32:
-                    total = tl.dot(widen(stored, shifts, scales, KIND, slab, xs.dtype), xs.T, total)
-                else:  # A group has fewer sums to scale than weights.
-                    sums = tl.dot(widen(stored, shifts, None, KIND, slab, xs.dtype), xs.T, sums)
-                    if (slab + 1) * WIDE % GROUP == 0 or slab + 1 == SLABS:
-                        total += sums * scales.to(tl.float32)
-    if LATE:
+                    acc = tl.dot(dequantise(w, shifts, scales, KIND, slab, xs.dtype), xs.T, acc)
+                else:  # With a small BM, scaling a group's accumulator is cheaper than its weights.
+                    group_acc = tl.dot(
+                        dequantise(w, shifts, None, KIND, slab, xs.dtype), xs.T, group_acc
+                    )
+                    if (slab + 1) * SLAB_K % GROUP == 0 or slab + 1 == SLABS:
+                        acc += group_acc * scales.to(tl.float32)
+    if LATE_TRIGGER:
         tl.extra.cuda.gdc_launch_dependents()
-    product = total.T if TRANSPOSED else total
+    result = acc.T if TRANSPOSED else acc
 
     complete = True
-    if SPLITS > 1:
-        # Whichever program ends last adds up the parts, always in the same order.
-        parts = partials + tile * (SPLITS * BM * BN) + tl.arange(0, BM)[:, None] * BN
+    if SPLIT_K > 1:
+        # Split-K: the last program to finish reduces the partials, always in the same order.
+        parts = partials + tile * (SPLIT_K * BM * BN) + tl.arange(0, BM)[:, None] * BN
         parts += tl.arange(0, BN)[None, :]
-        tl.store(parts + split * (BM * BN), product, (m < rows)[:, None])
-        complete = arrives_last(arrivals + tile, SPLITS)
+        tl.store(parts + split * (BM * BN), result, (m < M)[:, None])
+        complete = arrives_last(arrivals + tile, SPLIT_K)
     if complete:
-        if SPLITS > 1:
-            product = tl.zeros((BM, BN), tl.float32)
-            for part in tl.static_range(SPLITS):
+        if SPLIT_K > 1:
+            result = tl.zeros((BM, BN), tl.float32)
+            for part in tl.static_range(SPLIT_K):
                 addresses = parts + part * (BM * BN)
-                product += tl.load(addresses, (m < rows)[:, None], 0.0, cache_modifier=".cg")
+                result += tl.load(addresses, (m < M)[:, None], 0.0, cache_modifier=".cg")
         if not SMALL:
-            fetched, biases = FETCH(at, arguments), by_column(bias, at, 0.0)
-            factors = by_column(gains, at, 1.0)
-        FINISH(scaled(product, squares, scale) * factors + biases, at, arguments, fetched)
+            preloaded, biases = PRELOAD(at, arguments), load_columns(bias, at, 0.0)
+            column_scales = load_columns(w_scales, at, 1.0)
+        EPILOGUE(
+            scale_rows(result, squares, scale) * column_scales + biases, at, arguments, preloaded
+        )
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _finish(
-    product: tl.tensor,
-    gains: "tl.tensor | None",
+@triton.jit(do_not_specialize=["M"])
+def _epilogue(
+    result: tl.tensor,
+    w_scales: "tl.tensor | None",
     bias: "tl.tensor | None",
-    scale: "Scale | None",
-    rows: tl.tensor,
-    columns: tl.tensor,
-    FETCH: tl.constexpr,
-    FINISH: tl.constexpr,
+    scale: "RowScale | None",
+    M: tl.tensor,
+    N: tl.tensor,
+    PRELOAD: tl.constexpr,
+    EPILOGUE: tl.constexpr,
     arguments: tl.tuple,
     BM: tl.constexpr,
     BN: tl.constexpr,
     WIDTH: tl.constexpr,
     PARTS: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    follow(CHAINED)
-    first = tl.program_id(0) * WIDTH
-    m, n = tl.program_id(1) * BM + tl.arange(0, BM), first + tl.arange(0, BN)
-    at = Place(m, n, first, rows, columns, (n < columns) & (n < first + WIDTH))
-    x = tl.load(product + offsets(at), inside(at), 0.0).to(tl.float32)
+    pdl_sync(PDL)
+    first_n = tl.program_id(0) * WIDTH
+    m, n = tl.program_id(1) * BM + tl.arange(0, BM), first_n + tl.arange(0, BN)
+    at = TileCoords(m, n, first_n, M, N, (n < N) & (n < first_n + WIDTH))
+    x = tl.load(result + offsets(at), tile_mask(at), 0.0).to(tl.float32)
     for part in tl.static_range(1, PARTS):
-        x += tl.load(product + part * rows * columns + offsets(at), inside(at), 0.0).to(tl.float32)
-    fetched = FETCH(at, arguments)
-    x = scaled(x, load_squares(scale, at), scale) * by_column(gains, at, 1.0)
-    x += by_column(bias, at, 0.0)
-    FINISH(x, at, arguments, fetched)
+        x += tl.load(result + part * M * N + offsets(at), tile_mask(at), 0.0).to(tl.float32)
+    preloaded = PRELOAD(at, arguments)
+    x = scale_rows(x, load_squares(scale, at), scale) * load_columns(w_scales, at, 1.0)
+    x += load_columns(bias, at, 0.0)
+    EPILOGUE(x, at, arguments, preloaded)

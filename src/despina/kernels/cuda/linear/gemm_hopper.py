@@ -1,7 +1,7 @@
-"""The product for many rows, on Hopper. A task is a tile, or a part of a tile's depth.
+"""The warp-specialised GEMM for large M on Hopper. A task is an output tile, or a K split of it.
 
-Each team has half of the tile's columns. Only the left operand can come from registers, where
-weights are widened. So the weights go on the left, and the sums are transposed.
+Each consumer warpgroup has half of the tile's N. Weights are dequantised in registers, and only
+WGMMA's operand A can come from there. So the weights are A, and the accumulator is transposed.
 """
 
 from typing import NamedTuple
@@ -15,119 +15,128 @@ from triton.experimental.gluon.language.nvidia import hopper
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from despina.kernels.cuda import pipeline
-from despina.kernels.cuda.epilogues import Epilogue, Place, by_column, load_squares, scaled
+from despina.kernels.cuda.epilogues import (
+    Epilogue,
+    TileCoords,
+    load_columns,
+    load_squares,
+    scale_rows,
+)
 from despina.kernels.cuda.launch import Launcher
-from despina.kernels.cuda.linear.dequantise import widen
+from despina.kernels.cuda.linear.dequantise import dequantise
 from despina.kernels.cuda.linear.packed import SLAB, Packed, split_group
-from despina.kernels.cuda.linear.tiles import tile_corner
-from despina.kernels.cuda.linear.tiles_hopper import TallTile
-from despina.kernels.cuda.pipeline import Ring, described, rows_layout, sums_layout
-from despina.kernels.cuda.residual import Scale
+from despina.kernels.cuda.linear.tiles import tile_origin
+from despina.kernels.cuda.linear.tiles_hopper import HopperTile
+from despina.kernels.cuda.pipeline import Pipeline, blocked_layout, mma_layout, tma_descriptor
+from despina.kernels.cuda.residual import RowScale
 from despina.kernels.interface import Projection
 
-_PIECE_VALUES = tl.constexpr(2048)  # That a team's epilogue takes at once.
-_BYTES_BESIDES_STAGES = 2 * 4 * _PIECE_VALUES.value + 1024  # For the pieces and the barriers.
-_MOST_STAGES = 24
-_ROWS_TOGETHER = tl.constexpr(2048)
+_SUBTILE_VALUES = tl.constexpr(2048)  # What a warpgroup's epilogue handles at once.
+_RESERVED_SMEM = 2 * 4 * _SUBTILE_VALUES.value + 1024  # For the subtiles and the mbarriers.
+_MAX_STAGES = 24
+_GROUP_ROWS = tl.constexpr(2048)
 
 
-class Form(NamedTuple):
-    KIND: tl.constexpr  # Of the codes to widen, if any.
+class Config(NamedTuple):
+    KIND: tl.constexpr  # The weights' quantisation, if any.
     GROUP: tl.constexpr
-    GROUPS: tl.constexpr  # In a step. 0 if there is no table of them.
+    GROUPS: tl.constexpr  # Quantisation groups in a K block; 0 with per-channel scales.
     SLABS: tl.constexpr
     PANEL: tl.constexpr
-    WIDE: tl.constexpr  # A slab's depth.
+    SLAB_K: tl.constexpr  # BK / SLABS.
     BM: tl.constexpr
-    HALF: tl.constexpr  # A team's columns.
+    HALF: tl.constexpr  # BN / 2, for one warpgroup.
     STAGES: tl.constexpr
-    STEPS_HELD: tl.constexpr
+    WEIGHT_STAGES: tl.constexpr
 
 
 class Sizes(NamedTuple):
-    rows: tl.tensor
-    columns: tl.tensor
-    steps: tl.tensor
-    splits: tl.tensor
+    M: tl.tensor
+    N: tl.tensor
+    k_blocks: tl.tensor
+    split_k: tl.tensor
 
 
 class Operands(NamedTuple):
-    """A step's weights and groups arrive with its first slab of x, and last as long as that."""
+    """Shared memory. A K block's weights and scales share the mbarriers of its first slab of x."""
 
-    x: Ring  # A turn is a slab.
-    weights: gl.shared_memory_descriptor  # By step and team.
-    groups: gl.shared_memory_descriptor  # By step, team and group.
+    x: Pipeline  # A stage is one slab.
+    weights: gl.shared_memory_descriptor  # By K block and warpgroup.
+    groups: gl.shared_memory_descriptor  # By K block, warpgroup and group.
 
 
-def multiply(
+def matmul(
     launch: Launcher,
     x: Tensor,
-    scale: Scale | None,
+    scale: RowScale | None,
     projection: Projection,
     epilogue: Epilogue,
-    tile: TallTile,
+    tile: HopperTile,
 ) -> None:
-    """With splits, the epilogue gets their products one below the other."""
-    (rows, depth), columns, weight = x.shape, projection.out_features, projection.weight
-    gains, groups, kind, group, slabs, panel, wide = None, None, None, 1, 1, 1, SLAB
+    """With split-K, the epilogue sees the partial results stacked as [split_k * M, N]."""
+    (M, K), N, weight = x.shape, projection.out_features, projection.weight
+    w_scales, groups, kind, group, slabs, panel, slab_k = None, None, None, 1, 1, 1, SLAB
     if isinstance(projection, Packed):
-        gains, groups, kind = projection.gains, projection.groups, projection.kind
+        w_scales, groups, kind = projection.w_scales, projection.groups, projection.kind
         group, slabs, panel = projection.group, projection.slabs, projection.panel
-        wide = projection.step // slabs
-    half, groups_each = tile.columns // 2, 0 if groups is None else max(slabs * wide // group, 1)
-    slab_bytes, step_bytes = 2 * tile.rows * wide, tile.columns * (2 * wide + 4 * groups_each)
-    stages, room = _MOST_STAGES, launch.card.shared_bytes - _BYTES_BESIDES_STAGES
-    while stages * slab_bytes + (steps_held := triton.cdiv(stages, slabs)) * step_bytes > room:
+        slab_k = projection.block_k // slabs
+    half, groups_each = tile.block_n // 2, 0 if groups is None else max(slabs * slab_k // group, 1)
+    slab_bytes, weight_bytes = (
+        2 * tile.block_m * slab_k,
+        tile.block_n * (2 * slab_k + 4 * groups_each),
+    )
+    stages, room = _MAX_STAGES, launch.card.shared_bytes - _RESERVED_SMEM
+    while stages * slab_bytes + (weight_stages := triton.cdiv(stages, slabs)) * weight_bytes > room:
         stages -= 1
-    form = kind, group, groups_each, slabs, panel, wide, tile.rows, half, stages, steps_held
+    cfg = kind, group, groups_each, slabs, panel, slab_k, tile.block_m, half, stages, weight_stages
     launch(
-        _multiply_tall,
-        (min(tile.tasks(rows, columns), launch.card.processors),),
-        described(x, tile.rows, wide),
-        described(weight.view(-1, wide) if panel > 1 else weight, half, wide),
-        None if groups is None else described(groups.view(-1), half),
-        *(0 if groups is None else groups.stride(0), gains, projection.bias, scale),
-        *(rows, columns, triton.cdiv(depth, slabs * wide), tile.splits),
-        *(*epilogue, Form(*map(tl.constexpr, form))),
+        _gemm_hopper,
+        (min(tile.num_tasks(M, N), launch.card.num_sms),),
+        tma_descriptor(x, tile.block_m, slab_k),
+        tma_descriptor(weight.view(-1, slab_k) if panel > 1 else weight, half, slab_k),
+        None if groups is None else tma_descriptor(groups.view(-1), half),
+        *(0 if groups is None else groups.stride(0), w_scales, projection.bias, scale),
+        *(M, N, triton.cdiv(K, slabs * slab_k), tile.split_k),
+        *(*epilogue, Config(*map(tl.constexpr, cfg))),
         num_warps=4,
     )
 
 
-@gluon.jit(do_not_specialize=["group_stride", "rows", "steps", "splits"])
-def _multiply_tall(
+@gluon.jit(do_not_specialize=["group_stride", "M", "k_blocks", "split_k"])
+def _gemm_hopper(
     x: tma.tensor_descriptor,
     weight: tma.tensor_descriptor,
     groups: "tma.tensor_descriptor | None",
     group_stride: tl.tensor,
-    gains: "tl.tensor | None",
+    w_scales: "tl.tensor | None",
     bias: "tl.tensor | None",
-    scale: "Scale | None",
-    rows: tl.tensor,
-    columns: tl.tensor,
-    steps: tl.tensor,
-    splits: tl.tensor,
-    FETCH: tl.constexpr,
-    FINISH: tl.constexpr,
+    scale: "RowScale | None",
+    M: tl.tensor,
+    N: tl.tensor,
+    k_blocks: tl.tensor,
+    split_k: tl.tensor,
+    PRELOAD: tl.constexpr,
+    EPILOGUE: tl.constexpr,
     arguments: tl.tuple,
-    form: Form,
-    CHAINED: tl.constexpr,
+    cfg: Config,
+    PDL: tl.constexpr,
 ) -> None:
-    HALVES: tl.constexpr = 2 * form.STEPS_HELD
-    slabs = gl.allocate_shared_memory(x.dtype, [form.STAGES, form.BM, form.WIDE], x.layout)
-    weights = gl.allocate_shared_memory(weight.dtype, [HALVES, form.HALF, form.WIDE], weight.layout)
+    HALVES: tl.constexpr = 2 * cfg.WEIGHT_STAGES
+    slabs = gl.allocate_shared_memory(x.dtype, [cfg.STAGES, cfg.BM, cfg.SLAB_K], x.layout)
+    weights = gl.allocate_shared_memory(weight.dtype, [HALVES, cfg.HALF, cfg.SLAB_K], weight.layout)
     if groups is None:
         tables = weights  # Never read.
     else:
-        TABLES: tl.constexpr = HALVES * form.GROUPS
-        tables = gl.allocate_shared_memory(gl.int32, [TABLES, form.HALF], groups.layout)
-    held = Operands(pipeline.new_ring(slabs), weights, tables)
-    sizes = Sizes(rows, columns, steps, splits)
-    tl.extra.cuda.gdc_wait()  # The next kernel starts only at the end: it would find no room.
+        TABLES: tl.constexpr = HALVES * cfg.GROUPS
+        tables = gl.allocate_shared_memory(gl.int32, [TABLES, cfg.HALF], groups.layout)
+    smem = Operands(pipeline.create(slabs), weights, tables)
+    sizes = Sizes(M, N, k_blocks, split_k)
+    tl.extra.cuda.gdc_wait()  # No PDL trigger: the next kernel would find no free shared memory.
     gl.warp_specialize(
         [
-            (_work, (0, held, sizes, gains, bias, scale, FETCH, FINISH, arguments, form)),
-            (_work, (1, held, sizes, gains, bias, scale, FETCH, FINISH, arguments, form)),
-            (_load, (x, weight, groups, group_stride, held, sizes, form)),
+            (_consumer, (0, smem, sizes, w_scales, bias, scale, PRELOAD, EPILOGUE, arguments, cfg)),
+            (_consumer, (1, smem, sizes, w_scales, bias, scale, PRELOAD, EPILOGUE, arguments, cfg)),
+            (_producer, (x, weight, groups, group_stride, smem, sizes, cfg)),
         ],
         pipeline.WARPS,
         pipeline.REGISTERS,
@@ -135,148 +144,156 @@ def _multiply_tall(
 
 
 @gluon.jit
-def _count_tasks(sizes: Sizes, form: Form) -> tl.tensor:
-    return gl.cdiv(sizes.rows, form.BM) * gl.cdiv(sizes.columns, 2 * form.HALF) * sizes.splits
+def _count_tasks(sizes: Sizes, cfg: Config) -> tl.tensor:
+    return gl.cdiv(sizes.M, cfg.BM) * gl.cdiv(sizes.N, 2 * cfg.HALF) * sizes.split_k
 
 
 @gluon.jit
-def _locate(task: tl.tensor, sizes: Sizes, form: Form) -> tl.tuple:
-    """A task's first row and column, which split it is, and its steps."""
-    BAND: tl.constexpr = _ROWS_TOGETHER // form.BM
-    tile, split = task // sizes.splits, task % sizes.splits
-    first_row, first = tile_corner(tile, sizes.rows, sizes.columns, form.BM, 2 * form.HALF, BAND)
-    begin, end = sizes.steps * split // sizes.splits, sizes.steps * (split + 1) // sizes.splits
-    return first_row, first, split, begin, end
+def _locate(task: tl.tensor, sizes: Sizes, cfg: Config) -> tl.tuple:
+    """A task's first row and column, its split, and its range of K blocks."""
+    GROUP_M: tl.constexpr = _GROUP_ROWS // cfg.BM
+    tile, split = task // sizes.split_k, task % sizes.split_k
+    first_m, first_n = tile_origin(tile, sizes.M, sizes.N, cfg.BM, 2 * cfg.HALF, GROUP_M)
+    begin, end = (
+        sizes.k_blocks * split // sizes.split_k,
+        sizes.k_blocks * (split + 1) // sizes.split_k,
+    )
+    return first_m, first_n, split, begin, end
 
 
 @gluon.jit
-def _weights_index(turn: tl.tensor, TEAM: tl.constexpr, form: Form) -> tl.tensor:
-    return (turn.to(gl.uint32) // form.SLABS % form.STEPS_HELD * 2 + TEAM).to(gl.int32)
+def _weights_index(it: tl.tensor, WARPGROUP: tl.constexpr, cfg: Config) -> tl.tensor:
+    return (it.to(gl.uint32) // cfg.SLABS % cfg.WEIGHT_STAGES * 2 + WARPGROUP).to(gl.int32)
 
 
 @gluon.jit
-def _load(
+def _producer(
     x: tma.tensor_descriptor,
     weight: tma.tensor_descriptor,
     groups: "tma.tensor_descriptor | None",
     group_stride: tl.tensor,
-    held: Operands,
+    smem: Operands,
     sizes: Sizes,
-    form: Form,
+    cfg: Config,
 ) -> None:
     SLAB_BYTES: tl.constexpr = x.block_type.nbytes
-    STEP_BYTES: tl.constexpr = 2 * (weight.block_type.nbytes + 4 * form.HALF * form.GROUPS)
-    turn = 0
-    for task in range(gl.program_id(0), _count_tasks(sizes, form), gl.num_programs(0)):
-        first_row, first, _, begin, end = _locate(task, sizes, form)
-        for step in range(begin, end):
-            for slab in gl.static_range(form.SLABS):
-                stage, full = pipeline.claim(held.x, turn, SLAB_BYTES + STEP_BYTES * (slab == 0))
-                for team in gl.static_range(2 * (slab == 0)):
-                    index, n = _weights_index(turn, team, form), first + team * form.HALF
-                    if form.PANEL > 1:
-                        at = (n // form.PANEL * sizes.steps + step) * form.PANEL + n % form.PANEL, 0
-                    else:
-                        at = n, step * form.WIDE
-                    pipeline.load_block(weight, at, full, held.weights.index(index))
-                    for each in gl.static_range(form.GROUPS):
-                        group = step * (form.SLABS * form.WIDE) // form.GROUP + each
-                        table = held.groups.index(index * form.GROUPS + each)
-                        pipeline.load_block(groups, [group * group_stride + n], full, table)
-                pipeline.load_block(
-                    x, (first_row, (step * form.SLABS + slab) * form.WIDE), full, stage
+    WEIGHT_BYTES: tl.constexpr = 2 * (weight.block_type.nbytes + 4 * cfg.HALF * cfg.GROUPS)
+    it = 0
+    for task in range(gl.program_id(0), _count_tasks(sizes, cfg), gl.num_programs(0)):
+        first_m, first_n, _, begin, end = _locate(task, sizes, cfg)
+        for k_block in range(begin, end):
+            for slab in gl.static_range(cfg.SLABS):
+                stage, full = pipeline.producer_acquire(
+                    smem.x, it, SLAB_BYTES + WEIGHT_BYTES * (slab == 0)
                 )
-                turn += 1
+                for warpgroup in gl.static_range(2 * (slab == 0)):
+                    index, n = _weights_index(it, warpgroup, cfg), first_n + warpgroup * cfg.HALF
+                    if cfg.PANEL > 1:
+                        at = (
+                            (n // cfg.PANEL * sizes.k_blocks + k_block) * cfg.PANEL + n % cfg.PANEL,
+                            0,
+                        )
+                    else:
+                        at = n, k_block * cfg.SLAB_K
+                    pipeline.tma_load(weight, at, full, smem.weights.index(index))
+                    for each in gl.static_range(cfg.GROUPS):
+                        group = k_block * (cfg.SLABS * cfg.SLAB_K) // cfg.GROUP + each
+                        table = smem.groups.index(index * cfg.GROUPS + each)
+                        pipeline.tma_load(groups, [group * group_stride + n], full, table)
+                pipeline.tma_load(
+                    x, (first_m, (k_block * cfg.SLABS + slab) * cfg.SLAB_K), full, stage
+                )
+                it += 1
 
 
 @gluon.jit
-def _work(
-    TEAM: tl.constexpr,
-    held: Operands,
+def _consumer(
+    WARPGROUP: tl.constexpr,
+    smem: Operands,
     sizes: Sizes,
-    gains: "tl.tensor | None",
+    w_scales: "tl.tensor | None",
     bias: "tl.tensor | None",
-    scale: "Scale | None",
-    FETCH: tl.constexpr,
-    FINISH: tl.constexpr,
+    scale: "RowScale | None",
+    PRELOAD: tl.constexpr,
+    EPILOGUE: tl.constexpr,
     arguments: tl.tuple,
-    form: Form,
+    cfg: Config,
 ) -> None:
-    turn = 0
-    for task in range(gl.program_id(0), _count_tasks(sizes, form), gl.num_programs(0)):
-        first_row, first, split, begin, end = _locate(task, sizes, form)
-        total = gl.zeros((form.HALF, form.BM), gl.float32, sums_layout(form.BM))
+    it = 0
+    for task in range(gl.program_id(0), _count_tasks(sizes, cfg), gl.num_programs(0)):
+        first_m, first_n, split, begin, end = _locate(task, sizes, cfg)
+        acc = gl.zeros((cfg.HALF, cfg.BM), gl.float32, mma_layout(cfg.BM))
         for _ in range(begin, end):
-            total = _add_step(total, held, turn, _weights_index(turn, TEAM, form), form)
-            turn += form.SLABS
-        above = split * sizes.rows
-        corner = above + first_row, first + TEAM * form.HALF, above + sizes.rows, sizes.columns
-        _conclude(total.permute(1, 0), corner, gains, bias, scale, FETCH, FINISH, arguments)
+            acc = _mma_k_block(acc, smem, it, _weights_index(it, WARPGROUP, cfg), cfg)
+            it += cfg.SLABS
+        above = split * sizes.M
+        origin = above + first_m, first_n + WARPGROUP * cfg.HALF, above + sizes.M, sizes.N
+        _epilogue(acc.permute(1, 0), origin, w_scales, bias, scale, PRELOAD, EPILOGUE, arguments)
 
 
 @gluon.jit
-def _add_step(
-    total: tl.tensor, held: Operands, turn: tl.tensor, index: tl.tensor, form: Form
+def _mma_k_block(
+    acc: tl.tensor, smem: Operands, it: tl.tensor, index: tl.tensor, cfg: Config
 ) -> tl.tensor:
-    LEFT: tl.constexpr = gl.DotOperandLayout(0, total.type.layout, 2)
-    x, stored, groups = pipeline.take(held.x, turn), held.weights.index(index), ()
-    if form.KIND is not None:
-        stored = stored.load(LEFT)
-    for each in gl.static_range(form.GROUPS):
-        table = held.groups.index(index * form.GROUPS + each)
-        groups += (table.load(gl.SliceLayout(1, LEFT)),)  # type: ignore[assignment]
-    for slab in gl.static_range(form.SLABS):
-        if form.KIND is None:
-            left = stored
-        elif form.GROUPS == 0:
-            left = widen(stored, None, None, form.KIND, slab, x.dtype)
+    A_LAYOUT: tl.constexpr = gl.DotOperandLayout(0, acc.type.layout, 2)
+    x, w, groups = pipeline.consumer_wait(smem.x, it), smem.weights.index(index), ()
+    if cfg.KIND is not None:
+        w = w.load(A_LAYOUT)
+    for each in gl.static_range(cfg.GROUPS):
+        table = smem.groups.index(index * cfg.GROUPS + each)
+        groups += (table.load(gl.SliceLayout(1, A_LAYOUT)),)  # type: ignore[assignment]
+    for slab in gl.static_range(cfg.SLABS):
+        if cfg.KIND is None:
+            a = w
+        elif cfg.GROUPS == 0:
+            a = dequantise(w, None, None, cfg.KIND, slab, x.dtype)
         else:
-            shifts, scales = split_group(groups[slab * form.WIDE // form.GROUP], x.dtype)
-            left = widen(stored, shifts, scales, form.KIND, slab, x.dtype)
+            shifts, scales = split_group(groups[slab * cfg.SLAB_K // cfg.GROUP], x.dtype)
+            a = dequantise(w, shifts, scales, cfg.KIND, slab, x.dtype)
         if slab > 0:
-            x = pipeline.take(held.x, turn + slab)
-        # Left under way, a product that reads registers would be serialised by the assembler.
-        sums = hopper.warpgroup_mma(left, x.permute((1, 0)), total, is_async=True)
-        total = hopper.warpgroup_mma_wait(0, (sums,))
-        pipeline.release(held.x, turn + slab)
-    return total
+            x = pipeline.consumer_wait(smem.x, it + slab)
+        # Wait at once: ptxas serialises in-flight WGMMAs that read A from registers.
+        pending = hopper.warpgroup_mma(a, x.permute((1, 0)), acc, is_async=True)
+        acc = hopper.warpgroup_mma_wait(0, (pending,))
+        pipeline.consumer_release(smem.x, it + slab)
+    return acc
 
 
 @gluon.jit
-def _conclude(
-    product: tl.tensor,
-    corner: tl.tuple,
-    gains: "tl.tensor | None",
+def _epilogue(
+    result: tl.tensor,
+    origin: tl.tuple,
+    w_scales: "tl.tensor | None",
     bias: "tl.tensor | None",
-    scale: "Scale | None",
-    FETCH: tl.constexpr,
-    FINISH: tl.constexpr,
+    scale: "RowScale | None",
+    PRELOAD: tl.constexpr,
+    EPILOGUE: tl.constexpr,
     arguments: tl.tuple,
 ) -> None:
-    """The epilogue, a few rows at a time, for the registers' sake. It fetches one piece ahead."""
-    WIDTH: tl.constexpr = product.shape[1]
-    HEIGHT: tl.constexpr = min(_PIECE_VALUES // WIDTH, product.shape[0])
-    first_row, first, rows, columns = corner
-    m = first_row + gl.arange(0, HEIGHT, gl.SliceLayout(1, rows_layout(WIDTH)))
-    n = first + gl.arange(0, WIDTH, gl.SliceLayout(0, rows_layout(WIDTH)))
-    pieces, ahead = _cut(product, HEIGHT), Place(m, n, first, rows, columns, n < columns)
-    factors, biases = by_column(gains, ahead, 1.0), by_column(bias, ahead, 0.0)
-    squares, fetched = load_squares(scale, ahead), FETCH(ahead, arguments)
-    for index in gl.static_range(len(pieces)):
-        x = gl.convert_layout(pieces[index], rows_layout(WIDTH))
-        x, at, ours = scaled(x, squares, scale) * factors + biases, ahead, fetched
-        if index + 1 < len(pieces):
-            ahead = Place(at.m + HEIGHT, n, first, rows, columns, at.has_column)
-            squares, fetched = load_squares(scale, ahead), FETCH(ahead, arguments)
-        FINISH(x, at, arguments, ours)
+    """Run the epilogue a few rows at a time, to save registers, preloading one subtile ahead."""
+    WIDTH: tl.constexpr = result.shape[1]
+    HEIGHT: tl.constexpr = min(_SUBTILE_VALUES // WIDTH, result.shape[0])
+    first_m, first_n, M, N = origin
+    m = first_m + gl.arange(0, HEIGHT, gl.SliceLayout(1, blocked_layout(WIDTH)))
+    n = first_n + gl.arange(0, WIDTH, gl.SliceLayout(0, blocked_layout(WIDTH)))
+    subtiles, ahead = _subtiles(result, HEIGHT), TileCoords(m, n, first_n, M, N, n < N)
+    column_scales, biases = load_columns(w_scales, ahead, 1.0), load_columns(bias, ahead, 0.0)
+    squares, preloaded = load_squares(scale, ahead), PRELOAD(ahead, arguments)
+    for index in gl.static_range(len(subtiles)):
+        x = gl.convert_layout(subtiles[index], blocked_layout(WIDTH))
+        x, at, current = scale_rows(x, squares, scale) * column_scales + biases, ahead, preloaded
+        if index + 1 < len(subtiles):
+            ahead = TileCoords(at.m + HEIGHT, n, first_n, M, N, at.mask_n)
+            squares, preloaded = load_squares(scale, ahead), PRELOAD(ahead, arguments)
+        EPILOGUE(x, at, arguments, current)
 
 
 @gluon.jit
-def _cut(x: tl.tensor, HEIGHT: tl.constexpr) -> tl.tuple:
-    """Into pieces of that many rows. No value leaves its thread."""
+def _subtiles(x: tl.tensor, HEIGHT: tl.constexpr) -> tl.tuple:
+    """Split x into subtiles of `HEIGHT` rows. No value leaves its thread."""
     if x.shape[0] == HEIGHT:
-        pieces = (x,)
+        subtiles = (x,)
     else:
         top, bottom = x.reshape(2, x.shape[0] // 2, x.shape[1]).permute(1, 2, 0).split()
-        pieces = _cut(top, HEIGHT) + _cut(bottom, HEIGHT)
-    return pieces
+        subtiles = _subtiles(top, HEIGHT) + _subtiles(bottom, HEIGHT)
+    return subtiles

@@ -1,4 +1,4 @@
-"""When the product of tall_products.py pays, and with which tile."""
+"""When the Hopper GEMM pays, and with which tile."""
 
 import itertools
 from collections.abc import Iterator
@@ -11,58 +11,56 @@ from despina.kernels.cuda.launch import Card
 from despina.kernels.cuda.linear.packed import SLAB
 
 
-class TallTile(NamedTuple):
-    rows: int
-    columns: int
-    splits: int = 1  # With more than one, the epilogue is a kernel of its own.
+class HopperTile(NamedTuple):
+    block_m: int
+    block_n: int
+    split_k: int = 1  # With more than one, the epilogue is a kernel of its own.
 
-    def tasks(self, rows: int, columns: int) -> int:
-        return int(cdiv(rows, self.rows) * cdiv(columns, self.columns) * self.splits)
+    def num_tasks(self, M: int, N: int) -> int:
+        return int(cdiv(M, self.block_m) * cdiv(N, self.block_n) * self.split_k)
 
 
 _SHAPES = (32, 128), (32, 256), (64, 128), (64, 256), (128, 128), (256, 128), (128, 256)
-_LARGEST = TallTile(256, 128)
-_MOST_SUMS = _LARGEST.rows * _LARGEST.columns  # No more fit in a program's registers.
-_MOST_SPLITS = 6
-_LEAST_WEIGHT = 2**23  # Values.
-_LEAST_PLAIN_ROWS = 1024
-_LEAST_USE = 0.92
+_LARGEST = HopperTile(256, 128)
+_MAX_ACC = _LARGEST.block_m * _LARGEST.block_n  # The largest accumulator that fits in registers.
+_MAX_SPLIT_K = 6
+_MIN_WEIGHT = 2**23  # Values.
+_MIN_16_BIT_M = 1024
+_MIN_UTILISATION = 0.92
 
 
 @cache
-def choose_tall_tile(
-    card: Card, rows: int, columns: int, depth: int, step: int | None
-) -> TallTile | None:
-    """`step` is that of weights that are widened, and None for the others."""
-    if not card.has_teams or depth % 8 or columns * depth < _LEAST_WEIGHT or rows <= 16:
+def choose_hopper_tile(
+    card: Card, M: int, N: int, K: int, block_k: int | None
+) -> HopperTile | None:
+    """`block_k` is that of quantised weights, and None for 16-bit ones."""
+    if not card.has_wgmma or K % 8 or N * K < _MIN_WEIGHT or M <= 16:
         return None
-    if step:
-        tiles = [tile for tile in tall_tiles(rows) if tile.splits <= cdiv(depth, step)]
-        return min(tiles, key=lambda tile: _microseconds(card, tile, rows, columns, depth, step))
-    # The card is at its power limit, and cuBLAS has tiles of every size and spends less energy.
-    # Only the epilogue is saved, so next to nothing may be wasted.
-    waves = _waves(card, _LARGEST, rows, columns)
-    is_full = rows * columns >= _LEAST_USE * waves * card.processors * _MOST_SUMS
-    return _LARGEST if rows >= _LEAST_PLAIN_ROWS and is_full else None
+    if block_k:
+        tiles = [tile for tile in hopper_tiles(M) if tile.split_k <= cdiv(K, block_k)]
+        return min(tiles, key=lambda tile: _microseconds(card, tile, M, N, K, block_k))
+    # The GPU is at its power limit here, and cuBLAS has more tile sizes and uses less energy.
+    # Fusing the epilogue is our only gain, so tile and wave quantisation may waste very little.
+    waves = _waves(card, _LARGEST, M, N)
+    is_full = _MIN_UTILISATION * waves * card.num_sms * _MAX_ACC <= M * N
+    return _LARGEST if M >= _MIN_16_BIT_M and is_full else None
 
 
-def tall_tiles(rows: int) -> Iterator[TallTile]:
-    for shape, splits in itertools.product(_SHAPES, range(1, _MOST_SPLITS + 1)):
-        if min(rows / 4, 128) <= shape[0] < 2 * rows:
-            yield TallTile(*shape, splits)
+def hopper_tiles(M: int) -> Iterator[HopperTile]:
+    for shape, split_k in itertools.product(_SHAPES, range(1, _MAX_SPLIT_K + 1)):
+        if min(M / 4, 128) <= shape[0] < 2 * M:
+            yield HopperTile(*shape, split_k)
 
 
-def _waves(card: Card, tile: TallTile, rows: int, columns: int) -> int:
-    return int(cdiv(tile.tasks(rows, columns), card.processors))
+def _waves(card: Card, tile: HopperTile, M: int, N: int) -> int:
+    return int(cdiv(tile.num_tasks(M, N), card.num_sms))
 
 
-def _microseconds(
-    card: Card, tile: TallTile, rows: int, columns: int, depth: int, step: int
-) -> float:
+def _microseconds(card: Card, tile: HopperTile, M: int, N: int, K: int, block_k: int) -> float:
     """Fitted to timings on an H200. benchmarks/tune_tiles.py checks the choices."""
-    share, waves = tile.rows * tile.columns / _MOST_SUMS, _waves(card, tile, rows, columns)
-    slabs: float = cdiv(cdiv(depth, step), tile.splits) * step / SLAB
-    loop = slabs * (0.05 + 0.5 * share + 0.07 * tile.columns / 128)
-    if tile.splits == 1:
+    share, waves = tile.block_m * tile.block_n / _MAX_ACC, _waves(card, tile, M, N)
+    slabs: float = cdiv(cdiv(K, block_k), tile.split_k) * block_k / SLAB
+    loop = slabs * (0.05 + 0.5 * share + 0.07 * tile.block_n / 128)
+    if tile.split_k == 1:
         return waves * (loop + 7 * share)
-    return waves * (loop + 4 * share) + 2 + rows * columns * (tile.splits + 1) / 1.6e6
+    return waves * (loop + 4 * share) + 2 + M * N * (tile.split_k + 1) / 1.6e6
