@@ -24,7 +24,7 @@ from despina.kernels.cuda import Card, CudaBackend, compiling_ahead
 from despina.kernels.cuda.linear import tiles, tiles_hopper
 from despina.kernels.cuda.linear.tiles import Tile
 from despina.kernels.cuda.linear.tiles_hopper import HopperTile
-from despina.kernels.interface import Batch, Heads, Norm, Projection, Spans
+from despina.kernels.interface import AttentionParams, Batch, Norm, Projection, Spans
 from despina.kernels.quantised import quantise
 
 DEVICE = torch.device("cuda")
@@ -48,9 +48,9 @@ class Layers:
     def __init__(self, model: str, kind: str, rows: int, context: int) -> None:
         _, _, hidden, inner, heads, kv_heads, *_ = SHAPES[model]
         self.ops = ops = CudaBackend(DEVICE, torch.bfloat16, rows, 1)
-        self.heads = Heads(heads, kv_heads, hidden // heads)
+        self.heads = AttentionParams(heads, kv_heads, hidden // heads)
         self.shapes = {
-            "qkv": (hidden + 2 * kv_heads * self.heads.dim, hidden),
+            "qkv": (hidden + 2 * kv_heads * self.heads.head_dim, hidden),
             "out": (hidden, hidden),
             "gate_up": (2 * inner, hidden),
             "down": (hidden, inner),
@@ -77,11 +77,11 @@ class Layers:
             ints(tables),
         )
         self.cache = random(
-            len(self.weights), tables.size, 2, kv_heads, ops.block_size * self.heads.dim
+            len(self.weights), tables.size, 2, kv_heads, ops.block_size * self.heads.head_dim
         )
         self.table = ops.projection(random(1000, hidden), None)
         self.norm = Norm(torch.ones(hidden, device=DEVICE), 1e-6)
-        self.rope = torch.rand(length, self.heads.dim // 2, 2, device=DEVICE)
+        self.rope = torch.rand(length, self.heads.head_dim // 2, 2, device=DEVICE)
 
     def run(
         self, changes: dict[tuple[int, int], Choice], layers: int
@@ -107,7 +107,7 @@ class Layers:
             for layer in np.arange(layers) % len(self.weights):
                 (qkv, out, gate_up, down), pages = self.weights[layer], self.cache[layer]
                 queries = ops.qkv(stream, qkv, None, heads, self.rope, pages, batch)
-                attended = ops.attend(queries, heads, None, pages, batch)
+                attended = ops.attend(queries, heads, pages, batch)
                 stream = ops.project_add(attended, out, stream, norm)
                 stream = ops.project_add(ops.swiglu(stream, gate_up), down, stream, norm)
         return used

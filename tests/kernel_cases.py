@@ -6,19 +6,19 @@ from functools import partial
 import numpy as np
 import torch
 
-from despina.kernels.interface import Batch, Heads, Spans
+from despina.kernels.interface import AttentionParams, Batch, Spans
 from despina.kernels.quantised import Quantised, quantise
 
 ON_GPU = torch.cuda.is_available()
 
 ATTENTION_SHAPES = [
-    (Heads(9, 3, 64), None),
-    (Heads(4, 4, 8), None),
-    (Heads(7, 1, 80), 300),
-    (Heads(4, 2, 128), 33),
-    (Heads(50, 1, 2), 1),
-    (Heads(2, 1, 22), 256),
-    (Heads(4, 2, 16, cap=1.5), None),
+    AttentionParams(9, 3, 64),
+    AttentionParams(4, 4, 8),
+    AttentionParams(7, 1, 80, window=300),
+    AttentionParams(4, 2, 128, window=33),
+    AttentionParams(50, 1, 2, window=1),
+    AttentionParams(2, 1, 22, window=256),
+    AttentionParams(4, 2, 16, cap=1.5, scale=0.4),
 ]
 
 
@@ -51,13 +51,13 @@ def stream_of(backend, x, gains=None):
 class Layer:
     """One layer's attention, over sequences whose inputs are fixed in advance."""
 
-    def __init__(self, heads, window, lengths, qk_norm=False, hidden=32):
-        self.heads, self.window, self.lengths = heads, window, lengths
-        width = (heads.num_query + 2 * heads.num_kv) * heads.dim
+    def __init__(self, heads, lengths, qk_norm=False, hidden=32):
+        self.heads, self.lengths = heads, lengths
+        width = (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim
         self.weight, self.bias = torch.randn(width, hidden) / hidden**0.5, torch.randn(width)
-        self.gains = torch.rand(2, heads.dim) + 0.5 if qk_norm else None
+        self.gains = torch.rand(2, heads.head_dim) + 0.5 if qk_norm else None
         self.inputs = torch.randn(len(lengths), max(lengths), hidden)
-        angles = torch.rand(max(lengths), heads.dim // 2) * 6.28
+        angles = torch.rand(max(lengths), heads.head_dim // 2) * 6.28
         self.rope = torch.stack([angles.cos(), angles.sin()], dim=-1)
 
     def run(self, backend, next_count, stale=100, kv_dtype=None):
@@ -68,7 +68,9 @@ class Layer:
         heads, num_slots, device = self.heads, len(self.lengths), backend.device
         per_slot = -(-max(self.lengths) // backend.block_size)
         tables = torch.randperm(num_slots * per_slot).int().view(num_slots, per_slot).to(device)
-        junk = torch.randn(tables.numel(), 2, heads.num_kv, backend.block_size * heads.dim)
+        junk = torch.randn(
+            tables.numel(), 2, heads.num_kv_heads, backend.block_size * heads.head_dim
+        )
         cache, rope = (
             given_to(backend, junk * stale).to(kv_dtype or backend.dtype),
             self.rope.to(device),
@@ -77,7 +79,7 @@ class Layer:
         norms = None
         if self.gains is not None:
             norms = tuple(backend.norm(given_to(backend, each), 1e-6) for each in self.gains)
-        results = torch.zeros(num_slots, max(self.lengths), heads.num_query * heads.dim)
+        results = torch.zeros(num_slots, max(self.lengths), heads.num_heads * heads.head_dim)
         done = [0] * num_slots
         while done != self.lengths:
             spans = [
@@ -93,7 +95,7 @@ class Layer:
             batch = Batch(slots.to(device), positions.to(device), work, decode_only, None, tables)
             stream = stream_of(backend, self.inputs[slots, positions])
             queries = backend.qkv(stream, projection, norms, heads, rope, cache, batch)
-            attended = backend.attend(queries, heads, self.window, cache, batch)
+            attended = backend.attend(queries, heads, cache, batch)
             results[slots, positions] = attended.float().cpu()
             for slot, _, count in spans:
                 done[slot] += count

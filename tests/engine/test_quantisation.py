@@ -15,7 +15,7 @@ import despina
 from despina.errors import StartupError
 from despina.kernels.quantised import FP8, quantise
 from despina.models.weights.quantised_formats import read_quantised
-from despina.models.weights.quantization_config import read_scheme
+from despina.models.weights.quantization_config import read_quantization_config
 from despina.protocol.generation import GenerateRequest, Sampling
 
 # Random weights, packed by AutoGPTQ 0.7.1, AutoAWQ 0.2.7, compressed-tensors 0.21 and, for
@@ -35,7 +35,10 @@ def test_a_layout_reads_as_its_library_packed_it(name):
             else None
         )
 
-    scheme, expected = read_scheme(json.loads(PUBLISHED.metadata()[name])), read("expected").float()
+    scheme, expected = (
+        read_quantization_config(json.loads(PUBLISHED.metadata()[name])),
+        read("expected").float(),
+    )
     weight = read_quantised(read, scheme, *expected.shape)
     assert weight.kind == scheme.kind and torch.equal(weight.dequantised(), expected)
     with pytest.raises(ValueError, match="implies"):
@@ -188,4 +191,4 @@ def test_an_fp8_cache_costs_a_little_accuracy(tmp_path, device):
 )
 def test_what_cannot_be_loaded_is_named(config, message):
     with pytest.raises(ValueError, match=message):
-        read_scheme(config)
+        read_quantization_config(config)

@@ -10,12 +10,12 @@ from triton.backends.compiler import GPUTarget
 
 from despina.engine.execute.graphs import _sizes
 from despina.kernels.cuda import Card, CudaBackend, compiling_ahead
-from despina.kernels.interface import Batch, Heads, Norm
+from despina.kernels.interface import AttentionParams, Batch, Norm
 from despina.kernels.quantised import quantise
 from despina.kernels.sampling import SETTINGS_WORDS, SamplingState
 
 CARDS = {80: Card(80, 108, 166912), 89: Card(89, 128, 101376), 90: Card(90, 132, 232448)}
-HIDDEN, INNER, HEADS, VOCAB_SIZE = 4096, 14336, Heads(32, 8, 128), 128256
+HIDDEN, INNER, HEADS, VOCAB_SIZE = 4096, 14336, AttentionParams(32, 8, 128), 128256
 MAX_ROWS, SLOTS = 8192, 512
 
 
@@ -34,7 +34,7 @@ def launch_a_step(backend, rows, kind=None):
     stream = backend.embed(batch, projection(VOCAB_SIZE, HIDDEN), norm)
     qkv, rope = projection(48 * 128, HIDDEN), empty(4096, 64, 2, dtype=torch.float32)
     attended = backend.attend(
-        backend.qkv(stream, qkv, None, HEADS, rope, cache, batch), HEADS, None, cache, batch
+        backend.qkv(stream, qkv, None, HEADS, rope, cache, batch), HEADS, cache, batch
     )
     stream = backend.project_add(attended, projection(HIDDEN, HIDDEN), stream, norm)
     inner = backend.swiglu(stream, projection(2 * INNER, HIDDEN))

@@ -8,7 +8,7 @@ import torch
 from kernel_cases import ATTENTION_SHAPES, Layer, ints, quantised_forms
 
 from despina.kernels.cpu import CpuBackend, unavailable_reason
-from despina.kernels.interface import Batch, Heads, Residual, Spans
+from despina.kernels.interface import AttentionParams, Batch, Residual, Spans
 from despina.kernels.reference import ReferenceBackend
 
 pytestmark = pytest.mark.skipif(bool(unavailable_reason()), reason=str(unavailable_reason()))
@@ -114,9 +114,9 @@ def test_embedding_matches_the_reference(dtype):
 
 
 @pytest.mark.parametrize("qk_norm", [False, True])
-@pytest.mark.parametrize(("heads", "window"), ATTENTION_SHAPES)
-def test_attention_matches_the_reference(heads, window, qk_norm):
-    layer = Layer(heads, window, [600, 1, 70], qk_norm)
+@pytest.mark.parametrize("heads", ATTENTION_SHAPES)
+def test_attention_matches_the_reference(heads, qk_norm):
+    layer = Layer(heads, [600, 1, 70], qk_norm)
 
     def next_count(slot, start):
         return 199 if slot == 0 else 65 if start == 0 else 1
@@ -124,9 +124,9 @@ def test_attention_matches_the_reference(heads, window, qk_norm):
     assert_close(layer.run(CPU, next_count), layer.run(REFERENCE, next_count))
 
 
-@pytest.mark.parametrize(("heads", "window"), ATTENTION_SHAPES)
-def test_attention_is_the_same_bits_however_it_is_divided(heads, window):
-    layer = Layer(heads, window, [800, 40, 257])
+@pytest.mark.parametrize("heads", ATTENTION_SHAPES)
+def test_attention_is_the_same_bits_however_it_is_divided(heads):
+    layer = Layer(heads, [800, 40, 257])
     at_once = layer.run(CPU, lambda slot, start: 800)
     random = np.random.default_rng(0)
     with threads(1):
@@ -139,7 +139,7 @@ def test_attention_is_the_same_bits_however_it_is_divided(heads, window):
 def test_one_long_sequence_gives_every_thread_work():
     spans = Spans(*np.array([[0], [8000], [1]], np.int32))
     with threads(8):
-        num_tasks = CPU.attention_work(spans, Heads(8, 1, 64))[0]
+        num_tasks = CPU.attention_work(spans, AttentionParams(8, 1, 64))[0]
     assert num_tasks >= 8
 
 

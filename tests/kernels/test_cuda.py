@@ -24,7 +24,7 @@ from despina.kernels.cuda.attention import work
 from despina.kernels.cuda.linear import tiles, tiles_hopper
 from despina.kernels.cuda.linear.tiles import Tile
 from despina.kernels.cuda.linear.tiles_hopper import HopperTile
-from despina.kernels.interface import Heads
+from despina.kernels.interface import AttentionParams
 from despina.kernels.quantised import FP8
 from despina.kernels.reference import ReferenceBackend
 
@@ -154,7 +154,7 @@ def test_hopper_gemm_matches_the_reference(backend, form, tile, monkeypatch):
 @pytest.mark.parametrize("tile", [HopperTile(256, 128), HopperTile(128, 256, 2)], ids=str)
 def test_hopper_gemm_applies_rope_and_writes_the_cache(backend, tile, monkeypatch):
     monkeypatch.setattr(tiles_hopper, "choose_hopper_tile", lambda *_: tile)
-    layer = Layer(Heads(6, 2, 64), None, [402, 1, 68], hidden=136)
+    layer = Layer(AttentionParams(6, 2, 64), [402, 1, 68], hidden=136)
     got, want = (layer.run(each, lambda slot, start: 290) for each in (backend, REFERENCE))
     assert_close(got, want, backend.dtype)
 
@@ -193,7 +193,7 @@ def test_fp8_activations_have_a_scale_for_each_row(backend, rows, columns, depth
 
 @gpu
 def test_attention_reads_an_fp8_cache(backend):
-    layer = Layer(Heads(8, 2, 128), None, [402, 1, 68])
+    layer = Layer(AttentionParams(8, 2, 128), [402, 1, 68])
 
     def next_count(slot, start):
         return 1 if start + 3 >= layer.lengths[slot] else 65 if slot else 399
@@ -204,12 +204,15 @@ def test_attention_reads_an_fp8_cache(backend):
 
 @pytest.mark.parametrize("qk_norm", [False, True])
 @pytest.mark.parametrize(
-    ("heads", "window"),
-    [*ATTENTION_SHAPES, *(pytest.param(Heads(40, 8, dim), None, marks=gpu) for dim in (128, 256))],
+    "heads",
+    [
+        *ATTENTION_SHAPES,
+        *(pytest.param(AttentionParams(40, 8, dim), marks=gpu) for dim in (128, 256)),
+    ],
     ids=str,
 )
-def test_attention_matches_the_reference(backend, heads, window, qk_norm):
-    layer = Layer(heads, window, [402 if ON_GPU or window == 300 else 142, 1, 68], qk_norm)
+def test_attention_matches_the_reference(backend, heads, qk_norm):
+    layer = Layer(heads, [402 if ON_GPU or heads.window == 300 else 142, 1, 68], qk_norm)
 
     def next_count(slot, start):
         return 1 if start + 3 >= layer.lengths[slot] else 65 if slot else layer.lengths[0] // 2 - 1
@@ -220,11 +223,13 @@ def test_attention_matches_the_reference(backend, heads, window, qk_norm):
 
 @gpu
 @pytest.mark.parametrize(
-    "heads", [Heads(40, 8, 128), Heads(20, 20, 128), Heads(71, 1, 128)], ids=str
+    "heads",
+    [AttentionParams(40, 8, 128), AttentionParams(20, 20, 128), AttentionParams(71, 1, 128)],
+    ids=str,
 )
 def test_long_prefills_beside_short_ones_and_decodes(backend, heads):
     """Chunks begin and end anywhere in a block, and what lies past their end is NaN."""
-    layer = Layer(heads, None, [1900, 3, 256, 40])
+    layer = Layer(heads, [1900, 3, 256, 40])
 
     def next_count(slot, start):
         return [{0: 640, 640: 333}.get(start, 463), 1, 64, 2 + start][slot]
@@ -239,8 +244,8 @@ def test_long_prefills_beside_short_ones_and_decodes(backend, heads):
 def test_many_decodes_take_half_a_block_at_a_time(backend, window, kv_dtype, monkeypatch):
     """They end on either side of each half's edge, and on a GPU one context is divided."""
     monkeypatch.setattr(work, "_MANY_TASKS", 0)
-    heads = Heads(40, 8, 128) if ON_GPU else Heads(7, 7, 72)
-    layer = Layer(heads, window, [34, 66, 98, 7, 800 if ON_GPU else 130])
+    heads = AttentionParams(40, 8, 128, window) if ON_GPU else AttentionParams(7, 7, 72, window)
+    layer = Layer(heads, [34, 66, 98, 7, 800 if ON_GPU else 130])
 
     def next_count(slot, start):
         return 1 if start else layer.lengths[slot] - 3
@@ -261,13 +266,15 @@ def test_keys_are_prefetched_only_in_multiples_of_16_bytes(streams):
     """A block may hold one key, and an fp8 cache has a byte for each of its values."""
     card = Card(90, 132, 232448)
     dims = [64, 72, 80, 120, 128, 136, 256]
-    shapes = {dim: work.decode_config(card, Heads(32, 8, dim), streams, True) for dim in dims}
+    shapes = {
+        dim: work.decode_config(card, AttentionParams(32, 8, dim), streams, True) for dim in dims
+    }
     assert [dim for dim in dims if shapes[dim].prefetch] == [64, 80, 128, 256]
 
 
 @gpu
 def test_a_long_context_in_many_splits(backend):
-    layer = Layer(Heads(14, 2, 64), None, [9003, 10])
+    layer = Layer(AttentionParams(14, 2, 64), [9003, 10])
 
     def next_count(slot, start):
         return 1 if slot or start >= 9000 else 1000

@@ -15,8 +15,8 @@ from despina.cluster.config.plan import Plan, WorkerPlan
 from despina.cluster.launch.placement import gpu_of
 from despina.cluster.launch.slurm import batch_script
 from despina.errors import StartupError
-from despina.models.config import ModelConfig
 from despina.models.sizes import in_gib, token_bytes, weight_bytes
+from despina.models.specs import ModelSpec
 from despina.models.weights.checkpoint import config_of
 from despina.protocol import peers
 from despina.system import cuda_driver
@@ -80,7 +80,7 @@ def slurm_script(path: Path, device: str, gpus_per_node: int | None) -> str:
     return batch_script(file.plan, command, gpus_per_node or file.gpus_per_node, gpus=gpus)
 
 
-def _row(worker: WorkerPlan, first: int, config: ModelConfig) -> tuple[str, ...]:
+def _row(worker: WorkerPlan, first: int, config: ModelSpec) -> tuple[str, ...]:
     settings, ranks = worker.settings, range(first, first + worker.settings.tp_size)
     gpus = [gpu_of(worker, rank - first, rank) for rank in ranks]
     kv_bytes = 1000 * token_bytes(config, settings, 4 if gpus[0] is None else 2)

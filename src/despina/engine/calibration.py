@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from despina.engine.engine import Engine, Launcher
 from despina.engine.schedule.pacing import StepCost
 from despina.engine.schedule.scheduler import Scheduler
-from despina.models.config import ModelConfig, count_parameters
+from despina.models.specs import ModelSpec
 from despina.protocol.generation import EngineInfo, GenerateRequest, Sampling
 
 _DECODE_STEPS = 4
-_GPU_ROW_MULTIPLE = 256  # The products cost least for each row at multiples of this.
+_GPU_ROW_MULTIPLE = 256  # GEMMs cost least for each row at multiples of this.
 _HOST_S = 0.0005  # To read a step and plan the next.
 _FP8_SPEED_UP = 1.6  # Of the projections alone.
 _ATTENTION_EFFICIENCY = 0.6  # Its FLOP/s, as a share of those of the projections.
@@ -20,7 +20,7 @@ _ATTENTION_EFFICIENCY = 0.6  # Its FLOP/s, as a share of those of the projection
 def calibrate(
     info: EngineInfo,
     runner: Launcher,
-    config: ModelConfig,
+    spec: ModelSpec,
     context_share: float,
     sizes: Sequence[int],
     unpacks: bool,
@@ -48,14 +48,14 @@ def calibrate(
     for _ in range(2):
         least_s = min(least_s, seconds(1, Sampling(max_tokens=_DECODE_STEPS)) / _DECODE_STEPS)
         row_s = min(row_s, seconds(rows, Sampling(max_tokens=1)) / rows)
-    head_values = config.num_hidden_layers * config.head_dim / count_parameters(config)
+    head_values = sum(x.num_heads * x.head_dim for x in spec.attention) / spec.num_parameters
     if info.quantization == "fp8" and info.kernels == "cuda":
         head_values *= _FP8_SPEED_UP
     efficient_rows = _GPU_ROW_MULTIPLE * (8 if unpacks else 2)
     return StepCost(
         least_s=least_s,
         row_s=row_s,
-        pair_s=row_s * 2 * config.num_attention_heads * head_values / _ATTENTION_EFFICIENCY,
+        pair_s=row_s * 2 * head_values / _ATTENTION_EFFICIENCY,
         context_s=least_s * context_share,
         efficient_rows=efficient_rows if sizes else 0,
         sizes=[size for size in sizes if size < _GPU_ROW_MULTIPLE or size % _GPU_ROW_MULTIPLE == 0],

@@ -7,7 +7,7 @@ import torch
 from despina.errors import StartupError
 from despina.kernels.interface import Backend
 from despina.kernels.reference import ReferenceBackend
-from despina.models.config import ModelConfig
+from despina.models.specs import ModelSpec
 from despina.protocol.settings import EngineSettings
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
@@ -46,21 +46,19 @@ def _choose_device(settings: EngineSettings, warnings: list[str]) -> torch.devic
     return device
 
 
-def choose_dtype(
-    config: ModelConfig, settings: EngineSettings, device: torch.device
-) -> torch.dtype:
+def choose_dtype(spec: ModelSpec, settings: EngineSettings, device: torch.device) -> torch.dtype:
     """Of the weights. By default it is the checkpoint's, but never fp32 on a GPU."""
-    if config.scheme and settings.quantization not in (None, config.scheme.kind):
+    if spec.quantization and settings.quantization not in (None, spec.quantization.kind):
         raise StartupError(
-            f"The checkpoint is {config.scheme.kind} already. Leave --quantization out."
+            f"The checkpoint is {spec.quantization.kind} already. Leave --quantization out."
         )
-    if config.borrowed and settings.quantization:
+    if spec.not_native and settings.quantization:
         raise StartupError(
-            f"{config.borrowed}, and so cannot quantise this model. Leave --quantization out."
+            f"{spec.not_native}, and so cannot quantise this model. Leave --quantization out."
         )
-    if config.borrowed and device.type == "cpu" and settings.dtype == "auto":
-        return torch.float32  # PyTorch's own products in 16 bits are slow on most CPUs.
-    dtype = _DTYPES.get(config.dtype if settings.dtype == "auto" else settings.dtype, torch.float32)
+    if spec.not_native and device.type == "cpu" and settings.dtype == "auto":
+        return torch.float32  # PyTorch's own GEMMs in 16 bits are slow on most CPUs.
+    dtype = _DTYPES.get(spec.dtype if settings.dtype == "auto" else settings.dtype, torch.float32)
     if device.type == "cpu" or dtype != torch.float32:
         return dtype
     if settings.dtype == "float32":

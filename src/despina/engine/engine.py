@@ -4,9 +4,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
+from despina.engine.cache.leases import Fetch
 from despina.engine.schedule.beams import BeamSearches
 from despina.engine.schedule.grammar import GrammarMatcher
-from despina.engine.schedule.leases import Fetch
 from despina.engine.schedule.scheduler import Planned, Scheduler
 from despina.engine.steps import Masks, Step, StepResult
 from despina.protocol.generation import EngineInfo, GenerateRequest
@@ -30,7 +30,7 @@ class Engine:
         self.info, self.scheduler, self._runner = info, scheduler, runner
         self.due_fetches: list[Fetch] = []  # For whoever drives the engine to take and start.
         self._under_way: deque[_UnderWay] = deque()
-        self._searches = BeamSearches(scheduler, info.block_size)
+        self._searches = BeamSearches(scheduler)
 
     def submit(
         self,
@@ -52,7 +52,7 @@ class Engine:
     def advance(self) -> dict[int, StepOutput] | None:
         """Queue a step, then wait for the oldest if the device has enough to do.
 
-        Gives the news by client, or None if nothing can be done until something comes from outside.
+        Gives the outputs by client, or None if nothing can be done until a message arrives.
         """
         must_wait = self._under_way and self.scheduler.needs_outputs
         if planned := None if must_wait else self.scheduler.schedule():

@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 
 from despina.errors import StartupError
-from despina.models.config import ModelConfig
 from despina.models.sizes import GIB, in_gib, weight_bytes
+from despina.models.specs import ModelSpec
 from despina.protocol.settings import EngineSettings
 
 _CONTEXT_BYTES = GIB  # What a process takes of a GPU beside its tensors.
@@ -24,13 +24,11 @@ class Limits:
     warnings: list[str] = field(default_factory=list)
 
 
-def choose_limits(config: ModelConfig, settings: EngineSettings, device: torch.device) -> Limits:
-    trained = config.max_position_embeddings
-    if config.rope.rope_type in ("yarn", "linear"):  # Some configs give only the unstretched.
-        stretched = config.rope.original_max_position_embeddings * config.rope.factor
-        allowed = max(trained, int(stretched))
-    else:
-        allowed = trained
+def choose_limits(spec: ModelSpec, settings: EngineSettings, device: torch.device) -> Limits:
+    trained = spec.max_position_embeddings
+    # Some configs give only the length before RoPE was stretched.
+    scaled = [x.rope for x in spec.attention if x.rope.rope_type in ("yarn", "linear")]
+    allowed = max([trained, *(int(x.original_max_position_embeddings * x.factor) for x in scaled)])
     if settings.max_seq_len and settings.max_seq_len > allowed:
         raise StartupError(
             f"--max-seq-len is {settings.max_seq_len}, but this model takes at most {allowed} "
@@ -52,9 +50,9 @@ def choose_limits(config: ModelConfig, settings: EngineSettings, device: torch.d
 
 
 def check_weights_fit(
-    config: ModelConfig, settings: EngineSettings, dtype: torch.dtype, device: torch.device
+    spec: ModelSpec, settings: EngineSettings, dtype: torch.dtype, device: torch.device
 ) -> None:
-    needed, free = weight_bytes(config, settings, dtype.itemsize), free_memory(device, settings)
+    needed, free = weight_bytes(spec, settings, dtype.itemsize), free_memory(device, settings)
     if needed > free:
         raise StartupError(
             f"The model does not fit: its weights take {in_gib(needed)}, and {device} has "

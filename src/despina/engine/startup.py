@@ -21,11 +21,10 @@ from despina.kernels.interface import Backend
 from despina.kernels.quantised import FP8
 from despina.models.config import read_config
 from despina.models.decoder import Decoder
-from despina.models.families.llama import Llama
 from despina.models.group import Group
-from despina.models.layout import Layout
 from despina.models.lora.weights import column_bytes
-from despina.models.sharding import check_divisible
+from despina.models.native import NativeDecoder
+from despina.models.sharding import check_divisible, split_heads
 from despina.models.sizes import quantization_of, token_bytes, weight_bytes
 from despina.models.weights.checkpoint import weights_digest
 from despina.models.weights.loader import Loader
@@ -45,16 +44,16 @@ class Startup:
     def __init__(self, checkpoint: Path, settings: EngineSettings) -> None:
         self._checkpoint, self._settings = checkpoint, settings
         self.on_progress: Callable[[Progress], None] = lambda _: None
-        self.config = read_config(checkpoint)
-        check_divisible(self.config, settings.tp_size)
+        self.spec = read_config(checkpoint)
+        check_divisible(self.spec, settings.tp_size)
         self._warnings: list[str] = []
         self.device = devices.take_device(settings, self._warnings)
-        self._dtype = devices.choose_dtype(self.config, settings, self.device)
-        self._limits = sizing.choose_limits(self.config, settings, self.device)
+        self._dtype = devices.choose_dtype(self.spec, settings, self.device)
+        self._limits = sizing.choose_limits(self.spec, settings, self.device)
         self._graph_sizes: list[int] = []
         self._unpacks = False
         self._max_lora_rank = 0
-        sizing.check_weights_fit(self.config, settings, self._dtype, self.device)
+        sizing.check_weights_fit(self.spec, settings, self._dtype, self.device)
 
     def runner(self, group: Group) -> Runner:
         self._group, limits = group, self._limits
@@ -68,7 +67,7 @@ class Startup:
                 "lower --max-num-tokens, --max-batch-size or --kv-cache-tokens, raise --tp-size, "
                 "or serve a smaller model."
             ) from None
-        if not self.config.borrowed:  # Adapters may take half of the memory that is left.
+        if not self.spec.not_native:  # Adapters may take half of the memory that is left.
             room = group.least(sizing.free_memory(self.device, self._settings)) // 2
             columns = min(room // column_bytes(self._model), MAX_LORA_RANK)
             self._max_lora_rank = 1 << columns.bit_length() - 1 if columns > 0 else 0
@@ -78,9 +77,9 @@ class Startup:
     def engine(self, runner: Launcher) -> Engine:
         info, settings = self._info(self._memory.layout.blocks), self._settings
         itemsize = self._model.backend.dtype.itemsize
-        read = weight_bytes(self.config, settings, self._dtype.itemsize)
-        context_share = token_bytes(self.config, settings, itemsize) / read
-        cost = calibrate(info, runner, self.config, context_share, self._graph_sizes, self._unpacks)
+        read = weight_bytes(self.spec, settings, self._dtype.itemsize)
+        context_share = token_bytes(self.spec, settings, itemsize) / read
+        cost = calibrate(info, runner, self.spec, context_share, self._graph_sizes, self._unpacks)
         scheduler = Scheduler(
             info,
             cost,
@@ -90,16 +89,19 @@ class Startup:
         )
         return Engine(info, scheduler, runner)
 
-    @property
-    def kv_heads(self) -> range:
-        return self._model.kv_heads
+    def kv_heads(self, rank: int) -> range:
+        """Which of the model's KV heads that rank holds."""
+        if self._group.alone:
+            return range(self._model.attention.num_kv_heads)
+        return split_heads(self.spec.attention[0], rank, self._group.size)[1]
 
     def site(self) -> Site:
         model, dummy = self._model, self._settings.load_format == "dummy"
         layout = model.backend.name, model.backend.block_size, self._memory.cache.dtype
         weights = b"" if dummy else weights_digest(self._checkpoint)
-        identity = hashlib.sha256(repr((self.config, layout, weights)).encode()).digest()
-        return Site(self._memory, model.kv_heads, identity, self._settings.kv_transport)
+        identity = hashlib.sha256(repr((self.spec, layout, weights)).encode()).digest()
+        heads = self.kv_heads(self._group.rank)
+        return Site(self._memory, heads, identity, self._settings.kv_transport)
 
     def _on_cpu(self) -> Runner:
         model = self._load(devices.cpu_backend(self._settings, self._warnings))
@@ -129,7 +131,7 @@ class Startup:
         with compiling_ahead():
             for rows, decode_only in steps:
                 trial.warm_up(rows, decode_only=decode_only)
-                if self._settings.lora_modules and not self.config.borrowed:
+                if self._settings.lora_modules and not self.spec.not_native:
                     trial.warm_up(rows, decode_only=decode_only, adapted=True)
         memory.copy(np.array([memory.address]), np.array([memory.address]), 16)  # To compile it.
         torch.cuda.empty_cache()
@@ -157,40 +159,41 @@ class Startup:
 
     def _load(self, backend: Backend) -> Decoder:
         self._kv_dtype = FP8 if self._settings.kv_cache_dtype == "fp8" else backend.dtype
-        self._model = self._borrow(backend) if self.config.borrowed else self._assemble(backend)
+        load = self._load_from_transformers if self.spec.not_native else self._load_native
+        self._model = load(backend)
         return self._model
 
-    def _borrow(self, backend: Backend) -> Decoder:
-        from despina.models.transformers_backend.model import borrow
+    def _load_from_transformers(self, backend: Backend) -> Decoder:
+        from despina.models.transformers_backend.model import load_decoder
 
         self.on_progress(Progress("Loading weights"))
         self._warnings.append(
-            f"{self.config.borrowed}, so this model runs through its definition in transformers. "
+            f"{self.spec.not_native}, so this model runs through its definition in transformers. "
             "That is slower."
         )
         dummy, limits = self._settings.load_format == "dummy", self._limits
         sizes = limits.max_seq_len, limits.max_num_tokens
-        return borrow(self._checkpoint, backend, self._dtype, *sizes, dummy=dummy)
+        return load_decoder(self._checkpoint, backend, self._dtype, *sizes, dummy=dummy)
 
-    def _assemble(self, backend: Backend) -> Decoder:
+    def _load_native(self, backend: Backend) -> Decoder:
         def report(layers: int) -> None:
-            self.on_progress(Progress("Loading weights", layers, self.config.num_hidden_layers))
+            self.on_progress(Progress("Loading weights", layers, len(self.spec.layers)))
 
         report(0)
         weights: Weights
-        config, rounding = self.config, quantization_of(self.config, self._settings)
+        spec, rounding = self.spec, quantization_of(self.spec, self._settings)
         if self._settings.load_format == "dummy":
             weights = DummyWeights(self.device, self._dtype)
         else:
-            weights = StoredWeights(self._checkpoint, config.scheme, self.device, self._dtype)
-            rounding = None if config.scheme else rounding
-        loader = Loader(config, weights, backend, self._group, rounding)
-        model = Llama(loader, self._limits.max_seq_len, report)
-        if loader.widened:
+            weights = StoredWeights(self._checkpoint, spec.quantization, self.device, self._dtype)
+            rounding = None if spec.quantization else rounding
+        loader = Loader(spec, weights, backend, self._group, rounding, self._limits.max_seq_len)
+        model = NativeDecoder(loader, report)
+        if loader.dequantised:
             self._warnings.append(
-                f"{len(loader.widened)} quantised weights, such as {loader.widened[0]}, are kept "
-                "unpacked, since their groups cannot be split or joined as this needs. That takes "
-                "more memory and time. Try another tensor-parallel size."
+                f"{len(loader.dequantised)} quantised weights, such as {loader.dequantised[0]}, "
+                "are kept unpacked, since their groups cannot be split or joined as this needs. "
+                "That takes more memory and time. Try another tensor-parallel size."
             )
         return model
 
@@ -205,20 +208,24 @@ class Startup:
     def _info(self, num_blocks: int) -> EngineInfo:
         backend = self._model.backend
         return EngineInfo(
-            architecture=self.config.model_type,
+            architecture=self.spec.model_type,
             device=devices.describe(self.device, self._group.size),
             kernels=backend.name,
             dtype=str(self._dtype).removeprefix("torch."),
-            quantization=quantization_of(self.config, self._settings),
-            vocab_size=self.config.vocab_size,
+            quantization=quantization_of(self.spec, self._settings),
+            vocab_size=self.spec.vocab_size,
             max_seq_len=self._limits.max_seq_len,
             max_batch_size=self._limits.max_batch_size,
             max_num_tokens=self._limits.max_num_tokens,
             block_size=backend.block_size,
             num_blocks=num_blocks,
             hidden_size=self._model.embedding_size,
-            num_layers=self.config.num_hidden_layers,
-            lora_shapes={} if self.config.borrowed else Layout(self.config, Group()).shapes,
+            num_layers=len(self.spec.layers),
+            lora_shapes={
+                name: (linear.inputs.size, outputs.size)
+                for linear in self._model.linears
+                for name, outputs in linear.parts.items()
+            },
             max_lora_rank=self._max_lora_rank,
             warnings=self._warnings + self._limits.warnings,
         )

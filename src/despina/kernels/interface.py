@@ -3,7 +3,7 @@
 A step's tokens are the rows of every activation, whichever sequences they belong to.
 
 Two layouts are fixed when weights are loaded, so that values which are combined lie side by side:
-RoPE turns the pairs (0, 1), (2, 3), ... of a head, and gate/up rows alternate gate, up, gate, up.
+RoPE rotates the pairs (0, 1), (2, 3), ... of a head, and gate/up rows alternate gate, up, gate, up.
 """
 
 from collections.abc import Callable
@@ -57,13 +57,24 @@ class Norm:
 
 
 @dataclass(frozen=True, slots=True)
-class Heads:
-    """The shape of attention. The QKV projection gives all queries, then keys, then values."""
+class AttentionParams:
+    """One rank's attention. The QKV projection gives all queries, then keys, then values."""
 
-    num_query: int
-    num_kv: int
-    dim: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    window: int | None = None  # A row attends to so many positions, its own included, or to all.
     cap: float = 0.0  # Unless it is 0, a score becomes cap * tanh(score / cap).
+    scale: float | None = None
+
+    @property
+    def softmax_scale(self) -> float:
+        return float(self.scale or self.head_dim**-0.5)
+
+    @property
+    def group(self) -> int:
+        """Query heads for each KV head."""
+        return self.num_heads // self.num_kv_heads
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,8 +117,8 @@ class Backend(Protocol):
 
     def norm(self, weight: Tensor, eps: float) -> Norm: ...
 
-    def attention_work(self, spans: Spans, heads: Heads) -> Int32Array:
-        """Divide a step's attention into pieces."""
+    def attention_work(self, spans: Spans, params: AttentionParams) -> Int32Array:
+        """Divide a step's attention into work items."""
 
     def embed(self, batch: Batch, table: Projection, norm: Norm) -> Residual:
         """Start the stream from `batch.tokens[slots, positions]`."""
@@ -117,31 +128,28 @@ class Backend(Protocol):
         stream: Residual,
         projection: Projection,
         qk_norms: tuple[Norm, Norm] | None,
-        heads: Heads,
+        params: AttentionParams,
         rope: Tensor,
         cache: Tensor,
         batch: Batch,
     ) -> Tensor:
-        """Project, norm each query and key head, turn them, and store the keys and values.
+        """Project, norm each query and key head, rotate them, and store the keys and values.
 
         rope: fp32 [position, dim / 2, (cos, sin)].
         cache: one layer's [block, (key, value), kv head, block_size * dim], zero at first. The
         order within the last dimension is the backend's own.
-        Returns the queries, [rows, num_query * dim].
+        Returns the queries, [rows, num_heads * head_dim].
         """
 
     def place(
-        self, projected: Tensor, heads: Heads, rope: Tensor, cache: Tensor, batch: Batch
+        self, projected: Tensor, params: AttentionParams, rope: Tensor, cache: Tensor, batch: Batch
     ) -> Tensor:
-        """The rest of `qkv`, for a product that was made elsewhere. It may be overwritten."""
+        """The rest of `qkv`, for a GEMM that was made elsewhere. It may be overwritten."""
 
     def attend(
-        self, queries: Tensor, heads: Heads, window: int | None, cache: Tensor, batch: Batch
+        self, queries: Tensor, params: AttentionParams, cache: Tensor, batch: Batch
     ) -> Tensor:
-        """Each row attends to its last `window` positions, its own included; None is all.
-
-        The result lasts until the next call.
-        """
+        """Causal attention over the cache. The result lasts until the next call."""
 
     def swiglu(self, stream: Residual, gate_up: Projection) -> Tensor:
         """silu(gate) * up, [rows, gate_up.out_features / 2]."""

@@ -8,7 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from despina.kernels.interface import Batch, Heads, Int32Array, Norm, Projection, Residual, Spans
+from despina.kernels.interface import (
+    AttentionParams,
+    Batch,
+    Int32Array,
+    Norm,
+    Projection,
+    Residual,
+    Spans,
+)
 from despina.kernels.quantised import FP8, FP8_MAX, Matrix
 from despina.kernels.sampling import (
     LOGIT_LIMIT,
@@ -37,7 +45,7 @@ class ReferenceBackend:
     def norm(self, weight: Tensor, eps: float) -> Norm:
         return Norm(weight.float(), eps)
 
-    def attention_work(self, spans: Spans, heads: Heads) -> Int32Array:
+    def attention_work(self, spans: Spans, params: AttentionParams) -> Int32Array:
         return np.stack(spans, axis=1).ravel()
 
     def embed(self, batch: Batch, table: Projection, norm: Norm) -> Residual:
@@ -49,30 +57,30 @@ class ReferenceBackend:
         stream: Residual,
         projection: Projection,
         qk_norms: tuple[Norm, Norm] | None,
-        heads: Heads,
+        params: AttentionParams,
         rope: Tensor,
         cache: Tensor,
         batch: Batch,
     ) -> Tensor:
-        return self.place(_project(stream.normed, projection), heads, rope, cache, batch, qk_norms)
+        return self.place(_project(stream.normed, projection), params, rope, cache, batch, qk_norms)
 
     def place(
         self,
         projected: Tensor,
-        heads: Heads,
+        params: AttentionParams,
         rope: Tensor,
         cache: Tensor,
         batch: Batch,
         qk_norms: tuple[Norm, Norm] | None = None,
     ) -> Tensor:
-        counts = [heads.num_query, heads.num_kv, heads.num_kv]
-        q, k, v = projected.unflatten(1, (-1, heads.dim)).split(counts, dim=1)
+        counts = [params.num_heads, params.num_kv_heads, params.num_kv_heads]
+        q, k, v = projected.unflatten(1, (-1, params.head_dim)).split(counts, dim=1)
         if qk_norms:
             q, k = _rms_norm(q, qk_norms[0]), _rms_norm(k, qk_norms[1])
         turn = torch.view_as_complex(rope[batch.positions])[:, None]
         q, k = _rotate(q, turn), _rotate(k, turn)
         blocks = batch.block_tables[batch.slots, batch.positions // self.block_size]
-        pages = cache.unflatten(-1, (self.block_size, heads.dim))
+        pages = cache.unflatten(-1, (self.block_size, params.head_dim))
         stored = torch.stack([k, v], dim=1)
         if cache.dtype == FP8:
             stored = stored.clamp(-FP8_MAX, FP8_MAX).to(FP8)
@@ -80,23 +88,28 @@ class ReferenceBackend:
         return q.flatten(1)
 
     def attend(
-        self, queries: Tensor, heads: Heads, window: int | None, cache: Tensor, batch: Batch
+        self, queries: Tensor, params: AttentionParams, cache: Tensor, batch: Batch
     ) -> Tensor:
         spans = batch.work.view(-1, 3).tolist()
-        by_span = queries.unflatten(1, (-1, heads.dim)).split([count for *_, count in spans])
+        by_span = queries.unflatten(1, (-1, params.head_dim)).split([count for *_, count in spans])
         results = []
         for (slot, start, count), q in zip(spans, by_span, strict=True):
             end = start + count
             blocks = batch.block_tables[slot, : -(-end // self.block_size)]
             # [block, 2, head, token * dim] -> two of [head, position, dim]
-            k, v = cache[blocks].float().permute(1, 2, 0, 3).reshape(2, heads.num_kv, -1, heads.dim)
+            k, v = (
+                cache[blocks]
+                .float()
+                .permute(1, 2, 0, 3)
+                .reshape(2, params.num_kv_heads, -1, params.head_dim)
+            )
             positions = torch.arange(end, device=self.device)
             distance = positions[start:, None] - positions
-            visible = (distance >= 0) & (distance < (window or end))
-            grouped = q.transpose(0, 1).unflatten(0, (heads.num_kv, -1))
-            scores = grouped @ k[:, None, :end].mT * heads.dim**-0.5
-            if heads.cap:
-                scores = heads.cap * (scores / heads.cap).tanh()
+            visible = (distance >= 0) & (distance < (params.window or end))
+            grouped = q.transpose(0, 1).unflatten(0, (params.num_kv_heads, -1))
+            scores = grouped @ k[:, None, :end].mT * params.softmax_scale
+            if params.cap:
+                scores = params.cap * (scores / params.cap).tanh()
             attended = scores.masked_fill(~visible, -torch.inf).softmax(-1) @ v[:, None, :end]
             results.append(attended.permute(2, 0, 1, 3).flatten(1))
         return torch.cat(results)

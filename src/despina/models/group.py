@@ -10,11 +10,11 @@ class Group:
     alone = True
     capturable = True
 
-    def sum(self, part: Tensor) -> Tensor:
-        """The same bits on every rank. `part` may be overwritten."""
+    def all_reduce(self, part: Tensor) -> Tensor:
+        """The sum, with the same bits on every rank. `part` may be overwritten."""
         return part
 
-    def gather(self, part: Tensor) -> Tensor:
+    def all_gather(self, part: Tensor) -> Tensor:
         """[rank, ...]"""
         return part[None]
 

@@ -31,8 +31,7 @@ class Embeddings(msgspec.Struct, frozen=True):
 class LoraPair(msgspec.Struct, frozen=True, array_like=True):
     """The module's output gains scale * B @ A @ x."""
 
-    layer: int
-    module: str  # Such as "q_proj".
+    module: str  # Such as "layers.3.self_attn.q_proj".
     rank: int
     scale: float
     dtype: FloatType

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 from despina.cluster.config.plan import Plan, WorkerPlan
 from despina.cluster.launch.tasks import Task
 from despina.errors import StartupError
-from despina.models.config import ModelConfig
 from despina.models.sizes import weight_bytes
+from despina.models.specs import ModelSpec
 from despina.protocol.settings import EngineSettings, fault_in
 from despina.system import cuda_driver
 
@@ -24,7 +24,7 @@ class Tenant(NamedTuple):
     weight_bytes: int
 
 
-def tenants_of(plan: Plan, configs: Sequence[ModelConfig]) -> list[Tenant]:
+def tenants_of(plan: Plan, configs: Sequence[ModelSpec]) -> list[Tenant]:
     """For all of its ranks, when they are all on this machine."""
     return [
         Tenant(gpu_of(worker, rank, first + rank), weight_bytes(config, worker.settings))
@@ -56,7 +56,7 @@ def seated(settings: EngineSettings, own: Tenant, all_here: Sequence[Tenant]) ->
     return replace(settings, kv_transport=transport, **place)
 
 
-def seated_as_task(settings: EngineSettings, config: ModelConfig, task: Task) -> EngineSettings:
+def seated_as_task(settings: EngineSettings, config: ModelSpec, task: Task) -> EngineSettings:
     """The other tasks of the machine are taken to be like this one."""
     worker, size = (
         WorkerPlan(name="", model=None, settings=settings),

@@ -1,16 +1,8 @@
 """Who holds each KV block, and which blocks can be found again by their contents."""
 
-import hashlib
 from collections import OrderedDict
 from collections.abc import Sequence
 from itertools import takewhile
-
-from despina.kernels.interface import Int32Array
-
-
-def chained_key(previous: bytes, tokens: Int32Array) -> bytes:
-    """Names a block's tokens together with all that came before them."""
-    return hashlib.sha256(previous + tokens.tobytes()).digest()
 
 
 class BlockPool:

@@ -107,7 +107,7 @@ class Runner:
             (spans.starts + spans.counts)[sampled],
         )
         places = _row_places(spans, _aligned(rows))
-        work = self._model.backend.attention_work(spans, self._model.heads)
+        work = self._model.backend.attention_work(spans, self._model.attention)
         plan = self._mode.place(np.concatenate([samples.ravel(), places.ravel(), work]))
 
         def forward() -> Hidden:

@@ -52,15 +52,15 @@ class GlooGroup(Group):
             options._devices = [gloo.create_device(hostname=own_host)]
             self._gloo = gloo(store.inner, rank, size, options)
 
-    def sum(self, part: Tensor) -> Tensor:
+    def all_reduce(self, part: Tensor) -> Tensor:
         """In the order of the ranks. A ring's would depend on a row's place in the batch."""
-        parts = self.gather(part).float()
+        parts = self.all_gather(part).float()
         total = parts[0]
         for other in parts[1:]:
             total += other
         return total.to(part.dtype)
 
-    def gather(self, part: Tensor) -> Tensor:
+    def all_gather(self, part: Tensor) -> Tensor:
         parts = torch.empty((self.size, *part.shape), dtype=part.dtype)
         try:
             self._gloo._allgather_base(parts.view(-1), part.cpu().reshape(-1)).wait()
@@ -69,10 +69,10 @@ class GlooGroup(Group):
         return parts.to(part.device)
 
     def broadcast(self, tensor: Tensor) -> None:
-        tensor.copy_(self.gather(tensor)[0])
+        tensor.copy_(self.all_gather(tensor)[0])
 
     def least(self, number: int) -> int:
-        return int(self.gather(torch.tensor([number])).min())
+        return int(self.all_gather(torch.tensor([number])).min())
 
 
 class NcclGroup(Group):
@@ -90,11 +90,11 @@ class NcclGroup(Group):
             self._nccl = nccl(store.inner, rank, size, options)
         self.least(0)  # The first call connects, which cannot be captured.
 
-    def sum(self, part: Tensor) -> Tensor:
+    def all_reduce(self, part: Tensor) -> Tensor:
         self._nccl.allreduce([part], _on_this_stream(dist.AllreduceOptions()))
         return part
 
-    def gather(self, part: Tensor) -> Tensor:
+    def all_gather(self, part: Tensor) -> Tensor:
         parts = part.new_empty((self.size, *part.shape))
         options = _on_this_stream(torch._C._distributed_c10d.AllgatherOptions())
         self._nccl._allgather_base(parts.view(-1), part.reshape(-1), options)
@@ -104,7 +104,7 @@ class NcclGroup(Group):
         self._nccl.broadcast([tensor], _on_this_stream(dist.BroadcastOptions()))
 
     def least(self, number: int) -> int:
-        return int(self.gather(torch.tensor([number], device=self._device)).min())
+        return int(self.all_gather(torch.tensor([number], device=self._device)).min())
 
 
 def _on_this_stream(options: Any) -> Any:

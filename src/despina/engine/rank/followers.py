@@ -36,14 +36,14 @@ class Order(msgspec.Struct):
 
 
 @dataclass
-class Crew:
+class Ranks:
     group: Group = field(default_factory=Group)
     channels: list[peers.Channel] = field(default_factory=list)  # To the followers, or the leader.
     followers: list[Address] = field(default_factory=list)  # Known to the leader alone.
     leader_host: str = ""
 
 
-def gather_followers(joined: list[tuple[Join, peers.Channel]], device: torch.device) -> Crew:
+def gather_followers(joined: list[tuple[Join, peers.Channel]], device: torch.device) -> Ranks:
     joined = sorted(joined, key=lambda each: each[0].rank)
     ends = [(each.socket.getsockname()[0], each.socket.getpeername()[0]) for _, each in joined]
     # A follower on this machine may have come by loopback, which is no use to the others.
@@ -57,10 +57,10 @@ def gather_followers(joined: list[tuple[Join, peers.Channel]], device: torch.dev
     for _, channel in joined:
         channel.send(welcome)
     followers = [Address(hosts[join.rank], join.port) for join, _ in joined]
-    return Crew(_group(store, 0, welcome, device), [each for _, each in joined], followers, own)
+    return Ranks(_group(store, 0, welcome, device), [each for _, each in joined], followers, own)
 
 
-def join_leader(leader: Address, rank: int, listener: socket.socket, device: torch.device) -> Crew:
+def join_leader(leader: Address, rank: int, listener: socket.socket, device: torch.device) -> Ranks:
     try:
         channel = peers.dial(leader)
     except OSError as error:
@@ -71,7 +71,7 @@ def join_leader(leader: Address, rank: int, listener: socket.socket, device: tor
     except OSError as error:
         raise RankLost from error
     store = Store(welcome.hosts[0], welcome.store_port)
-    return Crew(_group(store, rank, welcome, device), [channel])
+    return Ranks(_group(store, rank, welcome, device), [channel])
 
 
 class Leader:

@@ -40,12 +40,12 @@ class Intake:
             for digest in message.instead_of:
                 del self._kept[digest]
         else:
-            self._engine.scheduler.leases.revoke(self._client, message.first_id)
+            self._engine.scheduler.cache.leases.revoke(self._client, message.first_id)
 
     def close(self) -> None:
         self._compiling.clear()
         self._engine.cancel(self._client)
-        self._engine.scheduler.leases.revoke(self._client)
+        self._engine.scheduler.cache.leases.revoke(self._client)
 
     def _submit(self, first_id: int, request: GenerateRequest) -> None:
         for name in ("adapter", "tokenizer_spec"):

@@ -16,7 +16,6 @@ from despina.engine.rank.collectives import RankLost
 from despina.engine.rank.service import Service
 from despina.engine.startup import Startup
 from despina.errors import StartupError
-from despina.models.sharding import shard_of
 from despina.protocol import peers
 from despina.protocol.messages import Address, Attach, Failed, RankSpec
 from despina.system.logs import configure_logging
@@ -44,39 +43,35 @@ class RankProcess:
     def _start_and_serve(self) -> None:
         spec = self._spec
         startup = Startup(Path(spec.checkpoint), spec.settings)
-        crew = self._meet(startup.device)
+        ranks = self._meet(startup.device)
         if spec.rank:
-            runner = startup.runner(crew.group)
+            runner = startup.runner(ranks.group)
             self._site = startup.site()
             self._started.set()
             gc.freeze()
-            followers.follow(runner, crew.channels[0])
+            followers.follow(runner, ranks.channels[0])
         startup.on_progress = self._supervisor.send
-        runner = startup.runner(crew.group)
+        runner = startup.runner(ranks.group)
         engine = startup.engine(
-            followers.Leader(runner, crew.channels) if crew.channels else runner
+            followers.Leader(runner, ranks.channels) if ranks.channels else runner
         )
         self._site = startup.site()
-        addresses = [Address(crew.leader_host, self._listener.getsockname()[1]), *crew.followers]
+        addresses = [Address(ranks.leader_host, self._listener.getsockname()[1]), *ranks.followers]
         for rank, (host, port) in enumerate(addresses):
-            heads = (
-                shard_of(startup.config, rank, crew.group.size).kv_heads
-                if rank
-                else startup.kv_heads
-            )
-            address = Address("" if host == crew.leader_host else host, port)
+            heads = startup.kv_heads(rank)
+            address = Address("" if host == ranks.leader_host else host, port)
             self._site.sources.append(wire.Source(address, heads.start, len(heads)))
-        self._service = Service(engine, self._site, crew.followers)
+        self._service = Service(engine, self._site, ranks.followers)
         self._started.set()
         gc.freeze()  # Or each full collection would stall a step to walk PyTorch's modules.
         self._service.run(self._supervisor.socket)
 
-    def _meet(self, device: torch.device) -> followers.Crew:
+    def _meet(self, device: torch.device) -> followers.Ranks:
         spec = self._spec
         if spec.leader:
             return followers.join_leader(spec.leader, spec.rank, self._listener, device)
         joined = [self._joining.get() for _ in range(1, spec.settings.tp_size)]
-        return followers.gather_followers(joined, device) if joined else followers.Crew()
+        return followers.gather_followers(joined, device) if joined else followers.Ranks()
 
     def _serve_peer(self, channel: peers.Channel) -> None:
         try:

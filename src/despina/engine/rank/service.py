@@ -9,11 +9,11 @@ from functools import partial
 
 from despina.engine.cache.handoff.fetcher import Fetcher
 from despina.engine.cache.handoff.site import Site
+from despina.engine.cache.leases import Fetch
 from despina.engine.engine import Engine
 from despina.engine.inbox import Inbox
 from despina.engine.rank.intake import Intake
 from despina.engine.schedule.grammar import Compiler
-from despina.engine.schedule.leases import Fetch
 from despina.protocol.messages import (
     Address,
     FromEngine,
@@ -43,7 +43,7 @@ class Service:
         self._poll = select.poll()
         self._poll.register(self._inbox, select.POLLIN)
         self._fetcher = Fetcher(site, followers, self._fetched)
-        leases = self._scheduler.leases
+        leases = self._scheduler.cache.leases
         site.claim = leases.claim
         site.end_claim = lambda blocks: self._inbox.put(partial(leases.end, blocks))
 

@@ -2,7 +2,7 @@
 
 Each beam is a sequence that ends after one step, with its best next tokens. Those that are chosen
 come back as new sequences, which find their parents' blocks in the prefix cache. So beams share
-blocks, and wait or are paused, just as other requests do. The rules are those of `transformers`.
+blocks, and wait or are preempted, just as other requests do. The rules are those of `transformers`.
 """
 
 import heapq
@@ -112,8 +112,8 @@ class _Search:
 
 
 class BeamSearches:
-    def __init__(self, scheduler: Scheduler, block_size: int) -> None:
-        self._scheduler, self._block_size, self._ids = scheduler, block_size, count()
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler, self._ids = scheduler, count()
         self._searches: set[_Search] = set()
         self._by_beam: dict[int, _Search] = {}
 
@@ -134,7 +134,7 @@ class BeamSearches:
                     self._by_beam.pop(each, None)
 
     def take_in(self, outputs: dict[int, StepOutput]) -> None:
-        """Replace the beams' news by that of the searches which end."""
+        """Replace the beams' outputs by those of the searches which end."""
         if not (ours := outputs.pop(CLIENT, None)):
             return
         for each, (choices,) in ours.logprobs.items():
@@ -143,8 +143,8 @@ class BeamSearches:
             search.prompt_logprobs = ours.prompt_logprobs.get(each, search.prompt_logprobs)
             if len(search.choices) < len(search.beams):
                 continue
-            self._scheduler.forget(search.tails)  # Or they would push all else out of the cache.
-            tails = (beam.sequence.tail_key(self._block_size) for beam in search.beams)
+            self._scheduler.cache.evict(search.tails)  # Or they would push out all else.
+            tails = (x.sequence.allocation.keys.tail(x.sequence.tokens[:-1]) for x in search.beams)
             search.tails = [key for key in tails if key]
             search.advance(self._ids)
             self._by_beam |= {beam.sequence.id: search for beam in search.beams}

@@ -1,4 +1,4 @@
-"""Which adapters are on the device, and in which columns of the bank. Plain data."""
+"""Which adapters are on the device, and in which columns of the LoRA weights. Plain data."""
 
 from collections import OrderedDict
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from itertools import count
 from despina.engine.steps import AdapterLoad
 from despina.protocol.attachments import Adapter
 
-_KEPT_COLUMNS = 128  # Idle adapters stay while all fit in these. A wider bank slows its users.
+_KEPT_COLUMNS = 128  # Idle adapters stay while all fit in these. More columns slow every user.
 
 
 @dataclass

@@ -6,13 +6,13 @@ from collections import defaultdict
 import numpy as np
 from numpy.typing import NDArray
 
+from despina.engine.cache.leases import Leases
 from despina.engine.schedule.grammar import GrammarError
-from despina.engine.schedule.leases import Leases
 from despina.engine.schedule.sequences import Sequence
 from despina.engine.schedule.slot_state import HostSlotState
 from despina.engine.steps import StepResult
 from despina.kernels.interface import Int32Array
-from despina.protocol.generation import EngineStats
+from despina.protocol.generation import EngineStats, Ticket
 from despina.protocol.messages import StepOutput
 
 
@@ -40,7 +40,7 @@ class OutputProcessor:
                 sequence = table.running[slot]
                 logprobs = self.by_client[sequence.request.client].logprobs
                 logprobs.setdefault(sequence.id, []).append(logprob)
-        may_end = (table.stoppers[token_ids] > 0) | (lengths == table.limit[slots])
+        may_end = (table.num_ending[token_ids] > 0) | (lengths == table.limit[slots])
         notable = slots[may_end | table.watched[slots]].tolist()
         return [table.running[slot] for slot in notable if self._review(slot)]
 
@@ -55,7 +55,7 @@ class OutputProcessor:
             measures.first_token_time_ns = (
                 measures.first_token_time_ns or measures.last_token_time_ns
             )
-            measures.kv_cache_alloc_total_blocks = len(sequence.blocks)
+            measures.kv_cache_alloc_total_blocks = len(sequence.allocation.blocks)
             output.measures[sequence.id] = measures
         try:
             reason = sequence.matcher.advance(int(tokens[-1])) if sequence.matcher else None
@@ -65,5 +65,13 @@ class OutputProcessor:
         if reason := reason or request.finish_reason(tokens, self._table.limit[slot]):
             output.finished[sequence.id] = reason
             if request.context_only:
-                output.tickets[sequence.id] = self._leases.grant(sequence)
+                output.tickets[sequence.id] = self._ticket(sequence)
         return reason is not None
+
+    def _ticket(self, sequence: Sequence) -> Ticket:
+        """All samples of a request share one. The client fills in the engine's address."""
+        request = sequence.request
+        if request.granted is None:
+            lease = self._leases.grant(request.client, request.first_id, sequence.allocation.blocks)
+            request.granted = Ticket("", 0, lease, request.seed)
+        return request.granted

@@ -19,7 +19,7 @@ def take_scoring(
     following = sequence.tokens[due.start + 1 : due.stop + 1]
     return Scoring(
         first_row + due.start - piece.start,
-        np.where(following < vocab_size, following, 0),  # A given embedding has no probability.
+        np.where(following < vocab_size, following, 0),  # A prompt embedding has no probability.
         request.sampling.prompt_logprobs or 0,
         request.sampling.prompt_logits,
     )

@@ -2,11 +2,12 @@
 
 import secrets
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
-from despina.engine.cache.blocks import chained_key
+from despina.engine.cache.keys import BlockKeys
+from despina.engine.cache.manager import Allocation
 from despina.engine.schedule.grammar import GrammarMatcher
 from despina.kernels.interface import Int32Array
 from despina.protocol.attachments import Adapter, Embeddings
@@ -33,7 +34,6 @@ class Request:
     last_tokens: list[int]  # Each token that may end a sample, once.
     unscored: range  # Prompt positions whose logits are wanted, and are in no step yet.
     prompt_logprobs: list[Logprob] | None  # Until they are sent.
-    salt: bytes  # Its blocks are found only by requests with the same.
     context_only: bool
     ticket: Ticket | None  # Until its fetch begins.
     adapter: Adapter | None
@@ -58,41 +58,23 @@ class Sequence:
     request: Request
     id: int  # The client's.
     seed: int
-    tokens: Int32Array  # As of when it last had no slot. A slot's are in the scheduler's table.
+    tokens: Int32Array  # As of when it last had no slot. A slot's are in `HostSlotState`.
+    allocation: Allocation
     matcher: GrammarMatcher | None = None
     measures: Measures | None = None
     slot: int | None = None
-    blocks: list[int] = field(default_factory=list)
-    _keys: list[bytes] = field(default_factory=list)
 
     def continued(self, request: Request, sequence_id: int, token: int) -> "Sequence":
         """A sequence with another token in place of this one's last."""
-        tokens = self.tokens.copy()
+        tokens, allocation = self.tokens.copy(), Allocation(self.allocation.keys.copy())
         tokens[-1] = token
-        return Sequence(request, sequence_id, self.seed, tokens, _keys=[*self._keys])
+        return Sequence(request, sequence_id, self.seed, tokens, allocation)
 
-    def block_keys(self, tokens: Int32Array, block_size: int) -> list[bytes]:
-        """A key for each full block of `tokens`, which are a beginning of this sequence."""
-        keys, count = self._keys, len(tokens) // block_size
-        for start in range(len(keys) * block_size, count * block_size, block_size):
-            keys.append(
-                chained_key(
-                    keys[-1] if keys else self.request.salt, tokens[start : start + block_size]
-                )
-            )
-        return keys[:count]
-
-    def tail_key(self, block_size: int) -> bytes | None:
-        """A key for the part-filled block that ends just before the last of `tokens`.
-
-        The last token is left out because it is always computed again, for its logits.
-        """
-        head = self.tokens[:-1]
-        if not (rest := len(head) % block_size):
-            return None
-        return chained_key(
-            [self.request.salt, *self.block_keys(head, block_size)][-1], head[-rest:]
-        )
+    @property
+    def reusable(self) -> Int32Array:
+        """The tokens that need no logits, so that the cache may supply them."""
+        unscored = self.request.unscored
+        return self.tokens[: unscored.start if unscored else -1]
 
 
 def new_sequences(
@@ -100,7 +82,7 @@ def new_sequences(
     first_id: int,
     given: GenerateRequest,
     max_seq_len: int,
-    salt: bytes,
+    keys: BlockKeys,
     matcher: GrammarMatcher | None,
 ) -> list[Sequence]:
     sampling, prompt = given.sampling, np.array(given.prompt, np.int32)
@@ -119,7 +101,6 @@ def new_sequences(
         last_tokens=[*{*sampling.end_token_ids, *(word[-1] for word in sampling.stop_sequences)}],
         unscored=range(len(prompt) - 1 if scored else 0),
         prompt_logprobs=[] if scored else None,
-        salt=salt + given.cache_key,
         context_only=given.context_only,
         ticket=given.ticket,
         adapter=given.adapter,
@@ -132,6 +113,7 @@ def new_sequences(
             first_id + sample,
             (seed + sample) % 2**64,
             prompt,
+            Allocation(keys.copy()),
             matcher and matcher.copy(sampling.end_token_ids),
             Measures(time.time_ns()) if sampling.measure else None,
         )

@@ -13,8 +13,8 @@ class HostSlotState:
         slots, self._block_size = info.max_batch_size, info.block_size
         self.running: dict[int, Sequence] = {}  # By slot, oldest first.
         self.free = list(reversed(range(slots)))
-        self.constrained: set[int] = set()  # A step for these can be planned only after their last.
-        self.stoppers = np.zeros(info.vocab_size, np.int32)  # Sequences that a token may end.
+        self.constrained: set[int] = set()  # Their next step depends on their last token.
+        self.num_ending = np.zeros(info.vocab_size, np.int32)  # By token: sequences it may end.
 
         self.tokens = np.zeros((slots, info.max_seq_len), np.int32)  # Those confirmed.
         self.confirmed = np.zeros(slots, np.int32)  # Tokens that the host has seen.
@@ -35,12 +35,15 @@ class HostSlotState:
         self.running[slot] = sequence
         self.tokens[slot, : len(sequence.tokens)] = sequence.tokens
         self.confirmed[slot], self.computed[slot] = len(sequence.tokens), computed
-        self.limit[slot], self.room[slot] = request.limit, len(sequence.blocks) * self._block_size
+        self.limit[slot], self.room[slot] = (
+            request.limit,
+            len(sequence.allocation.blocks) * self._block_size,
+        )
         self._reported[slot] = request.sampling.logprobs is not None
         owes_scores = request.prompt_logprobs is not None
         self.watched[slot] = bool(owes_scores or sequence.matcher or sequence.measures)
         self.client[slot], self.id[slot] = request.client, sequence.id
-        self.stoppers[request.last_tokens] += 1
+        self.num_ending[request.last_tokens] += 1
         if sequence.matcher or request.is_beam or request.draft is not None:
             self.constrained.add(slot)
         return slot
@@ -48,7 +51,7 @@ class HostSlotState:
     def vacate(self, slot: int) -> None:
         sequence = self.running.pop(slot)
         sequence.slot, sequence.tokens = None, self.known(slot).copy()
-        self.stoppers[sequence.request.last_tokens] -= 1
+        self.num_ending[sequence.request.last_tokens] -= 1
         self.decoding[slot] = False
         self.serial[slot] += 1
         self.constrained.discard(slot)

@@ -37,7 +37,7 @@ from despina.kernels.cpu.vectors import (
     store_first,
     where,
 )
-from despina.kernels.interface import Batch, Heads, Int32Array, Spans
+from despina.kernels.interface import AttentionParams, Batch, Int32Array, Spans
 
 BLOCK_SIZE = 32
 SPLIT_SIZE = 8 * BLOCK_SIZE
@@ -70,9 +70,9 @@ TASK_WORDS = len(Task._fields)
 _HEADER_WORDS = 3
 
 
-def plan(spans: Spans, heads: Heads) -> Int32Array:
+def plan(spans: Spans, params: AttentionParams) -> Int32Array:
     """The numbers of tasks in the two launches and of saved partials, and then the tasks."""
-    group = heads.num_query // heads.num_kv
+    group = params.group
     whole, row = [], 0
     for start, count in zip(spans.starts.tolist(), spans.counts.tolist(), strict=True):
         for q_row in range(0, count * group, BLOCK_M):
@@ -86,7 +86,7 @@ def plan(spans: Spans, heads: Heads) -> Int32Array:
 
     # Split the tasks that are long enough to leave threads idle.
     threads = torch.get_num_threads()
-    total = sum(task.q_rows * task.end_split for task in whole) * heads.num_kv
+    total = sum(task.q_rows * task.end_split for task in whole) * params.num_kv_heads
     first, second, num_saved = [], [], 0
     for task in whole:
         step = -(-total // (4 * threads * task.q_rows))
@@ -97,17 +97,17 @@ def plan(spans: Spans, heads: Heads) -> Int32Array:
             end = min(split + step, task.end_split)
             first.append(Task(*task[:3], split, end, Role.COMPUTE, num_saved))
         second.append(task._replace(role=Role.COMBINE, saved_at=num_saved))
-        num_saved += task.end_split * heads.num_kv * task.q_rows
+        num_saved += task.end_split * params.num_kv_heads * task.q_rows
     words = [word for task in first + second for word in task]
     return np.array([len(first), len(second), num_saved, *words], np.int32)
 
 
 def attend(
-    queries: Tensor, heads: Heads, window: int | None, cache: Tensor, batch: Batch, out: Tensor
+    queries: Tensor, params: AttentionParams, cache: Tensor, batch: Batch, out: Tensor
 ) -> None:
     assert queries.is_contiguous()
     num_first, num_second, num_saved = batch.work.numpy()[:_HEADER_WORDS].tolist()
-    saved = queries.new_empty(num_saved, _partial_floats(heads.dim)) if num_saved else out
+    saved = queries.new_empty(num_saved, _partial_floats(params.head_dim)) if num_saved else out
     common = (
         queries.data_ptr(),
         out.data_ptr(),
@@ -118,11 +118,12 @@ def attend(
         batch.positions.data_ptr(),
         batch.block_tables.data_ptr(),
         batch.block_tables.stride(0),
-        heads.num_query,
-        heads.num_kv,
-        heads.dim,
-        window or 1 << 31,
-        heads.cap,
+        params.num_heads,
+        params.num_kv_heads,
+        params.head_dim,
+        params.window or 1 << 31,
+        params.cap,
+        params.softmax_scale,
     )
     tasks = batch.work.data_ptr() + 4 * _HEADER_WORDS
     _attend.launch(*common, tasks, num_first, parallel=True)
@@ -145,6 +146,7 @@ class AttentionJob(NamedTuple):
     dim: int
     window: int
     cap: float
+    scale: float
     tasks: Ints
     num_tasks: int
 
@@ -174,7 +176,7 @@ def _attend(shared: Pointer[AttentionJob]) -> None:
         table = job.block_tables + job.slots[task.first_row] * job.table_stride
         for q_row in range(q_rows):
             query = job.queries + _q_offset(job, task, head, q_row)
-            _scale(query, dim**-0.5, queries + q_row * dim, dim)
+            _scale(query, job.scale, queries + q_row * dim, dim)
             _clear(accs + q_row * size, size)
 
         # What any of the query rows can see.

@@ -15,7 +15,15 @@ from despina.kernels.cpu.panels import pack, weight_rows
 from despina.kernels.cpu.recording import perform, scratch
 from despina.kernels.cpu.rowwise import rms_norm, rope_and_cache
 from despina.kernels.cpu.vectors import CPU_FEATURES
-from despina.kernels.interface import Batch, Heads, Int32Array, Norm, Projection, Residual, Spans
+from despina.kernels.interface import (
+    AttentionParams,
+    Batch,
+    Int32Array,
+    Norm,
+    Projection,
+    Residual,
+    Spans,
+)
 from despina.kernels.quantised import Matrix
 from despina.kernels.reference import embedded, picked
 from despina.kernels.sampling import SamplingState
@@ -50,8 +58,8 @@ class CpuBackend:
     def norm(self, weight: Tensor, eps: float) -> Norm:
         return Norm(weight.float().contiguous(), eps)
 
-    def attention_work(self, spans: Spans, heads: Heads) -> Int32Array:
-        return attention.plan(spans, heads)
+    def attention_work(self, spans: Spans, params: AttentionParams) -> Int32Array:
+        return attention.plan(spans, params)
 
     def embed(self, batch: Batch, table: Projection, norm: Norm) -> Residual:
         assert batch.slots.is_contiguous() and batch.positions.is_contiguous()
@@ -65,7 +73,7 @@ class CpuBackend:
         stream: Residual,
         projection: Projection,
         qk_norms: tuple[Norm, Norm] | None,
-        heads: Heads,
+        params: AttentionParams,
         rope: Tensor,
         cache: Tensor,
         batch: Batch,
@@ -74,25 +82,25 @@ class CpuBackend:
         projected = project(
             x, projection, scratch("qkv", len(x), projection.out_features), Epilogue.STORE
         )
-        return self.place(projected, heads, rope, cache, batch, qk_norms)
+        return self.place(projected, params, rope, cache, batch, qk_norms)
 
     def place(
         self,
         projected: Tensor,
-        heads: Heads,
+        params: AttentionParams,
         rope: Tensor,
         cache: Tensor,
         batch: Batch,
         qk_norms: tuple[Norm, Norm] | None = None,
     ) -> Tensor:
-        queries = scratch("queries", len(projected), heads.num_query * heads.dim)
-        return rope_and_cache(projected, qk_norms, heads, rope, cache, batch, queries)
+        queries = scratch("queries", len(projected), params.num_heads * params.head_dim)
+        return rope_and_cache(projected, qk_norms, params, rope, cache, batch, queries)
 
     def attend(
-        self, queries: Tensor, heads: Heads, window: int | None, cache: Tensor, batch: Batch
+        self, queries: Tensor, params: AttentionParams, cache: Tensor, batch: Batch
     ) -> Tensor:
         out = scratch("attended", *queries.shape)
-        perform(lambda: attention.attend(queries, heads, window, cache, batch, out))
+        perform(lambda: attention.attend(queries, params, cache, batch, out))
         return out
 
     def swiglu(self, stream: Residual, gate_up: Projection) -> Tensor:

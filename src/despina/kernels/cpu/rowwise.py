@@ -22,7 +22,7 @@ from despina.kernels.cpu.vectors import (
     stack_floats,
     store_first,
 )
-from despina.kernels.interface import Batch, Heads, Norm
+from despina.kernels.interface import AttentionParams, Batch, Norm
 
 ITEM_ROWS = 32
 
@@ -80,7 +80,7 @@ def _norm(x: Floats, weight: Floats, out: Floats, width: int, eps: float) -> Non
 def rope_and_cache(
     projected: Tensor,
     qk_norms: tuple[Norm, Norm] | None,
-    heads: Heads,
+    params: AttentionParams,
     rope: Tensor,
     cache: Tensor,
     batch: Batch,
@@ -101,9 +101,9 @@ def rope_and_cache(
         batch.block_tables.data_ptr(),
         batch.block_tables.stride(0),
         rows,
-        heads.num_query,
-        heads.num_kv,
-        heads.dim,
+        params.num_heads,
+        params.num_kv_heads,
+        params.head_dim,
         *((query_norm.weight.data_ptr(), query_norm.eps) if query_norm else (None, 0)),
         *((key_norm.weight.data_ptr(), key_norm.eps) if key_norm else (None, 0)),
         parallel=rows > 2,

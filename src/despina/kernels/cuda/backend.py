@@ -17,7 +17,15 @@ from despina.kernels.cuda.linear.packed import Packed, pack, unpack
 from despina.kernels.cuda.linear.tiles_hopper import HopperTile
 from despina.kernels.cuda.residual import FusedResidual, RowScale, embed, gather_rows
 from despina.kernels.cuda.sampling import sampler
-from despina.kernels.interface import Batch, Heads, Int32Array, Norm, Projection, Residual, Spans
+from despina.kernels.interface import (
+    AttentionParams,
+    Batch,
+    Int32Array,
+    Norm,
+    Projection,
+    Residual,
+    Spans,
+)
 from despina.kernels.quantised import Matrix
 from despina.kernels.sampling import SamplingState
 
@@ -56,8 +64,8 @@ class CudaBackend:
         gain = 2.0 ** math.frexp(float(weight.abs().max()))[1]
         return Norm(weight.float() / gain, eps, gain)
 
-    def attention_work(self, spans: Spans, heads: Heads) -> Int32Array:
-        return work.plan(self._card, spans, heads)
+    def attention_work(self, spans: Spans, params: AttentionParams) -> Int32Array:
+        return work.plan(self._card, spans, params)
 
     def embed(self, batch: Batch, table: Projection, norm: Norm) -> Residual:
         return embed(self._launch, batch, table.weight, norm, self._max_rows)
@@ -67,36 +75,36 @@ class CudaBackend:
         stream: Residual,
         projection: Projection,
         qk_norms: tuple[Norm, Norm] | None,
-        heads: Heads,
+        params: AttentionParams,
         rope: Tensor,
         cache: Tensor,
         batch: Batch,
     ) -> Tensor:
         assert isinstance(stream, FusedResidual)
         x = stream.normed
-        queries, epilogue = self._rope_epilogue(x, qk_norms, heads, rope, cache, batch)
+        queries, epilogue = self._rope_epilogue(x, qk_norms, params, rope, cache, batch)
         if qk_norms:
             result = self._gemm(x, projection, x.new_empty(len(x), projection.out_features))
             gemm.apply_epilogue(
-                self._launch, result, stream.scale, projection.bias, epilogue, heads.dim
+                self._launch, result, stream.scale, projection.bias, epilogue, params.head_dim
             )
         else:
             self._project(x, stream.scale, projection, epilogue)
         return queries
 
     def place(
-        self, projected: Tensor, heads: Heads, rope: Tensor, cache: Tensor, batch: Batch
+        self, projected: Tensor, params: AttentionParams, rope: Tensor, cache: Tensor, batch: Batch
     ) -> Tensor:
-        queries, epilogue = self._rope_epilogue(projected, None, heads, rope, cache, batch)
+        queries, epilogue = self._rope_epilogue(projected, None, params, rope, cache, batch)
         gemm.apply_epilogue(self._launch, projected, None, None, epilogue)
         return queries
 
     def attend(
-        self, queries: Tensor, heads: Heads, window: int | None, cache: Tensor, batch: Batch
+        self, queries: Tensor, params: AttentionParams, cache: Tensor, batch: Batch
     ) -> Tensor:
         rows, width = queries.shape
         out = self._launch.buffer("attended", queries.dtype, self._max_rows, width)[:rows]
-        paged_attention.attend(self._launch, queries, heads, window, cache, batch, out)
+        paged_attention.attend(self._launch, queries, params, cache, batch, out)
         return out
 
     def swiglu(self, stream: Residual, gate_up: Projection) -> Tensor:
@@ -150,18 +158,20 @@ class CudaBackend:
         self,
         x: Tensor,
         qk_norms: tuple[Norm, Norm] | None,
-        heads: Heads,
+        params: AttentionParams,
         rope: Tensor,
         cache: Tensor,
         batch: Batch,
     ) -> tuple[Tensor, Epilogue]:
         """Allocate the queries, and make the epilogue that writes them and the KV cache."""
-        queries, norms = x.new_empty(len(x), heads.num_query * heads.dim), None
+        queries, norms = x.new_empty(len(x), params.num_heads * params.head_dim), None
         if qk_norms:
             query, key = qk_norms
             norms = HeadNorms(query.weight, key.weight, query.eps, query.gain, key.gain)
         tables = batch.block_tables
-        sizes = map(tl.constexpr, (heads.num_query, heads.num_kv, heads.dim, self.block_size))
+        sizes = map(
+            tl.constexpr, (params.num_heads, params.num_kv_heads, params.head_dim, self.block_size)
+        )
         pointers = queries, cache, rope, batch.slots, batch.positions, tables, tables.stride(0)
         return queries, epilogues.rope_and_cache(RopeCache(*pointers, norms, *sizes))
 

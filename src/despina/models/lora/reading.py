@@ -16,10 +16,8 @@ from despina.protocol.attachments import MAX_LORA_RANK, Adapter, FloatType, Lora
 from despina.protocol.generation import EngineInfo
 from despina.protocol.tensors import DTYPES, Array, as_floats
 
-_BORROWED = "a model that runs through transformers takes no adapters"
-_PEFT_NAME = re.compile(
-    r"(?P<path>.*\.layers\.(?P<layer>\d+)\.\w+\.(?P<module>\w+))\.lora_[AB]\.weight"
-)
+_NOT_NATIVE = "a model that runs through transformers takes no adapters"
+_PEFT_NAME = re.compile(r"(?P<path>.*\.(?P<module>layers\.\d+\.[\w.]+))\.lora_[AB]\.weight")
 _PEFT_TYPES = {"F32": DTYPES["FP32"], "F16": DTYPES["FP16"], "BF16": DTYPES["BF16"]}
 _PEFT_FEATURES = [
     "use_dora",
@@ -29,8 +27,8 @@ _PEFT_FEATURES = [
     "use_qalora",
 ]
 # TensorRT-LLM's modules, by their numbers.
-_MODULES = [["q_proj", "k_proj", "v_proj"]]
-_MODULES += [[f"{name}_proj"] for name in ("q", "k", "v", "o", "gate", "down", "up")]
+_MODULES = [[f"self_attn.{name}_proj" for name in names] for names in ("qkv", *"qkvo")]
+_MODULES += [[f"mlp.{name}_proj"] for name in ("gate", "down", "up")]
 
 
 def read_peft(folder: Path, info: EngineInfo) -> Adapter:
@@ -59,7 +57,7 @@ def read_peft(folder: Path, info: EngineInfo) -> Adapter:
 def from_tensors(weights: Array, config: Array, info: EngineInfo) -> Adapter:
     """A row of `config` is module, layer and rank, and that of `weights` has A and then B."""
     if not info.lora_shapes:
-        raise InvalidRequest(f"is not supported: {_BORROWED}.", param="lora_weights")
+        raise InvalidRequest(f"is not supported: {_NOT_NATIVE}.", param="lora_weights")
     try:
         if weights.ndim != 2 or config.shape != (len(weights), 3):
             raise ValueError("each of its rows needs a row of 3 in lora_config")
@@ -67,14 +65,14 @@ def from_tensors(weights: Array, config: Array, info: EngineInfo) -> Adapter:
         for (number, layer, rank), row in zip(config.tolist(), as_floats(weights), strict=True):
             if number not in range(len(_MODULES)) or not 0 < rank <= MAX_LORA_RANK:
                 raise ValueError(f"modules are 0 to 7, and ranks 1 to {MAX_LORA_RANK}")
-            inputs = info.lora_shapes[_MODULES[number][0]][0]
-            sizes = [inputs, *(info.lora_shapes[module][1] for module in _MODULES[number])]
+            modules = [f"layers.{layer}.{each}" for each in _MODULES[number]]
+            sizes = [_shape(modules[0], info)[0], *(_shape(each, info)[1] for each in modules)]
             if len(row) < (needed := rank * sum(sizes)):
                 raise ValueError(f"module {number} at rank {rank} takes {needed} values")
             a, *bs, _ = np.split(row, rank * np.cumsum(sizes))
             pairs += [
-                _pair(layer, module, a.reshape(rank, -1), b.reshape(-1, rank), 1.0, info)
-                for module, b in zip(_MODULES[number], bs, strict=True)
+                _pair(module, a.reshape(rank, -1), b.reshape(-1, rank), 1.0, info)
+                for module, b in zip(modules, bs, strict=True)
             ]
         return _adapter(pairs)
     except ValueError as error:
@@ -86,9 +84,9 @@ def _peft_pair(
 ) -> LoraPair:
     found, partner = _PEFT_NAME.fullmatch(name), name.replace(".lora_A.", ".lora_B.")
     if not info.lora_shapes:
-        raise ValueError(_BORROWED)
-    if not found or found["module"] not in info.lora_shapes or partner not in stored:
-        raise ValueError(f"it has {name}, and only {', '.join(info.lora_shapes)} can be adapted")
+        raise ValueError(_NOT_NATIVE)
+    if not found or partner not in stored:
+        raise ValueError(f"it has {name}, and {_adaptable(info)}")
     a, b = (
         as_floats(np.frombuffer(x["data"], _PEFT_TYPES[x["dtype"]]).reshape(x["shape"]))
         for x in (stored[name], stored[partner])
@@ -100,23 +98,32 @@ def _peft_pair(
     ]
     alpha = float([*alphas, config.get("lora_alpha", 8)][0])
     scale = alpha / (math.sqrt(len(a)) if config.get("use_rslora") else len(a))
-    return _pair(int(found["layer"]), found["module"], a, b, scale, info)
+    return _pair(found["module"], a, b, scale, info)
 
 
-def _pair(layer: int, module: str, a: Array, b: Array, scale: float, info: EngineInfo) -> LoraPair:
-    (inputs, outputs), rank = info.lora_shapes[module], len(a)
-    if layer not in range(info.num_layers):
-        raise ValueError(f"it adapts layer {layer}, and the model has {info.num_layers}")
+def _shape(module: str, info: EngineInfo) -> tuple[int, int]:
+    if module not in info.lora_shapes:
+        raise ValueError(f"it adapts {module}, and {_adaptable(info)}")
+    return info.lora_shapes[module]
+
+
+def _adaptable(info: EngineInfo) -> str:
+    names = ", ".join(dict.fromkeys(each.rpartition(".")[2] for each in info.lora_shapes))
+    return f"only {names} can be adapted, in the model's {info.num_layers} layers"
+
+
+def _pair(module: str, a: Array, b: Array, scale: float, info: EngineInfo) -> LoraPair:
+    (inputs, outputs), rank = _shape(module, info), len(a)
     if (a.shape, b.shape) != ((rank, inputs), (outputs, rank)):
         raise ValueError(f"its {module} is not for {inputs} inputs and {outputs} outputs")
     if not (np.isfinite(a).all() and np.isfinite(b).all() and math.isfinite(scale)):
-        raise ValueError(f"its {module} in layer {layer} has a value that is not finite")
+        raise ValueError(f"its {module} has a value that is not finite")
     dtype: FloatType = "float16" if a.dtype == b.dtype == np.float16 else "float32"
-    return LoraPair(layer, module, rank, scale, dtype, *(x.astype(dtype).tobytes() for x in (a, b)))
+    return LoraPair(module, rank, scale, dtype, *(x.astype(dtype).tobytes() for x in (a, b)))
 
 
 def _adapter(pairs: list[LoraPair]) -> Adapter:
-    if not pairs or len({(each.layer, each.module) for each in pairs}) < len(pairs):
+    if not pairs or len({each.module for each in pairs}) < len(pairs):
         raise ValueError("it must adapt some module, and none twice")
     digest = hashlib.sha256()
     for pair in pairs:

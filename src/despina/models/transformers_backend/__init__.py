@@ -1,1 +1,1 @@
-"""Models that despina has no file for. They borrow their definition from `transformers`."""
+"""Models that despina has no family for. They run through their definition in `transformers`."""

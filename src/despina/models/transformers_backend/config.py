@@ -21,9 +21,9 @@ def cannot_run(path: Path, reason: str) -> StartupError:
     )
 
 
-def pretrained_config(path: Path, given: dict[str, Any]) -> Any:
-    kind, named = given.get("model_type"), given.get("architectures")
-    has_code = "AutoModelForCausalLM" in str(given.get("auto_map"))
+def pretrained_config(path: Path, config_json: dict[str, Any]) -> Any:
+    kind, named = config_json.get("model_type"), config_json.get("architectures")
+    has_code = "AutoModelForCausalLM" in str(config_json.get("auto_map"))
     is_known = isinstance(kind, str) and kind in CONFIG_MAPPING
     if not (is_known or (has_code and trust.trusts_remote_code())):
         if has_code:
@@ -35,7 +35,9 @@ def pretrained_config(path: Path, given: dict[str, Any]) -> Any:
         raise cannot_run(path, f"the architecture {name} is not a causal language model")
     try:
         if is_known:
-            config = AutoConfig.for_model(**{x: given[x] for x in given if x != "auto_map"})
+            config = AutoConfig.for_model(
+                **{x: config_json[x] for x in config_json if x != "auto_map"}
+            )
         else:
             config = AutoConfig.from_pretrained(path.parent, trust_remote_code=True)
     except Exception as error:  # Each model's class checks its fields in its own way.
@@ -47,11 +49,11 @@ def pretrained_config(path: Path, given: dict[str, Any]) -> Any:
     return config
 
 
-def common_fields(path: Path, given: dict[str, Any]) -> dict[str, Any]:
+def common_fields(path: Path, config_json: dict[str, Any]) -> dict[str, Any]:
     """As Llama's config names them."""
-    text = pretrained_config(path, given).get_text_config()
+    text = pretrained_config(path, config_json).get_text_config()
     if not getattr(text, "num_attention_heads", None):
-        raise cannot_run(path, f"{given['model_type']} has no attention")
+        raise cannot_run(path, f"{config_json['model_type']} has no attention")
     names = """vocab_size hidden_size num_hidden_layers num_attention_heads num_key_value_heads
         head_dim tie_word_embeddings max_position_embeddings"""
     fields = {name: getattr(text, name, None) for name in names.split()}
@@ -61,5 +63,5 @@ def common_fields(path: Path, given: dict[str, Any]) -> dict[str, Any]:
         fields["max_position_embeddings"] = rope["original_max_position_embeddings"]
     inner = getattr(text, "intermediate_size", None)
     fields["intermediate_size"] = inner if isinstance(inner, int) else 4 * text.hidden_size
-    stored = given.get("dtype") or given.get("torch_dtype")
-    return fields | {"model_type": given["model_type"], "dtype": stored}
+    stored = config_json.get("dtype") or config_json.get("torch_dtype")
+    return fields | {"model_type": config_json["model_type"], "dtype": stored}

@@ -14,25 +14,30 @@ import transformers
 from torch import Tensor
 
 from despina.errors import StartupError
-from despina.kernels.interface import Backend, Batch, Heads, Residual, Spans
-from despina.models.config import MAX_HEAD_DIM, read_json
+from despina.kernels.interface import AttentionParams, Backend, Batch, Residual, Spans
+from despina.models.config import read_json
 from despina.models.decoder import Decoder, Hidden
 from despina.models.group import Group
+from despina.models.specs import MAX_HEAD_DIM
 from despina.models.transformers_backend.config import cannot_run, pretrained_config
 from despina.system.trust import trusts_remote_code
 
 _TRIAL_TOKENS = 8
 _TRIAL_TOLERANCES = {torch.float32: 1e-3, torch.float16: 0.05, torch.bfloat16: 0.15}
-_EXTRAS = {"s_aux": "attention sinks", "position_bias": "a bias on attention", "alibi": "ALiBi"}
+_UNSUPPORTED = {
+    "s_aux": "attention sinks",
+    "position_bias": "a bias on attention",
+    "alibi": "ALiBi",
+}
 
 
 class Unfit(Exception):
     """Its message says why."""
 
 
-def borrow(
+def load_decoder(
     folder: Path, backend: Backend, dtype: torch.dtype, max_seq_len: int, rows: int, *, dummy: bool
-) -> "TransformersModel":
+) -> "TransformersDecoder":
     path = folder / "config.json"
     config = pretrained_config(path, read_json(path))
     build: Any = transformers.AutoModelForCausalLM
@@ -53,7 +58,7 @@ def borrow(
                     "config.json."
                 )
         model = model.to(backend.device).eval().requires_grad_(False)
-        return TransformersModel(model, backend, max_seq_len, rows)
+        return TransformersDecoder(model, backend, max_seq_len, rows)
     except (StartupError, torch.OutOfMemoryError):
         raise
     except Unfit as reason:
@@ -63,7 +68,7 @@ def borrow(
         raise cannot_run(path, f"its definition in transformers fails with {cause}") from None
 
 
-class TransformersModel(Decoder):
+class TransformersDecoder(Decoder):
     def __init__(self, model: Any, backend: Backend, max_seq_len: int, max_rows: int) -> None:
         self.backend, self.group, self._model = backend, Group(), model
         self._body, self._text = model.get_decoder(), model.config.get_text_config()
@@ -77,22 +82,19 @@ class TransformersModel(Decoder):
             raise Unfit("its definition in transformers does not let the attention be replaced")
         transformers.AttentionInterface.register(name := f"despina_{id(self)}", self._call)
         model.set_attn_implementation(name)
-        self._attention: Callable[..., Tensor] = self._note_shape
-        self._shapes: list[Heads] = []
+        self._on_attention: Callable[..., Tensor] = self._note_shape
+        self._shapes: list[AttentionParams] = []
         self._output = self._body(input_ids=tokens, use_cache=False)
         if len(set(self._shapes)) != 1:
             raise Unfit(
                 "its layers differ in their heads" if self._shapes else "it has no attention"
             )
-        self.heads, self._attention = self._shapes[0], self._attend
-        if self.heads.dim % 2 or self.heads.dim > MAX_HEAD_DIM:
-            raise Unfit(
-                f"its heads have {self.heads.dim} values, not an even number up to {MAX_HEAD_DIM}"
-            )
-        self.kv_heads = range(self.heads.num_kv)
+        self.attention, self._on_attention = self._shapes[0], self._attend
+        if (dim := self.attention.head_dim) % 2 or dim > MAX_HEAD_DIM:
+            raise Unfit(f"its heads have {dim} values, not an even number up to {MAX_HEAD_DIM}")
         last = self._output.last_hidden_state
         self._hidden = last.new_zeros(max_rows, last.shape[-1])  # Graphs need fixed addresses.
-        turns = torch.zeros(max(max_seq_len, count), self.heads.dim // 2, 2, device=backend.device)
+        turns = torch.zeros(max(max_seq_len, count), dim // 2, 2, device=backend.device)
         self._no_rope = turns.index_fill_(2, tokens.new_zeros(1), 1.0)
         self._try_out(tokens.int(), expected)
 
@@ -105,7 +107,7 @@ class TransformersModel(Decoder):
         token_ids = batch.tokens[batch.slots, batch.positions]
         is_word = token_ids < self._vocab_size
 
-        def with_given(_: Any, __: Any, looked_up: Tensor) -> Tensor:
+        def with_prompt_embeddings(_: Any, __: Any, looked_up: Tensor) -> Tensor:
             given = (
                 looked_up
                 if batch.prompt_embeddings is None
@@ -113,7 +115,7 @@ class TransformersModel(Decoder):
             )
             return looked_up.where(is_word[:, None], given.to(looked_up.dtype))
 
-        with self._embed.register_forward_hook(with_given):
+        with self._embed.register_forward_hook(with_prompt_embeddings):
             output = self._body(
                 input_ids=(token_ids * is_word).long()[None],
                 position_ids=batch.positions.long()[None],
@@ -134,26 +136,28 @@ class TransformersModel(Decoder):
 
     def _call(self, module: Any, *tensors: Any, **options: Any) -> tuple[Tensor, None]:
         """Takes q, k and v as [1, head, row, dim], and gives [1, row, head, dim]."""
-        return self._attention(*tensors[:3], options), None
+        return self._on_attention(*tensors[:3], options), None
 
     def _note_shape(self, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
-        for name, feature in _EXTRAS.items():
+        for name, feature in _UNSUPPORTED.items():
             if options.get(name) is not None:
                 raise Unfit(f"it has {feature}")
-        self._shapes.append(Heads(q.shape[1], k.shape[1], q.shape[3]))
+        self._shapes.append(AttentionParams(q.shape[1], k.shape[1], q.shape[3]))
         return q.new_zeros(1, q.shape[2], q.shape[1], v.shape[3])
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
-        (layer, pages), heads, backend = next(self._pages), self.heads, self.backend
-        if abs(gain := (options.get("scaling") or heads.dim**-0.5) * heads.dim**0.5 - 1) > 1e-6:
-            q = q * (1 + gain)  # The kernels divide by the root of the dimension.
-        parts = [each[0].transpose(0, 1) for each in (q, k, F.pad(v, (0, heads.dim - v.shape[3])))]
+        (layer, pages), backend, dim = next(self._pages), self.backend, self.attention.head_dim
+        params = replace(
+            self.attention,
+            scale=options.get("scaling"),
+            window=options.get("sliding_window", self._window(layer)),
+            cap=options.get("softcap") or 0.0,
+        )
+        parts = [each[0].transpose(0, 1) for each in (q, k, F.pad(v, (0, dim - v.shape[3])))]
         projected = torch.cat(parts, 1).flatten(1).to(backend.dtype)
-        queries = backend.place(projected, heads, self._no_rope, pages, self._batch)
-        capped = replace(heads, cap=options.get("softcap") or 0.0)
-        window = options.get("sliding_window", self._window(layer))
-        attended = backend.attend(queries, capped, window, pages, self._batch)
-        return attended.view(1, -1, heads.num_query, heads.dim)[..., : v.shape[3]].to(v.dtype)
+        queries = backend.place(projected, params, self._no_rope, pages, self._batch)
+        attended = backend.attend(queries, params, pages, self._batch)
+        return attended.view(1, -1, params.num_heads, dim)[..., : v.shape[3]].to(v.dtype)
 
     def _window(self, layer: int) -> int | None:
         kinds = getattr(self._text, "layer_types", None)
@@ -167,7 +171,9 @@ class TransformersModel(Decoder):
         zero, self.replayable = tokens.new_zeros(1), backend.device.type == "cuda"
         for position in range(tokens.shape[1]):
             spans = Spans(*np.array([[0], [position], [1]], np.int32))
-            work = torch.from_numpy(backend.attention_work(spans, self.heads)).to(backend.device)
+            work = torch.from_numpy(backend.attention_work(spans, self.attention)).to(
+                backend.device
+            )
             batch = Batch(zero, zero + position, work, True, tokens, zero[None])
             with self._watching_for_waits(position > 0):
                 found.append(self.logits(self.forward(batch, cache), zero).clone())

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from despina.errors import StartupError
-from despina.models.config import ModelConfig, read_config, read_json, tensorrt_folder
+from despina.models.config import read_config, read_json, tensorrt_folder
 from despina.models.sharding import check_divisible
+from despina.models.specs import ModelSpec
 from despina.protocol.messages import Progress
 from despina.system.trust import trusts_remote_code
 
@@ -47,7 +48,7 @@ def locate(model: str, *, with_weights: bool, on_progress: Callable[[Progress], 
     return folder
 
 
-def config_of(model: str, tp_size: int = 1) -> ModelConfig:
+def config_of(model: str, tp_size: int = 1) -> ModelSpec:
     """Checked for that many ranks, without downloading any weights."""
     config = read_config(locate(model, with_weights=False, on_progress=lambda _: None))
     check_divisible(config, tp_size)

@@ -1,29 +1,21 @@
-"""From a checkpoint's tensors to one rank's layers, in the fused layouts of the kernels."""
+"""From a checkpoint's tensors to one rank's weights, in the layouts of the kernels."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, partial
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from despina.kernels.interface import Backend, Norm, Projection
 from despina.kernels.quantised import Matrix, fused, quantise
-from despina.models.config import ModelConfig
 from despina.models.group import Group
-from despina.models.layout import Axis, Fusion, Layout
+from despina.models.sharding import split_vocabulary
+from despina.models.specs import ModelSpec
+from despina.models.weights.linear import Axis, Linear
+from despina.models.weights.rope import rope_table
 from despina.models.weights.sources import Weights
 from despina.protocol.settings import Quantization
-
-
-@dataclass(frozen=True, slots=True)
-class Layer:
-    qkv: Projection
-    qk_norms: tuple[Norm, Norm] | None
-    window: int | None
-    out: Projection
-    mlp_norm: Norm
-    gate_up: Projection
-    down: Projection
-    next_norm: Norm  # Of the next layer's input, or of the last layer's output.
 
 
 class Loader:
@@ -31,75 +23,60 @@ class Loader:
 
     def __init__(
         self,
-        config: ModelConfig,
+        spec: ModelSpec,
         weights: Weights,
         backend: Backend,
         group: Group,
         rounding: Quantization | None,
+        max_seq_len: int,
     ) -> None:
-        self.backend, self.group, self._rounding = backend, group, rounding
-        self.widened: list[str] = []  # Quantised modules that had to be kept in 16 bits.
-        self.config, self._weights = config, weights
-        self.layout = Layout(config, group)
-        self._hidden, self._words = self.layout.hidden, self.layout.words
+        self.spec, self.backend, self.group = spec, backend, group
+        self._weights, self._rounding = weights, rounding
+        self.dequantised: list[str] = []  # Quantised modules that had to be kept in 16 bits.
+        # Layers with the same RoPE share its table.
+        self.rope_table = cache(partial(rope_table, positions=max_seq_len, device=backend.device))
 
     def embedding(self) -> Projection:
         """All of it, which saves the ranks an exchange in every step."""
-        shape = self._words.size, self._hidden.size
+        shape = self.spec.vocab_size, self.spec.hidden_size
         return self.backend.projection(self._weights.get("model.embed_tokens.weight", shape), None)
 
     def head(self, embedding: Projection) -> Projection:
         """It is the most sensitive weight, so only the CPU's is rounded, and only to 8 bits."""
-        tied, words = self.config.tie_word_embeddings, self._words
+        spec, group = self.spec, self.group
         is_rounded = self.backend.name == "cpu" and self._rounding
-        if tied and self.group.alone and not is_rounded:
+        if spec.tie_word_embeddings and group.alone and not is_rounded:
             return embedding
-        weight = self._matrix("model.embed_tokens" if tied else "lm_head", words, self._hidden)
-        weight = self._plain(weight)
-        if padding := -(-words.size // self.group.size) - len(weight):  # To the others' width.
+        words = Axis(spec.vocab_size, split_vocabulary(spec.vocab_size, group.rank, group.size))
+        name = "model.embed_tokens" if spec.tie_word_embeddings else "lm_head"
+        weight = self._plain(self._matrix(name, words, Axis.whole(spec.hidden_size)))
+        if padding := -(-words.size // group.size) - len(weight):  # To the others' width.
             weight = F.pad(weight, (0, 0, 0, padding))
         return self.backend.projection(quantise(weight, "int8") if is_rounded else weight, None)
 
-    def norm(self, name: str) -> Norm:
-        weight = self._weights.get(f"{name}.weight", (self._hidden.size,))
-        return self.backend.norm(weight, self.config.rms_norm_eps)
+    def norm(
+        self, module: str, size: int, reorder: Callable[[Tensor], Tensor] = lambda same: same
+    ) -> Norm:
+        weight = self._weights.get(f"model.{module}.weight", (size,))
+        return self.backend.norm(reorder(weight), self.spec.norm_eps)
 
-    def layer(self, index: int) -> Layer:
-        config, at = self.config, f"model.layers.{index}"
-        last, fusions = index + 1 == config.num_hidden_layers, self.layout.fusions
-        return Layer(
-            qkv=self._projection(at, fusions["qkv"], config.qkv_bias),
-            qk_norms=(self._head_norm(at, "q"), self._head_norm(at, "k"))
-            if config.qk_norm
-            else None,
-            window=config.window(index),
-            out=self._summed(at, fusions["out"], config.attention_bias),
-            mlp_norm=self.norm(f"{at}.post_attention_layernorm"),
-            gate_up=self._projection(at, fusions["gate_up"], config.mlp_bias),
-            down=self._summed(at, fusions["down"], config.mlp_bias),
-            next_norm=self.norm(
-                "model.norm" if last else f"model.layers.{index + 1}.input_layernorm"
-            ),
-        )
-
-    def _summed(self, layer: str, fusion: Fusion, biased: bool) -> Projection:
-        """Each rank has some of the inputs, and only the first has the bias."""
-        part = self._projection(layer, fusion, biased and not self.group.rank)
-        return part if self.group.alone else replace(part, reduce=self.group.sum)
-
-    def _projection(self, layer: str, fusion: Fusion, biased: bool) -> Projection:
-        parts = {f"{layer}.{fusion.block}.{name}": axis for name, axis in fusion.parts.items()}
-        inputs, fuse = fusion.inputs, fusion.fuse
-        matrices = [self._matrix(name, outputs, inputs) for name, outputs in parts.items()]
+    def projection(self, linear: Linear) -> Projection:
+        parts, fuse = {f"model.{name}": axis for name, axis in linear.parts.items()}, linear.fuse
+        matrices = [self._matrix(name, outputs, linear.inputs) for name, outputs in parts.items()]
         if (weight := fused(fuse, matrices)) is None:
             weight = fuse(*map(self._plain, matrices))
-            self.widened += parts
+            self.dequantised += parts
         elif self._rounding and isinstance(weight, Tensor):
             weight = quantise(weight, self._rounding)
-        get, bias = self._weights.get, None
-        if biased:
+        is_reduced, get, bias = (
+            linear.row_parallel and not self.group.alone,
+            self._weights.get,
+            None,
+        )
+        if linear.bias and not (is_reduced and self.group.rank):  # A sum takes it only once.
             bias = fuse(*(get(f"{name}.bias", (x.size,), (x.ours,)) for name, x in parts.items()))
-        return self.backend.projection(weight, bias)
+        projection = self.backend.projection(weight, bias)
+        return replace(projection, reduce=self.group.all_reduce) if is_reduced else projection
 
     def _matrix(self, name: str, outputs: Axis, inputs: Axis) -> Matrix:
         shape, rows, columns = (outputs.size, inputs.size), outputs.ours, inputs.ours
@@ -107,13 +84,8 @@ class Loader:
             return self._weights.get(f"{name}.weight", shape, (rows, columns))
         if part := whole.part(rows, columns):
             return part
-        self.widened.append(name)
+        self.dequantised.append(name)
         return self._plain(whole)[rows.start : rows.stop, columns.start : columns.stop]
 
     def _plain(self, weight: Matrix) -> Tensor:
         return weight if isinstance(weight, Tensor) else weight.dequantised().to(self.backend.dtype)
-
-    def _head_norm(self, layer: str, kind: str) -> Norm:
-        name = f"{layer}.self_attn.{kind}_norm.weight"
-        weight = self._weights.get(name, (self.config.head_dim,))
-        return self.backend.norm(self.layout.paired(weight), self.config.rms_norm_eps)

@@ -7,14 +7,16 @@ import torch
 from torch import Tensor
 
 from despina.kernels.quantised import FP8, Quantised
-from despina.models.weights.quantization_config import Scheme
+from despina.models.weights.quantization_config import QuantizationConfig
 
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # For each of eight outputs, its place in their word.
 
 Read = Callable[[str], Tensor | None]  # One of a module's tensors by its suffix, on the device.
 
 
-def read_quantised(read: Read, scheme: Scheme, rows: int, columns: int) -> Quantised | None:
+def read_quantised(
+    read: Read, quantization: QuantizationConfig, rows: int, columns: int
+) -> Quantised | None:
     """None if the module was left as it was. Raises `ValueError` if its tensors do not fit."""
 
     def need(*suffixes: str) -> Tensor:
@@ -26,16 +28,16 @@ def read_quantised(read: Read, scheme: Scheme, rows: int, columns: int) -> Quant
     group_of: Tensor | None = None
     zeros: Tensor | None
     if (packed := read("qweight")) is not None:
-        bits = 4 if scheme.kind == "int4" else 8
+        bits = 4 if quantization.kind == "int4" else 8
         scales, zeros = need("scales").T, _unpacked(need("qzeros"), bits)
-        if scheme.method == "awq":
+        if quantization.method == "awq":
             codes, zeros = (
                 each.unflatten(1, (-1, 8))[..., _AWQ_NIBBLES].flatten(1).T
                 for each in (_unpacked(packed, bits), zeros)
             )
         else:  # GPTQ's first format keeps each zero less one.
             codes, group_of = _unpacked(packed.T, bits), read("g_idx")
-            zeros = (zeros.T + (scheme.method == "gptq")) & (2**bits - 1)
+            zeros = (zeros.T + (quantization.method == "gptq")) & (2**bits - 1)
     elif (packed := read("weight_packed")) is not None:
         bits = 4 if packed.shape[1] == -(-columns // 8) else 8
         codes, scales = _unpacked(packed, bits)[:, :columns], need("weight_scale")

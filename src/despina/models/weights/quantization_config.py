@@ -10,12 +10,12 @@ from despina.system.spelling import quoted
 _LAYOUTS = "pack-quantized", "int-quantized", "float-quantized", "naive-quantized"
 
 
-class Scheme(msgspec.Struct, frozen=True):
+class QuantizationConfig(msgspec.Struct, frozen=True):
     method: Literal["awq", "gptq", "gptq_v2", "other"]
     kind: Quantization  # If the layers differ, the widest.
 
 
-def read_scheme(given: Any) -> Scheme:
+def read_quantization_config(given: Any) -> QuantizationConfig:
     """Raises `ValueError`, with what despina cannot do."""
     try:
         return _read({key: _lowered(value) for key, value in given.items() if value is not None})
@@ -23,11 +23,11 @@ def read_scheme(given: Any) -> Scheme:
         raise ValueError("it is not in the form that its library writes") from None
 
 
-def _read(given: dict[str, Any]) -> Scheme:
+def _read(given: dict[str, Any]) -> QuantizationConfig:
     method = given.get("quant_method")
     if method in ("fp8", "fbgemm_fp8"):
         _check_groups(*given.get("weight_block_size", ()))
-        return Scheme("other", "fp8")
+        return QuantizationConfig("other", "fp8")
     if method == "compressed-tensors":
         return _of_compressed_tensors(given)
     if method not in ("awq", "gptq"):
@@ -39,14 +39,14 @@ def _read(given: dict[str, Any]) -> Scheme:
     if method == "awq":
         if given.get("version", given.get("format", "gemm")) != "gemm" or given.get("bits", 4) != 4:
             raise ValueError("despina has AWQ's gemm version only, at 4 bits")
-        return Scheme("awq", "int4")
+        return QuantizationConfig("awq", "int4")
     layout = given.get("checkpoint_format", given.get("format", "gptq"))
     if layout not in ("gptq", "gptq_v2") or given.get("is_marlin_format"):
         raise ValueError("despina has the checkpoint formats gptq and gptq_v2 only")
-    return Scheme(layout, _integer_kind(given["bits"]))
+    return QuantizationConfig(layout, _integer_kind(given["bits"]))
 
 
-def _of_compressed_tensors(given: dict[str, Any]) -> Scheme:
+def _of_compressed_tensors(given: dict[str, Any]) -> QuantizationConfig:
     sparse = (given.get("sparsity_config") or {}).get("format", "dense") != "dense"
     if sparse or given.get("transform_config"):
         raise ValueError("despina has neither sparse layouts nor transforms")
@@ -59,7 +59,7 @@ def _of_compressed_tensors(given: dict[str, Any]) -> Scheme:
         kinds.append(
             "fp8" if weights.get("type") == "float" else _integer_kind(weights["num_bits"])
         )
-    return Scheme("other", min(kinds, key="int4".__eq__))
+    return QuantizationConfig("other", min(kinds, key="int4".__eq__))
 
 
 def _integer_kind(bits: object) -> Quantization:

@@ -11,7 +11,7 @@ from despina.errors import StartupError
 from despina.kernels.quantised import Quantised
 from despina.models.weights.checkpoint import weight_files
 from despina.models.weights.quantised_formats import read_quantised
-from despina.models.weights.quantization_config import Scheme
+from despina.models.weights.quantization_config import QuantizationConfig
 
 Shape = tuple[int, ...]
 Part = tuple[range, ...]
@@ -32,9 +32,18 @@ class Weights(Protocol):
 
 class StoredWeights:
     def __init__(
-        self, folder: Path, scheme: Scheme | None, device: torch.device, dtype: torch.dtype
+        self,
+        folder: Path,
+        quantization: QuantizationConfig | None,
+        device: torch.device,
+        dtype: torch.dtype,
     ) -> None:
-        self._folder, self._scheme, self._device, self._dtype = folder, scheme, device, dtype
+        self._folder, self._quantization, self._device, self._dtype = (
+            folder,
+            quantization,
+            device,
+            dtype,
+        )
         self._files: dict[str, safe_open] = {}  # By tensor name.
         for path in weight_files(folder):
             try:
@@ -65,10 +74,10 @@ class StoredWeights:
             file = self._files.get(name := f"{module}.{suffix}")
             return file.get_tensor(name).to(self._device) if file else None
 
-        if not self._scheme or not any(f"{module}.{each}" in self._files for each in _SCALES):
+        if not self._quantization or not any(f"{module}.{each}" in self._files for each in _SCALES):
             return None
         try:
-            return read_quantised(read, self._scheme, *shape)
+            return read_quantised(read, self._quantization, *shape)
         except ValueError as error:
             raise StartupError(
                 f"{module} in {self._folder} cannot be read: {error}. Check that the weights "

@@ -13,8 +13,8 @@ import msgspec
 from despina.engine.cache.handoff import wire
 from despina.engine.cache.handoff.readers import TIMEOUT_S
 from despina.engine.cache.handoff.site import Site
+from despina.engine.cache.leases import Fetch
 from despina.engine.inbox import Inbox
-from despina.engine.schedule.leases import Fetch
 from despina.protocol import peers
 from despina.protocol.messages import Address
 
@@ -61,7 +61,7 @@ class Fetcher:
             failure = str(error) or type(error).__name__
         if not failure:
             return time.perf_counter() - began
-        if fetch.waiting:
+        if fetch.keys:
             logger.warning("A prompt is computed again: from %s, %s.", link.source, failure)
         return None
 

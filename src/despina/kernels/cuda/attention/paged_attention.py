@@ -25,22 +25,21 @@ from despina.kernels.cuda.attention.work import (
 )
 from despina.kernels.cuda.launch import Launcher, arrives_last, itemsize, pdl_sync, prefetch
 from despina.kernels.cuda.linear.dequantise import dequantise
-from despina.kernels.interface import Batch, Heads
+from despina.kernels.interface import AttentionParams, Batch
 
 
 def attend(
     launch: Launcher,
     queries: Tensor,
-    heads: Heads,
-    window: int | None,
+    params: AttentionParams,
     cache: Tensor,
     batch: Batch,
     out: Tensor,
 ) -> None:
     card, rows = launch.card, len(queries)
-    group, dim = heads.num_query // heads.num_kv, max(16, triton.next_power_of_2(heads.dim))
+    group, dim = params.group, max(16, triton.next_power_of_2(params.head_dim))
     max_decodes = min(rows, len(batch.block_tables))
-    max_splits = 2 * card.num_sms + len(batch.block_tables) * heads.num_kv
+    max_splits = 2 * card.num_sms + len(batch.block_tables) * params.num_kv_heads
     partials = launch.buffer("split-KV partials", torch.float32, max_splits, group, dim + 4)
     arrivals = launch.buffer("split-KV counters", torch.int32, max_splits)
 
@@ -55,12 +54,12 @@ def attend(
                 batch.work,
                 batch.block_tables,
             ),
-            *(batch.block_tables.stride(0), partials, arrivals, window),
-            SCALE=math.log2(math.e) / math.sqrt(heads.dim),
-            SOFTCAP=heads.cap * math.sqrt(heads.dim),
-            NUM_KV=heads.num_kv,
+            *(batch.block_tables.stride(0), partials, arrivals, params.window),
+            SCALE=math.log2(math.e) * params.softmax_scale,
+            SOFTCAP=params.cap / params.softmax_scale,
+            NUM_KV=params.num_kv_heads,
             GROUP=group,
-            DIM=heads.dim,
+            DIM=params.head_dim,
             PADDED_DIM=dim,
             BM=config.block_m,
             DECODE=decode,
@@ -75,14 +74,14 @@ def attend(
         )
 
     if not batch.decode_only:
-        is_plain = cache.itemsize == 2 and window is None and not heads.cap
-        if card.has_wgmma and is_plain and heads.dim == prefill_attention_hopper.DIM:
-            prefill_attention_hopper.attend(launch, queries, heads, cache, batch, out)
+        is_plain = cache.itemsize == 2 and params.window is None and not params.cap
+        if card.has_wgmma and is_plain and params.head_dim == prefill_attention_hopper.DIM:
+            prefill_attention_hopper.attend(launch, queries, params, cache, batch, out)
         else:
             items = triton.cdiv(rows, PREFILL_BM.value // group) + 2
-            run(prefill_config(heads), 2 * items * heads.num_kv, decode=False)
-    config = decode_config(card, heads, max_decodes, batch.decode_only)
-    programs = config.per_sm * card.num_sms + max_decodes * heads.num_kv
+            run(prefill_config(params), 2 * items * params.num_kv_heads, decode=False)
+    config = decode_config(card, params, max_decodes, batch.decode_only)
+    programs = config.per_sm * card.num_sms + max_decodes * params.num_kv_heads
     run(config, min(programs, (8 if batch.decode_only else 4) * card.num_sms), decode=True)
 
 

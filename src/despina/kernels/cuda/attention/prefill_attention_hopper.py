@@ -24,14 +24,13 @@ from despina.kernels.cuda.attention.work import (
 )
 from despina.kernels.cuda.launch import Launcher, pdl_sync
 from despina.kernels.cuda.pipeline import Pipeline, blocked_layout, mma_layout, tma_descriptor
-from despina.kernels.interface import Batch, Heads
+from despina.kernels.interface import AttentionParams, Batch
 
 DIM = tl.constexpr(128)
 
 _BM = tl.constexpr(PREFILL_BM.value // 2)
 _BN = tl.constexpr(2 * BLOCK.value)
 _BOX = tl.constexpr(64)  # The TMA box's width: WGMMA reads shared memory in rows of this size.
-_SCALE = tl.constexpr(math.log2(math.e) / math.sqrt(DIM.value))
 
 
 class Work(NamedTuple):
@@ -41,15 +40,21 @@ class Work(NamedTuple):
 
 
 def attend(
-    launch: Launcher, queries: Tensor, heads: Heads, cache: Tensor, batch: Batch, out: Tensor
+    launch: Launcher,
+    queries: Tensor,
+    params: AttentionParams,
+    cache: Tensor,
+    batch: Batch,
+    out: Tensor,
 ) -> None:
     launch(
         _prefill_attention_hopper,
         (launch.card.num_sms,),
-        *(queries, tma_descriptor(cache.view(-1, heads.dim), BLOCK.value, _BOX.value), out),
+        *(queries, tma_descriptor(cache.view(-1, params.head_dim), BLOCK.value, _BOX.value), out),
         *(batch.work, batch.block_tables, batch.block_tables.stride(0)),
-        NUM_KV=heads.num_kv,
-        GROUP=heads.num_query // heads.num_kv,
+        NUM_KV=params.num_kv_heads,
+        GROUP=params.group,
+        SCALE=math.log2(math.e) * params.softmax_scale,
         num_warps=4,
     )
 
@@ -64,6 +69,7 @@ def _prefill_attention_hopper(
     table_stride: tl.tensor,
     NUM_KV: tl.constexpr,
     GROUP: tl.constexpr,
+    SCALE: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     keys = pipeline.create(gl.allocate_shared_memory(cache.dtype, [2, _BN, DIM], cache.layout))
@@ -73,8 +79,8 @@ def _prefill_attention_hopper(
     pdl_sync(PDL)
     gl.warp_specialize(
         [
-            (_consumer, (0, queries, out, keys, values, work, GROUP)),
-            (_consumer, (1, queries, out, keys, values, work, GROUP)),
+            (_consumer, (0, queries, out, keys, values, work, GROUP, SCALE)),
+            (_consumer, (1, queries, out, keys, values, work, GROUP, SCALE)),
             (_producer, (cache, block_tables, table_stride, keys, values, work)),
         ],
         pipeline.WARPS,
@@ -143,6 +149,7 @@ def _consumer(
     values: Pipeline,
     work: Work,
     GROUP: tl.constexpr,
+    SCALE: tl.constexpr,
 ) -> None:
     MMA: tl.constexpr = mma_layout(DIM)
     BLOCKED: tl.constexpr = blocked_layout(DIM)
@@ -166,15 +173,15 @@ def _consumer(
         scores = hopper.warpgroup_mma_wait(0, (_qk(q, keys, it),))
         pipeline.consumer_release(keys, it)
         row_max = gl.full((_BM,), MASK_VALUE, gl.float32, gl.SliceLayout(1, MMA))
-        p, row_max = _softmax(scores, row_max, positions - last * _BN)
+        p, row_max = _softmax(scores, row_max, positions - last * _BN, SCALE)
         state = gl.zeros((_BM, DIM), gl.float32, MMA), p, row_max, gl.sum(p, 1)
         whole = gl.minimum((position + 1) // _BN, last)  # Earlier tiles need no causal mask.
         for index in range(last - 1, whole - 1, -1):
             it += 1
-            state = _attend_tile(state, q, keys, values, it, positions - index * _BN)
+            state = _attend_tile(state, q, keys, values, it, positions - index * _BN, SCALE)
         for _each in range(whole):
             it += 1
-            state = _attend_tile(state, q, keys, values, it, None)
+            state = _attend_tile(state, q, keys, values, it, None, SCALE)
         acc, p, _row_max, row_sum = state
         a = _operand_a(p, q.dtype)
         acc = hopper.warpgroup_mma(a, pipeline.consumer_wait(values, it), acc, is_async=True)
@@ -201,13 +208,15 @@ def _qk(q: gl.shared_memory_descriptor, keys: Pipeline, it: tl.tensor) -> tl.ten
 
 
 @gluon.jit
-def _softmax(scores: tl.tensor, row_max: tl.tensor, last_visible: "tl.tensor | None") -> tl.tuple:
+def _softmax(
+    scores: tl.tensor, row_max: tl.tensor, last_visible: "tl.tensor | None", SCALE: tl.constexpr
+) -> tl.tuple:
     """The softmax's numerators, in base 2, and the new row max."""
     if last_visible is not None:
         key = gl.arange(0, _BN, gl.SliceLayout(0, scores.type.layout))
         scores = gl.where(key[None, :] <= last_visible[:, None], scores, float("-inf"))
-    row_max = gl.maximum(row_max, gl.max(scores, 1) * _SCALE)
-    return gl.exp2(scores * _SCALE - row_max[:, None]), row_max
+    row_max = gl.maximum(row_max, gl.max(scores, 1) * SCALE)
+    return gl.exp2(scores * SCALE - row_max[:, None]), row_max
 
 
 @gluon.jit
@@ -223,6 +232,7 @@ def _attend_tile(
     values: Pipeline,
     it: tl.tensor,
     last_visible: "tl.tensor | None",
+    SCALE: tl.constexpr,
 ) -> tl.tuple:
     """QK and softmax for this iteration's keys, overlapped with PV for the previous one's."""
     acc, p, row_max, row_sum = state
@@ -231,7 +241,7 @@ def _attend_tile(
     pv = hopper.warpgroup_mma(a, pipeline.consumer_wait(values, it - 1), acc, is_async=True)
     scores = hopper.warpgroup_mma_wait(1, (qk,))
     pipeline.consumer_release(keys, it)
-    p, new_max = _softmax(scores, row_max, last_visible)
+    p, new_max = _softmax(scores, row_max, last_visible, SCALE)
     alpha = gl.exp2(row_max - new_max)
     row_sum = row_sum * alpha + gl.sum(p, 1)
     pipeline.consumer_wait(values, it)  # Its branch stops ptxas from hoisting the next wait.

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 
 from despina.kernels.cuda.launch import Card
-from despina.kernels.interface import Heads, Int32Array, Spans
+from despina.kernels.interface import AttentionParams, Int32Array, Spans
 
 BLOCK_SIZE = 64
 BLOCK = tl.constexpr(BLOCK_SIZE)
@@ -36,27 +36,27 @@ class Config:
     registers: int | None = None  # The most for each thread, so that more programs fit at once.
 
 
-def decode_config(card: Card, heads: Heads, decodes: int, decode_only: bool) -> Config:
-    block_m = max(16, triton.next_power_of_2(heads.num_query // heads.num_kv))
+def decode_config(card: Card, params: AttentionParams, decodes: int, decode_only: bool) -> Config:
+    block_m = max(16, triton.next_power_of_2(params.group))
     # Prefetches come in multiples of 16 bytes, and the least is one key of an fp8 cache.
-    prefetch = 2 if card.hopper and heads.dim % 16 == 0 else 0
-    if heads.dim > 128:
+    prefetch = 2 if card.hopper and params.head_dim % 16 == 0 else 0
+    if params.head_dim > 128:
         return Config(block_m, 1, prefetch=prefetch)
-    if decodes * heads.num_kv <= 32:  # Latency-bound.
+    if decodes * params.num_kv_heads <= 32:  # Latency-bound.
         return Config(block_m, 5, warps=2, prefetch=prefetch, per_sm=2)
-    if heads.dim <= 64:
+    if params.head_dim <= 64:
         return Config(block_m, 7, prefetch=prefetch)
-    if decode_only and block_m == 16 and decodes * heads.num_kv > _MANY_TASKS * card.num_sms:
+    if decode_only and block_m == 16 and decodes * params.num_kv_heads > _MANY_TASKS * card.num_sms:
         # Each task begins with dependent loads. Four small programs hide them better than two.
         return Config(block_m, 5, block_n=32, registers=128)
     return Config(block_m, 5, prefetch=prefetch)
 
 
-def prefill_config(heads: Heads) -> Config:
-    return Config(PREFILL_BM.value // 2, 5 if heads.dim <= 128 else 1)
+def prefill_config(params: AttentionParams) -> Config:
+    return Config(PREFILL_BM.value // 2, 5 if params.head_dim <= 128 else 1)
 
 
-def plan(card: Card, spans: Spans, heads: Heads) -> Int32Array:
+def plan(card: Card, spans: Spans, params: AttentionParams) -> Int32Array:
     items = np.zeros((len(spans.slots), _ITEM_WORDS.value), np.int32)
     items[:, 0] = spans.counts.cumsum() - spans.counts
     items[:, 1], items[:, 2], items[:, 3], items[:, 5] = *spans, 1
@@ -64,15 +64,15 @@ def plan(card: Card, spans: Spans, heads: Heads) -> Int32Array:
     decodes, prefills = items[single], items[~single]
     if len(decodes):
         blocks = decodes[:, 2] // BLOCK_SIZE + 1
-        config = decode_config(card, heads, len(decodes), decode_only=not len(prefills))
+        config = decode_config(card, params, len(decodes), decode_only=not len(prefills))
         programs = config.per_sm * card.num_sms
-        blocks_each = -(-int(blocks.sum()) * heads.num_kv // programs)
+        blocks_each = -(-int(blocks.sum()) * params.num_kv_heads // programs)
         decodes[:, 5] = splits = np.minimum(-(-blocks // blocks_each), _MAX_KV_SPLITS)
         if splits.max() > 1:
             decodes = decodes.repeat(splits, axis=0)
             decodes[:, 4] = _aranges(splits)
     if len(prefills):
-        tokens = PREFILL_BM.value // (heads.num_query // heads.num_kv)
+        tokens = PREFILL_BM.value // (params.group)
         runs = -(-prefills[:, 3] // tokens)
         prefills[:, 4] = prefills[:, 2] + prefills[:, 3]
         prefills, skipped = prefills.repeat(runs, axis=0), _aranges(runs) * tokens

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from despina.models.config import Rope
+from despina.models.specs import Rope
 
 
 def rope_table(rope: Rope, head_dim: int, positions: int, device: torch.device) -> Tensor:

@@ -1,4 +1,4 @@
-"""The two ends of a KV hand-off, as the scheduler sees them. Plain data.
+"""The two ends of a KV hand-off, as the cache's accounts see them. Plain data.
 
 A context-only request leaves a lease on its prompt's blocks. A request that brings the ticket
 first fetches them into this engine's prefix cache, and then runs like any repeated prompt.
@@ -8,7 +8,6 @@ import secrets
 from dataclasses import dataclass
 
 from despina.engine.cache.blocks import BlockPool
-from despina.engine.schedule.sequences import Sequence
 from despina.protocol.generation import Ticket
 
 
@@ -19,7 +18,6 @@ class Fetch:
     ticket: Ticket
     blocks: list[int]  # Of the prompt, from its first.
     keys: list[bytes]  # For the last of `blocks`, which are the ones to be copied.
-    waiting: list[Sequence]
 
     @property
     def num_found(self) -> int:
@@ -34,15 +32,11 @@ class Leases:
         self._unclaimed: dict[bytes, list[int]] = {}  # Whoever pops one must release its blocks.
         self._names: dict[tuple[int, int], bytes] = {}  # By client and request.
 
-    def grant(self, sequence: Sequence) -> Ticket:
-        """All samples of a request share one. The client fills in the engine's address."""
-        request = sequence.request
-        if request.granted is None:
-            request.granted = Ticket("", 0, secrets.token_bytes(16), request.seed)
-            self._pool.share(sequence.blocks)
-            self._unclaimed[request.granted.lease] = [*sequence.blocks]
-            self._names[request.client, request.first_id] = request.granted.lease
-        return request.granted
+    def grant(self, client: int, first_id: int, blocks: list[int]) -> bytes:
+        lease = self._names[client, first_id] = secrets.token_bytes(16)
+        self._pool.share(blocks)
+        self._unclaimed[lease] = [*blocks]
+        return lease
 
     def claim(self, lease: bytes) -> list[int] | None:
         return self._unclaimed.pop(lease, None)

@@ -1,0 +1,39 @@
+"""The keys by which the prefix cache finds a sequence's blocks."""
+
+import hashlib
+from dataclasses import dataclass, field
+from typing import Self
+
+from despina.kernels.interface import Int32Array
+
+
+@dataclass(slots=True)
+class BlockKeys:
+    """A key names a block's tokens together with all that came before them.
+
+    Each method takes a prefix of the one sequence that these keys are for.
+    """
+
+    block_size: int
+    salt: bytes  # Only sequences with the same salt find each other's blocks.
+    _known: list[bytes] = field(default_factory=list)
+
+    def full(self, prefix: Int32Array) -> list[bytes]:
+        """One for each block that the prefix fills."""
+        keys, size = self._known, self.block_size
+        for index in range(len(keys), count := len(prefix) // size):
+            keys.append(_chained(keys[-1] if keys else self.salt, prefix[index * size :][:size]))
+        return keys[:count]
+
+    def tail(self, prefix: Int32Array) -> bytes | None:
+        """For the part-filled block in which the prefix ends, if there is one."""
+        if not (rest := len(prefix) % self.block_size):
+            return None
+        return _chained([self.salt, *self.full(prefix)][-1], prefix[-rest:])
+
+    def copy(self) -> Self:
+        return type(self)(self.block_size, self.salt, [*self._known])
+
+
+def _chained(previous: bytes, tokens: Int32Array) -> bytes:
+    return hashlib.sha256(previous + tokens.tobytes()).digest()

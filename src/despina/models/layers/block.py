@@ -1,0 +1,42 @@
+"""What all mixers and feed-forwards have in common."""
+
+import copy
+from abc import ABC, abstractmethod
+from dataclasses import replace
+from typing import Self
+
+from torch import Tensor
+
+from despina.kernels.interface import Batch, LowRank, Norm, Residual
+from despina.models.weights.linear import Linear
+from despina.models.weights.loader import Loader
+
+
+class Block:
+    """One rank's share. As it adds to the stream, it also norms that for the block after it."""
+
+    def __init__(self, load: Loader, next_norm: Norm, **linears: Linear) -> None:
+        self.ops, self.next_norm, self.linears = load.backend, next_norm, linears
+        self.projections = {name: load.projection(each) for name, each in linears.items()}
+
+    def with_lora(self, low_ranks: dict[Linear, LowRank]) -> Self:
+        block = copy.copy(self)
+        block.projections = {
+            name: replace(each, low_rank=low_ranks.get(self.linears[name]))
+            for name, each in self.projections.items()
+        }
+        return block
+
+
+class Mixer(Block, ABC):
+    @abstractmethod
+    def mix(self, stream: Residual, batch: Batch, cache: Tensor) -> Tensor:
+        """All that involves other rows, or the cache."""
+
+    def output(self, mixed: Tensor, stream: Residual) -> Residual:
+        return self.ops.project_add(mixed, self.projections["out"], stream, self.next_norm)
+
+
+class FeedForward(Block, ABC):
+    @abstractmethod
+    def forward(self, stream: Residual) -> Residual: ...

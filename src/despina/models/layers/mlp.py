@@ -1,0 +1,28 @@
+"""The dense feed-forward."""
+
+import torch
+
+from despina.kernels.interface import Norm, Residual
+from despina.models.layers.block import FeedForward
+from despina.models.sharding import split_width
+from despina.models.specs import MlpSpec
+from despina.models.weights.linear import Axis, Linear
+from despina.models.weights.loader import Loader
+
+
+class Mlp(FeedForward):
+    def __init__(self, spec: MlpSpec, load: Loader, next_norm: Norm) -> None:
+        at, hidden = spec.module, Axis.whole(spec.hidden_size)
+        inner = Axis(spec.width, split_width(spec.width, load.group.rank, load.group.size))
+        gate_up = Linear(
+            {f"{at}.gate_proj": inner, f"{at}.up_proj": inner},
+            hidden,
+            spec.bias,
+            lambda gate, up: torch.stack([gate, up], dim=1).flatten(0, 1),
+        )
+        down = Linear({f"{at}.down_proj": hidden}, inner, spec.bias, row_parallel=True)
+        super().__init__(load, next_norm, gate_up=gate_up, down=down)
+
+    def forward(self, stream: Residual) -> Residual:
+        inner = self.ops.swiglu(stream, self.projections["gate_up"])
+        return self.ops.project_add(inner, self.projections["down"], stream, self.next_norm)
