@@ -111,7 +111,7 @@ def commands():
                 if flag.startswith("-"):
                     described[f"{name} {flag}"] = _flag(not each.is_flag, default)
     for name in STAND_INS:
-        actions = _parser_of(root, name)._actions
+        actions = parser_of(root, name)._actions
         described[f"{name} needs"] = sum(each.required for each in actions)
         for each in actions:
             for flag in each.option_strings:
@@ -125,7 +125,7 @@ def _flag(needs_value, default):
     return f"{'value' if needs_value else 'switch'} = {default}"
 
 
-def _parser_of(root, command):
+def parser_of(root, command):
     """Runs the command as far as the moment when it would read its flags."""
     with (
         patch("despina.cli.lifecycle.run", lambda read_settings: read_settings()),

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
-from typing import Any, Literal, Self, Unpack
+from typing import Any, Literal, Self, get_type_hints
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,8 +20,9 @@ from despina.cluster.portal import Portal
 from despina.errors import InvalidRequest, naming_fields
 from despina.models.prompt_embeddings import read_embeddings
 from despina.protocol.generation import Logprob
-from despina.protocol.settings import DType, EngineSettings, KvCacheDType, LoadFormat, Quantization
-from despina.system.spelling import quoted
+from despina.protocol.options import keywords, public_options
+from despina.protocol.settings import EngineSettings
+from despina.system.spelling import did_you_mean, quoted
 from despina.text import completion
 from despina.text.batch import Batch
 from despina.text.chat.parser import ToolCall
@@ -46,6 +47,15 @@ class _GenerateOptions(Options, total=False):
 
 class _ChatOptions(_GenerateOptions, ChatOptions, total=False):
     pass
+
+
+# `adapters` stands for lora_modules.
+_SETTINGS = {x.name: x for x in public_options(EngineSettings) if x.name != "lora_modules"}
+_takes_settings = keywords((name, each.type, each.default) for name, each in _SETTINGS.items())
+_takes_options, _takes_chat_options = (
+    keywords((name, kind, None) for name, kind in get_type_hints(schema).items())
+    for schema in (_GenerateOptions, _ChatOptions)
+)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -109,69 +119,51 @@ class LLM:
     Calls from several threads share the engine's batch.
     """
 
+    @_takes_settings
     def __init__(
         self,
         model: str | os.PathLike[str],
         *,
-        device: str = "auto",
-        dtype: DType = "auto",
-        quantization: Quantization | None = None,
-        kv_cache_dtype: KvCacheDType = "auto",
-        max_seq_len: int | None = None,
-        max_batch_size: int | None = None,
-        max_num_tokens: int | None = None,
-        kv_cache_tokens: int | None = None,
-        load_format: LoadFormat = "auto",
-        tp_size: int = 1,
-        speculate: bool = False,
         adapters: Mapping[str, str | os.PathLike[str]] | None = None,
         show_progress: bool = True,
+        **settings: Any,
     ) -> None:
-        settings = EngineSettings(
-            device=device,
-            dtype=dtype,
-            quantization=quantization,
-            kv_cache_dtype=kv_cache_dtype,
-            max_seq_len=max_seq_len,
-            max_batch_size=max_batch_size,
-            max_num_tokens=max_num_tokens,
-            kv_cache_tokens=kv_cache_tokens,
-            load_format=load_format,
-            tp_size=tp_size,
-            speculate=speculate,
-            lora_modules=tuple(f"{name}={path}" for name, path in (adapters or {}).items()),
-        )
+        for name in settings.keys() - _SETTINGS.keys():
+            advice = did_you_mean(name, _SETTINGS)
+            raise TypeError(f"LLM() got an unexpected keyword argument {name!r}.{advice}")
+        modules = tuple(f"{name}={path}" for name, path in (adapters or {}).items())
+        plan = replicated(os.fspath(model), EngineSettings(**settings, lora_modules=modules))
         self._portal = Portal("This LLM is closed. Make a new one.")
         weakref.finalize(self, self._portal.begin_closing)
         try:
             with Stages(quiet=not show_progress) as stages:
-                self._llm = self._portal.hold(
-                    _running(replicated(os.fspath(model), settings), stages)
-                )
+                self._llm = self._portal.hold(_running(plan, stages))
             for warning in self._llm.tokens.info.warnings:
                 warnings.warn(warning, stacklevel=2)
         except BaseException:
             self.close()
             raise
 
-    def generate(self, prompt: Prompts, **options: Unpack[_GenerateOptions]) -> list[Completion]:
+    @_takes_options
+    def generate(self, prompt: Prompts, **options: Any) -> list[Completion]:
         """Continue a text, a list of token ids, or each of a list of those, in `index` order."""
         return self._portal.run(_collected(self._start_prompts, prompt, options))
 
-    def generate_stream(
-        self, prompt: Prompts, **options: Unpack[_GenerateOptions]
-    ) -> Generator[Completion, None, None]:
+    @_takes_options
+    def generate_stream(self, prompt: Prompts, **options: Any) -> Generator[Completion, None, None]:
         """`generate`, piece by piece. Closing or dropping the iterator cancels the work."""
         yield from self._stream(self._start_prompts(prompt, options))
 
+    @_takes_chat_options
     def chat(
-        self, messages: Conversation | Sequence[Conversation], **options: Unpack[_ChatOptions]
+        self, messages: Conversation | Sequence[Conversation], **options: Any
     ) -> list[Completion]:
         """Answer a conversation, or each of a list of them, in `index` order."""
         return self._portal.run(_collected(self._start_chats, messages, options))
 
+    @_takes_chat_options
     def chat_stream(
-        self, messages: Conversation | Sequence[Conversation], **options: Unpack[_ChatOptions]
+        self, messages: Conversation | Sequence[Conversation], **options: Any
     ) -> Generator[Completion, None, None]:
         """`chat`, piece by piece. Closing or dropping the iterator cancels the work."""
         yield from self._stream(self._start_chats(messages, options))
@@ -194,14 +186,14 @@ class LLM:
         finally:
             self._portal.call_soon(running.batch.cancel)
 
-    async def _start_prompts(self, given: Prompts, options: _GenerateOptions) -> _Running:
-        options = checked(options, _GenerateOptions)
+    async def _start_prompts(self, given: Prompts, fields: Mapping[str, Any]) -> _Running:
+        options = checked(fields, _GenerateOptions)
         return await self._start(
             await encode_prompts(self._llm, split_prompts(given), options), options
         )
 
-    async def _start_chats(self, given: Any, options: _ChatOptions) -> _Running:
-        options = checked(options, _ChatOptions)
+    async def _start_chats(self, given: Any, fields: Mapping[str, Any]) -> _Running:
+        options = checked(fields, _ChatOptions)
         with naming_fields({"prompt": "messages"}):
             chat = Chat(self._llm.tokenizer, options)
             prompts = await encode_chats(self._llm, chat, split_chats(given), options)

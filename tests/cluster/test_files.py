@@ -156,4 +156,4 @@ def test_a_task_finds_its_place_in_an_allocation(monkeypatch):
     assert current_task() is None  # The batch script itself.
     monkeypatch.setenv("SLURM_STEP_ID", "0")
     task = current_task()
-    assert (task.local_rank, task.local_size, task.gate(1, 4, None).host) == (1, 2, "gpu11")
+    assert (task.local_rank, task.local_size, task.rendezvous(1, 4, None).host) == (1, 2, "gpu11")

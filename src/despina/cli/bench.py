@@ -3,14 +3,52 @@
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
+import msgspec
 import typer
+
+from despina.cli.flags import given_flags, with_flags
+from despina.protocol.options import Option
 
 _STANDARD_OUTPUT = Path("-")
 
 
+class BenchOptions(msgspec.Struct, frozen=True, kw_only=True):
+    # fmt: off
+    model: Annotated[str | None, Option("The model to send to.", unset="ask the server")] = None
+    json: Annotated[Path | None, Option("Also write JSON. - is standard output.")] = None
+
+    concurrency: Annotated[int, Option("Keep this many requests in flight.", group="Load")] = 8
+    rate: Annotated[float | None, Option(
+        "Or start this many requests a second, at Poisson times.", group="Load",
+    )] = None
+    requests: Annotated[int | None, Option(
+        "Requests to send.", unset="4 x concurrency or 10 x rate, at least 32", group="Load",
+    )] = None
+    prompt_tokens: Annotated[int, Option("Length of each random prompt.", group="Load")] = 128
+    output_tokens: Annotated[int, Option("Length of each reply.", group="Load")] = 128
+    seed: Annotated[int, Option("Seed of the arrival times and the prompts.", group="Load")] = 0
+    timeout: Annotated[float, Option(
+        "Seconds until a request counts as failed.", group="Load",
+    )] = 600
+
+    sweep: Annotated[bool, Option(
+        "Try rising rates, and name the highest that works.", group="Sweep",
+    )] = False
+    max_first_token_ms: Annotated[float | None, Option(
+        "A limit on the time to first token, at p99.", group="Sweep",
+    )] = None
+    max_token_ms: Annotated[float | None, Option(
+        "A limit on the time per output token, at p99.", group="Sweep",
+    )] = None
+    sweep_seconds: Annotated[float, Option("Seconds of arrivals at each rate.", group="Sweep")] = 10
+    # fmt: on
+
+
+@with_flags(BenchOptions)
 def bench(
+    context: typer.Context,
     url: Annotated[
         str,
         typer.Argument(
@@ -19,53 +57,15 @@ def bench(
             "for chat, or grpc://HOST:PORT for KServe. https and grpcs use TLS.",
         ),
     ],
-    model: Annotated[
-        str | None, typer.Option(help="The model to load.", show_default="ask the server")
-    ] = None,
-    concurrency: Annotated[
-        int | None, typer.Option(help="Keep this many requests in flight.", show_default="8")
-    ] = None,
-    rate: Annotated[
-        float | None,
-        typer.Option(help="Or start this many requests a second, at random (Poisson) times."),
-    ] = None,
-    requests: Annotated[
-        int | None,
-        typer.Option(
-            help="Requests to send.",
-            show_default="4 x concurrency or 10 x rate, and at least 32",
-        ),
-    ] = None,
-    prompt_tokens: Annotated[int, typer.Option(help="Length of each random prompt.")] = 128,
-    output_tokens: Annotated[int, typer.Option(help="Length of each reply.")] = 128,
-    seed: Annotated[int, typer.Option(help="Seed of the arrival times and random prompts.")] = 0,
-    timeout: Annotated[
-        float, typer.Option(help="Seconds after which a request counts as failed.")
-    ] = 600,
-    sweeps: Annotated[
-        bool, typer.Option("--sweep", help="Try rising rates, and name the highest that works.")
-    ] = False,
-    max_first_token_ms: Annotated[
-        float | None, typer.Option(help="A limit for the sweep, on the 99th percentile.")
-    ] = None,
-    max_token_ms: Annotated[
-        float | None, typer.Option(help="Likewise, for the time per output token.")
-    ] = None,
-    sweep_seconds: Annotated[
-        float | None, typer.Option(help="Seconds of arrivals at each rate.", show_default="10")
-    ] = None,
     api_key: Annotated[
-        str | None, typer.Option(envvar="DESPINA_API_KEY", help="Sent as a bearer token.")
+        str | None,
+        typer.Option(envvar="DESPINA_API_KEY", metavar="KEY", help="Sent as a bearer token."),
     ] = None,
-    json_path: Annotated[
-        Path | None,
-        typer.Option("--json", metavar="FILE", help="Also write JSON; - is standard output."),
-    ] = None,
+    **values: Any,
 ) -> None:
     """Measure the throughput and latency of any OpenAI or KServe gRPC server."""
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # It would log what the report already says.
 
-    import msgspec
     import uvloop
     from rich.console import Console
 
@@ -76,32 +76,34 @@ def bench(
     from despina.bench.run import run
     from despina.bench.sweep import Limits, Sweep, sweep
 
+    given = given_flags(context, values, BenchOptions)
+    flags = BenchOptions(**given)
+    json_path = flags.json
+
     async def measure(load: Load) -> Report:
         with progress_bar(stderr, load.requests) as on_tick:
-            return await run(address, load, model=model, api_key=api_key, on_tick=on_tick)
+            return await run(address, load, model=flags.model, api_key=api_key, on_tick=on_tick)
 
     stderr = Console(stderr=True)
     try:
         address = parse_url(url)
         load = plan_load(
-            concurrency=concurrency,
-            rate=rate,
-            requests=requests,
-            prompt_tokens=prompt_tokens,
-            output_tokens=output_tokens,
-            timeout_s=timeout,
-            seed=seed,
+            concurrency=given.get("concurrency"),
+            rate=flags.rate,
+            requests=flags.requests,
+            prompt_tokens=flags.prompt_tokens,
+            output_tokens=flags.output_tokens,
+            timeout_s=flags.timeout,
+            seed=flags.seed,
         )
         if json_path not in (None, _STANDARD_OUTPUT) and not _can_write(json_path):
             raise BenchError(f"--json cannot write {json_path}. Name a file in a writable folder.")
         console = stderr if json_path == _STANDARD_OUTPUT else Console()
         report: Report | Sweep
-        if sweeps or (max_first_token_ms, max_token_ms, sweep_seconds) != (None,) * 3:
-            if (concurrency, rate, requests) != (None,) * 3:
+        if given.keys() & {"sweep", "max_first_token_ms", "max_token_ms", "sweep_seconds"}:
+            if given.keys() & {"concurrency", "rate", "requests"}:
                 raise BenchError("A sweep sets --concurrency, --rate and --requests by itself.")
-            limits = Limits(
-                max_first_token_ms, max_token_ms, 10 if sweep_seconds is None else sweep_seconds
-            )
+            limits = Limits(flags.max_first_token_ms, flags.max_token_ms, flags.sweep_seconds)
             report = swept = uvloop.run(sweep(measure, load, limits))
             print_sweep(console, swept)
             failed = swept.highest_rate is None

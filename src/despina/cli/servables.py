@@ -1,9 +1,8 @@
 """What a server can be started on: the workers of a plan, or a model repository."""
 
-from collections.abc import Mapping
 from contextlib import AsyncExitStack
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from despina.api.policy import Policy
 from despina.api.ports import Endpoint, Endpoints, claim_ports
@@ -12,7 +11,6 @@ from despina.cluster.config.plan import Plan
 from despina.cluster.deployment import Deployment, Part
 from despina.cluster.launch.progress import Stages
 from despina.errors import StartupError
-from despina.protocol.settings import EngineSettings, fault_in
 from despina.text.deployed import start_with_tokenizer, text_generator
 
 if TYPE_CHECKING:
@@ -89,11 +87,3 @@ class ModelRepository:
 
     async def stop(self) -> None:
         await self._repository.close()
-
-
-def engine_settings(fields: Mapping[str, Any], flags: Mapping[str, str]) -> EngineSettings:
-    """Errors name the flag: the one in `flags`, or else the field's name with dashes."""
-    for field, value in fields.items():
-        if fault := fault_in(field, value, flags.get(field, f"--{field.replace('_', '-')}")):
-            raise StartupError(fault)
-    return EngineSettings(**fields)

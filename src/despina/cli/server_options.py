@@ -1,80 +1,85 @@
-"""The flags for running a server in production, which every serving command takes."""
+"""The options for security, limits and logs, which every serving command takes."""
 
-import inspect
 import logging
 import math
 import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Self, get_args
+from typing import Annotated, Any, Self
 
-import typer
+import msgspec
 
 from despina.api.policy import CLIENT_TIMEOUT_S, MAX_BODY_BYTES, Policy, tls_context
-from despina.cli.compat.parser import Parser, boolean
+from despina.cli.compat.parser import Parser
 from despina.errors import StartupError
+from despina.protocol.options import Limit, Option, options_of
 from despina.system import trust
 from despina.system.logs import Logging
 
 KEY_VARIABLE = "DESPINA_API_KEY"
 
 _LOG_FORMATS = {"text": False, "json": True, "default": False, "iso8601": False}  # And Triton's.
-_LONGEST_S = 1e6
-_HELP = {
-    "api_key": f"Clients must send it as a bearer token. Or {KEY_VARIABLE}.",
-    "tls_cert": "Serve TLS on every port, with this PEM certificate chain.",
-    "tls_key": "Its private key, unless that is in the same file.",
-    "tls_client_ca": "Admit only clients that this authority has signed.",
-    "allow_client_shm": "Let KServe clients pass tensors in shared memory.",
-    "trust_remote_code": "Run code that comes with a checkpoint.",
-    "max_body_bytes": "The largest HTTP body, or decompressed message.",
-    "client_timeout": "Seconds that a client may stall.",
-    "drain_seconds": "How long SIGTERM waits for running requests.",
-    "log_format": "text or json.",
-    "log_file": "Instead of standard error.",
-    "log_requests": "Log a line for each request.",
-    "log_prompts": "Log the text of each request.",
-}
 
 
-@dataclass(frozen=True, kw_only=True)
-class ServerOptions:
-    api_key: str | None = None
-    tls_cert: Path | None = None
-    tls_key: Path | None = None
-    tls_client_ca: Path | None = None
-    allow_client_shm: bool = False
-    trust_remote_code: bool = False
-    max_body_bytes: int = MAX_BODY_BYTES
-    client_timeout: float = CLIENT_TIMEOUT_S
-    drain_seconds: float = 30.0
-    log_format: str = "text"
-    log_file: str | None = None
-    log_requests: bool = False
-    log_prompts: bool = False
+class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
+    # fmt: off
+    api_key: Annotated[str | None, Option(
+        f"Clients must send it as a bearer token. Or set {KEY_VARIABLE}.", group="Security",
+        metavar="KEY",
+    )] = None
+    tls_cert: Annotated[Path | None, Option(
+        "Serve TLS on every port, with this PEM certificate chain.", group="Security",
+    )] = None
+    tls_key: Annotated[Path | None, Option(
+        "Its private key, unless that is in the same file.", group="Security",
+    )] = None
+    tls_client_ca: Annotated[Path | None, Option(
+        "Admit only clients that this authority has signed.", group="Security",
+    )] = None
+    allow_client_shm: Annotated[bool, Option(
+        "Let KServe clients pass tensors in shared memory.", group="Security",
+    )] = False
+    trust_remote_code: Annotated[bool, Option(
+        "Run code that comes with a checkpoint.", group="Security",
+        trtllm_serve="--trust_remote_code",
+    )] = False
+
+    max_body_bytes: Annotated[int, Option(
+        "The largest HTTP body, or decompressed message.",
+        Limit("above 0 and below 2**31", lambda n: 0 < n < 2**31), group="Limits",
+        tritonserver="--http-max-input-size",
+    )] = MAX_BODY_BYTES
+    client_timeout: Annotated[float, Option(
+        "Seconds that a client may stall.",
+        Limit("above 0 and below 1000000", lambda x: 0 < x < 1e6), group="Limits",
+    )] = CLIENT_TIMEOUT_S
+    drain_seconds: Annotated[float, Option(
+        "How long SIGTERM waits for running requests.",
+        Limit("0 or more", lambda x: 0 <= x < math.inf), group="Limits",
+        tritonserver="--exit-timeout-secs",
+    )] = 30
+
+    log_format: Annotated[str, Option(
+        "text, or json for one object on each line.",
+        Limit("text or json", lambda name: name.lower() in _LOG_FORMATS), group="Logs",
+    )] = "text"
+    log_file: Annotated[str | None, Option(
+        "Log here, not to standard error.", group="Logs", metavar="FILE",
+    )] = None
+    log_requests: Annotated[bool, Option("Log a line for each request.", group="Logs")] = False
+    log_prompts: Annotated[bool, Option("Log the text of each request.", group="Logs")] = False
+    # fmt: on
 
     def __post_init__(self) -> None:
-        for flag, fits, expected in (
-            ("--max-body-bytes", 0 < self.max_body_bytes < 2**31, "above 0 and below 2**31"),
-            ("--client-timeout", 0 < self.client_timeout < _LONGEST_S, "seconds, above 0"),
-            (
-                "--drain-seconds (--exit-timeout-secs)",
-                0 <= self.drain_seconds < math.inf,
-                "0 or more",
-            ),
-            ("--log-format", self.log_format.lower() in _LOG_FORMATS, "text or json"),
-            ("--tls-cert", self.tls_cert or not (self.tls_key or self.tls_client_ca), "given too"),
-        ):
-            if not fits:
-                raise StartupError(f"{flag} must be {expected}.")
+        if (self.tls_key or self.tls_client_ca) and not self.tls_cert:
+            raise StartupError("--tls-cert must be given too.")
         if self.trust_remote_code:
             os.environ[trust.VARIABLE] = "1"
 
     @classmethod
     def of(cls, given: Any) -> Self:
         """From what a `Parser` has read."""
-        return cls(**{each.name: getattr(given, each.name) for each in fields(cls)})
+        return cls(**{name: getattr(given, name) for name in options_of(cls)})
 
     def logging(self, level: int = logging.INFO) -> Logging:
         return Logging(level, self.log_file, _LOG_FORMATS[self.log_format.lower()])
@@ -103,28 +108,9 @@ class ServerOptions:
         )
 
 
-def add_to_parser(parser: Parser, aliases: Mapping[str, Sequence[str]]) -> None:
-    for each in fields(ServerOptions):
-        kind = (get_args(each.type) or [each.type])[0]
-        switch = {"type": boolean, "nargs": "?", "const": True}
-        if "trust" in each.name:  # It may stand before a positional argument.
-            switch = {"action": "store_true"}
-        details: dict[str, Any] = switch if kind is bool else {"type": kind}
-        flags = f"--{each.name.replace('_', '-')}", *aliases.get(each.name, ())
-        parser.add_argument(*flags, default=each.default, help=_HELP[each.name], **details)
-
-
-def add_to_command(command: Callable[..., None]) -> Callable[..., None]:
-    """For Typer: the flags take the place of the command's `**keywords`."""
-    signature = inspect.signature(command)
-    *parameters, _ = signature.parameters.values()
-    for each in fields(ServerOptions):
-        flag, panel = f"--{each.name.replace('_', '-')}", "Operation"
-        option = typer.Option(flag, help=_HELP[each.name], rich_help_panel=panel)
-        kind = command.__annotations__[each.name] = Annotated[each.type, option]
-        keyword = inspect.Parameter.KEYWORD_ONLY
-        parameters.append(
-            inspect.Parameter(each.name, keyword, default=each.default, annotation=kind)
-        )
-    command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
-    return command
+def add_to_parser(parser: Parser, other_flags: Callable[[Option], str]) -> None:
+    for name, option in options_of(ServerOptions).items():
+        # This one may stand before a positional argument, so it can take no value.
+        details = {"action": "store_true"} if name == "trust_remote_code" else {}
+        flags = [option.flag, *other_flags(option).split()]
+        parser.add_option(option, flags, default=option.default, **details)

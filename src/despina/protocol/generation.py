@@ -1,15 +1,21 @@
 """The token generator seam: token ids in, a stream of token deltas out."""
 
-from typing import Literal, NamedTuple, Protocol, Self
+from typing import Annotated, Literal, NamedTuple, Protocol, Self
 
 import msgspec
 
 from despina.protocol.attachments import Adapter, Beams, Embeddings, TokenizerSpec
 from despina.protocol.latency import Latencies
+from despina.protocol.options import FRACTION, Limit, Option, at_least, between
 
 # "end": one of `end_token_ids` was sampled. "stop": the output ends with a stop sequence, or
 # completes its grammar.
 FinishReason = Literal["end", "stop", "length"]
+
+_PENALTY = between(-1000, 1000)
+_TOP_LOGPROBS = Option(
+    "Report log-probabilities, with this many alternatives.", between(0, 20), public=False
+)
 
 
 class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -18,22 +24,50 @@ class Sampling(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     The order is: penalties, bias and bans, temperature, top-k, top-p, min-p.
     """
 
-    max_tokens: int | None = None  # Clamped to the room that the prompt leaves.
-    min_tokens: int = 0  # `end_token_ids` cannot be sampled before this many new tokens.
-    temperature: float = 1.0  # 0 is greedy.
-    top_k: int = 0  # 0 is no limit.
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0  # Counts the prompt and the output.
-    presence_penalty: float = 0.0  # These two count the output alone.
-    frequency_penalty: float = 0.0
-    logit_bias: dict[int, float] = {}
+    # fmt: off
+    max_tokens: Annotated[int | None, Option(
+        "Most new tokens. It is lowered to the room that the prompt leaves.", at_least(1),
+        unset="no limit", token_tensor="request_output_len",
+    )] = None
+    min_tokens: Annotated[int, Option(
+        "Neither an end token nor a stop string ends the output before this many tokens.",
+        at_least(0), tensor="min_length",
+    )] = 0
+    temperature: Annotated[float, Option(
+        "Divides the logits. 0 is greedy.", between(0, 10**6),
+    )] = 1.0
+    top_k: Annotated[int, Option(
+        "Keeps this many of the likeliest tokens, and any that tie. 0 and -1 are no limit.",
+        at_least(0), token_tensor="runtime_top_k",
+    )] = 0
+    top_p: Annotated[float, Option(
+        "Keeps the likeliest tokens that add up to this probability, and any that tie.", FRACTION,
+        token_tensor="runtime_top_p",
+    )] = 1.0
+    min_p: Annotated[float, Option(
+        "Drops tokens below this share of the top probability.", between(0, 1),
+    )] = 0.0
+    repetition_penalty: Annotated[float, Option(
+        "Penalises tokens of the prompt and the output.", between(0.001, 1000),
+    )] = 1.0
+    presence_penalty: Annotated[float, Option(
+        "Penalises a token of the output once.", _PENALTY,
+    )] = 0.0
+    frequency_penalty: Annotated[float, Option(
+        "Penalises a token each time it is in the output.", _PENALTY,
+    )] = 0.0
+    logit_bias: Annotated[dict[int, float], Option("A number to add, by token id.")] = {}
+    seed: Annotated[int | None, Option(
+        "Sample i uses seed + i, modulo 2**64.",
+        Limit("a 64-bit integer", lambda n: -(2**63) <= n < 2**64), unset="fresh",
+        tensor="random_seed", datatype="UINT64",
+    )] = None
+    # fmt: on
     end_token_ids: list[int] = []  # The checkpoint's EOS is not implied.
     stop_sequences: list[list[int]] = []  # Matched within the output.
     bad_sequences: list[list[int]] = []  # The last id is banned wherever the others precede it.
-    seed: int | None = None  # Sample i uses seed + i, modulo 2**64. None draws a fresh one.
-    logprobs: int | None = None  # Report log-probabilities, with this many best alternatives.
-    prompt_logprobs: int | None = None
+    logprobs: Annotated[int | None, _TOP_LOGPROBS] = None
+    prompt_logprobs: Annotated[int | None, _TOP_LOGPROBS] = None
     logits: bool = False  # With `logprobs`.
     prompt_logits: bool = False  # With both kinds: the last position's come with the first token.
     measure: bool = False

@@ -1,12 +1,13 @@
 """What a user may decide about an engine. `None` leaves the choice to the engine."""
 
 import re
-from typing import Any, Literal, get_args
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 from despina.errors import StartupError
-from despina.system.spelling import quoted
+from despina.protocol.options import FRACTION, Limit, Option, at_least, between, options_of
 
 DType = Literal["auto", "bfloat16", "float16", "float32"]
 LoadFormat = Literal["auto", "safetensors", "dummy"]
@@ -17,27 +18,94 @@ KvTransport = Literal["auto", "direct", "nixl", "tcp"]
 MAX_RANKS = 4096
 
 
+def _adapters(modules: Sequence[str]) -> dict[str, str]:
+    pairs = (map(str.strip, each.partition("=")[::2]) for each in modules)
+    return {name: path for name, path in pairs if name and path}
+
+
 class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
-    device: str = "auto"  # auto, cpu, cuda or cuda:N
-    dtype: DType = "auto"
-    max_seq_len: int | None = None  # Prompt and output together.
-    max_batch_size: int | None = None  # Sequences that run at once; the rest wait.
-    max_num_tokens: int | None = None  # Tokens in one step. Longer prompts take several.
-    kv_cache_tokens: int | None = None
-    load_format: LoadFormat = "auto"
-    quantization: Quantization | None = None  # To round an ordinary checkpoint to, as it loads.
-    kv_cache_dtype: KvCacheDType = "auto"
-    # Unless `kv_cache_tokens` is given: a ceiling, and the share of a GPU's free memory to take.
-    max_kv_cache_tokens: int | None = None
-    gpu_memory_fraction: float = 0.9
-    reuse_prefixes: bool = True
-    may_preempt: bool = True  # Or else a sequence starts only when all that it may need is free.
-    speculate: bool = False  # Guess tokens by looking up the latest ones in the sequence.
-    lora_modules: tuple[str, ...] = ()  # Each is NAME=PATH, of a PEFT adapter.
-    max_queue_size: int = 8192  # Sequences that may wait, beyond those that can run.
-    watchdog_seconds: float = 120.0  # 0 is no limit.
-    tp_size: int = 1  # Ranks that share the work of each step.
-    kv_transport: KvTransport = "auto"
+    # fmt: off
+    device: Annotated[str, Option(
+        "cpu, cuda or cuda:N. auto takes the first GPU, if there is one.",
+        Limit("auto, cpu, cuda or cuda:N", re.compile(r"auto|cpu|cuda(:\d+)?").fullmatch),
+        group="Model",
+    )] = "auto"
+    dtype: Annotated[DType, Option(
+        "The weights' precision. auto is the checkpoint's.", group="Model",
+    )] = "auto"
+    quantization: Annotated[Quantization | None, Option(
+        "Quantise the weights as they load.", group="Model",
+    )] = None
+    load_format: Annotated[LoadFormat, Option(
+        "dummy makes random weights on the device.", group="Model",
+    )] = "auto"
+    lora_modules: Annotated[tuple[str, ...], Option(
+        "A PEFT adapter, which clients choose as their model. Repeat it for more.",
+        Limit("NAME=PATH for each adapter, each name once", lambda x: len(_adapters(x)) == len(x)),
+        group="Model", metavar="NAME=PATH",
+    )] = ()
+
+    max_seq_len: Annotated[int | None, Option(
+        "Most tokens in a prompt and its output together.", at_least(2), unset="the model's",
+        group="Scheduling", trtllm_serve="--max_seq_len",
+    )] = None
+    max_batch_size: Annotated[int | None, Option(
+        "Most sequences that run at once. The rest wait.", at_least(1),
+        unset="512, 128 or 64, by device", group="Scheduling", trtllm_serve="--max_batch_size",
+        pbtxt="max_concurrent_sequences",
+    )] = None
+    max_num_tokens: Annotated[int | None, Option(
+        "Most tokens in one step. Longer prompts take several.", at_least(1),
+        unset="8192, 2048 or 512, by device", group="Scheduling", trtllm_serve="--max_num_tokens",
+    )] = None
+    max_queue_size: Annotated[int, Option(
+        "Most sequences that wait. More are refused.", at_least(0), group="Scheduling",
+    )] = 8192
+    may_preempt: Annotated[bool, Option(
+        "Start a sequence before all the blocks that it may need are free.", public=False,
+        pbtxt="batch_scheduler_policy",
+        synonyms={"max_utilization": True, "guaranteed_no_evict": False},
+    )] = True
+    speculate: Annotated[bool, Option(
+        "Draft tokens by n-gram lookup in the prompt and the output. The text stays the same.",
+        group="Scheduling",
+    )] = False
+
+    kv_cache_dtype: Annotated[KvCacheDType, Option(
+        "fp8 holds twice the tokens.", group="KV cache", yaml="kv_cache_config.dtype",
+    )] = "auto"
+    kv_cache_tokens: Annotated[int | None, Option(
+        "The cache's size in tokens.", at_least(2), unset="by free memory", group="KV cache",
+    )] = None
+    max_kv_cache_tokens: Annotated[int | None, Option(
+        "A ceiling on the cache's size, unless kv_cache_tokens is given.", at_least(2),
+        public=False, unset="none", yaml="kv_cache_config.max_tokens",
+        pbtxt="max_tokens_in_paged_kv_cache",
+    )] = None
+    gpu_memory_fraction: Annotated[float, Option(
+        "The cache's share of a GPU's free memory, unless kv_cache_tokens is given.", FRACTION,
+        group="KV cache", public=False,
+        trtllm_serve="--kv_cache_free_gpu_memory_fraction --free_gpu_memory_fraction",
+        yaml="free_gpu_memory_fraction kv_cache_config.free_gpu_memory_fraction",
+        pbtxt="kv_cache_free_gpu_mem_fraction",
+    )] = 0.9
+    reuse_prefixes: Annotated[bool, Option(
+        "Keep free blocks as a prefix cache.", public=False,
+        yaml="kv_cache_config.enable_block_reuse", pbtxt="enable_kv_cache_reuse",
+    )] = True
+    kv_transport: Annotated[KvTransport, Option("How hand-offs travel.", public=False)] = "auto"
+
+    tp_size: Annotated[int, Option(
+        "Ranks that share each step, with a GPU for each.", between(1, MAX_RANKS), group="Workers",
+        trtllm_serve="--tp_size --tensor_parallel_size", yaml="tensor_parallel_size",
+        pbtxt="tensor_parallel_size",
+    )] = 1
+    watchdog_seconds: Annotated[float, Option(
+        "Restart an engine that is silent for this long. 0 is no limit.", between(0, 10**6),
+        group="Workers",
+    )] = 120
+    # fmt: on
+
     # Each rank's place, which is worked out before any starts:
     gpu: int = 0  # Unless `device` names one.
     gpu_bytes: int | None = None  # Its share of a GPU that it does not have to itself.
@@ -45,58 +113,17 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def adapters(self) -> dict[str, str]:
-        pairs = (map(str.strip, each.partition("=")[::2]) for each in self.lora_modules)
-        return {name: path for name, path in pairs if name}
+        return _adapters(self.lora_modules)
 
     def __post_init__(self) -> None:
-        if not (
-            isinstance(self.device, str) and re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device)
-        ):
-            raise StartupError(
-                f"device must be auto, cpu, cuda or cuda:N, not {quoted(self.device)}."
-            )
-        kinds: dict[str, object] = {
-            "dtype": DType,
-            "load_format": LoadFormat,
-            "kv_transport": KvTransport,
-            "kv_cache_dtype": KvCacheDType,
-        }
-        if self.quantization is not None:
-            kinds["quantization"] = Quantization
-        for name, kind in kinds.items():
-            if (value := getattr(self, name)) not in (choices := get_args(kind)):
-                raise StartupError(
-                    f"{name} must be one of {', '.join(choices)}, not {quoted(value)}."
-                )
-        least = {"max_seq_len": 2, "max_batch_size": 1, "max_num_tokens": 1, "kv_cache_tokens": 2}
-        for name in ("reuse_prefixes", "speculate"):
-            if type(getattr(self, name)) is not bool:
-                raise StartupError(f"{name} must be true or false.")
-        listed = self.lora_modules
-        is_list = isinstance(listed, tuple | list) and all(isinstance(x, str) for x in listed)
-        if not is_list or len(self.adapters) < len(listed) or not all(self.adapters.values()):
-            raise StartupError("lora_modules must list NAME=PATH for each adapter, each name once.")
-        if type(self.tp_size) is not int or not 1 <= self.tp_size <= MAX_RANKS:
-            raise StartupError(
-                f"tp_size must be from 1 to {MAX_RANKS}, not {quoted(self.tp_size)}."
-            )
-        if type(self.watchdog_seconds) not in (int, float) or not 0 <= self.watchdog_seconds < 1e6:
-            raise StartupError("watchdog_seconds must be seconds, or 0 for no limit.")
-        fraction = self.gpu_memory_fraction
-        if type(fraction) not in (int, float) or not 0 < fraction <= 1:
-            raise StartupError("gpu_memory_fraction must be above 0 and at most 1.")
-        for name, minimum in (least | {"max_kv_cache_tokens": 2, "max_queue_size": 0}).items():
-            value = getattr(self, name)
-            if value is not None and (type(value) is not int or value < minimum):
-                raise StartupError(
-                    f"{name} must be a whole number of at least {minimum}, not {quoted(value)}."
-                )
+        check_settings({name: getattr(self, name) for name in SETTINGS})
 
 
-def fault_in(setting: str, value: Any, name: str) -> str | None:
-    """What is wrong with that value for the setting, which the user knows as `name`."""
-    try:
-        EngineSettings(**{setting: value})
-    except StartupError as error:
-        return str(error).replace(setting, name, 1)
-    return None
+SETTINGS = options_of(EngineSettings)
+
+
+def check_settings(values: Mapping[str, Any], names: Mapping[str, str] | None = None) -> None:
+    """Raises `StartupError`, which calls a setting what `names` calls it."""
+    for name, value in values.items():
+        if fault := SETTINGS[name].fault(value, (names or {}).get(name, name)):
+            raise StartupError(fault)

@@ -1,16 +1,18 @@
 """What an engine can carry out."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 from despina.errors import InvalidRequest
 from despina.protocol.attachments import MAX_BEAM_WIDTH, Beams
-from despina.protocol.generation import EngineInfo, GenerateRequest
+from despina.protocol.generation import EngineInfo, GenerateRequest, Sampling
+from despina.protocol.options import options_of
 
 MAX_SAMPLES = 1024
-MAX_TOP_LOGPROBS = 20
 MAX_WORD_LIST_TOKENS = 16384  # In each of a request's lists of end, stop and bad words.
 MAX_LOGITS_BYTES = 2**30  # That one prompt may ask for.
+
+_LIMITS = {name: each.limit for name, each in options_of(Sampling).items() if each.limit}
 
 
 def validate(request: GenerateRequest, info: EngineInfo) -> None:
@@ -30,7 +32,7 @@ def validate(request: GenerateRequest, info: EngineInfo) -> None:
             f"must be from 1 to {MAX_SAMPLES}, not {request.num_samples}.", param="num_samples"
         )
     sampling = request.sampling
-    for name, (accepts, expected) in _RANGES.items():
+    for name, (expected, accepts) in _LIMITS.items():
         value = getattr(sampling, name)
         if value is not None and not accepts(value):
             raise InvalidRequest(f"must be {expected}, not {value}.", param=name)
@@ -84,23 +86,6 @@ def _check_logits(request: GenerateRequest, info: EngineInfo) -> None:
             "the prompt, or ask for fewer tokens.",
             param="logits" if sampling.logits else "prompt_logits",
         )
-
-
-# The comparisons are written so that NaN fails them.
-_RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
-    "max_tokens": (lambda n: 1 <= n < 2**63, "at least 1 and below 2**63"),
-    "min_tokens": (lambda n: 0 <= n < 2**63, "at least 0 and below 2**63"),
-    "temperature": (lambda x: 0 <= x <= 1e6, "from 0 (greedy) to 1000000"),
-    "top_k": (lambda n: 0 <= n < 2**63, "at least 0 (no limit) and below 2**63"),
-    "top_p": (lambda x: 0 < x <= 1, "above 0 and at most 1"),
-    "min_p": (lambda x: 0 <= x <= 1, "from 0 to 1"),
-    "repetition_penalty": (lambda x: 1e-3 <= x <= 1e3, "from 0.001 to 1000"),
-    "presence_penalty": (lambda x: abs(x) <= 1e3, "from -1000 to 1000"),
-    "frequency_penalty": (lambda x: abs(x) <= 1e3, "from -1000 to 1000"),
-    "seed": (lambda n: -(2**63) <= n < 2**64, "a 64-bit integer"),
-    "logprobs": (lambda n: 0 <= n <= MAX_TOP_LOGPROBS, f"from 0 to {MAX_TOP_LOGPROBS}"),
-    "prompt_logprobs": (lambda n: 0 <= n <= MAX_TOP_LOGPROBS, f"from 0 to {MAX_TOP_LOGPROBS}"),
-}
 
 
 def _check_ids(name: str, token_ids: Collection[int], vocab_size: int) -> None:

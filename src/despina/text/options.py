@@ -2,38 +2,55 @@
 
 import re
 from collections.abc import KeysView, Mapping
-from typing import Any, Literal, TypedDict, TypeVar, cast
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict, TypeVar, cast
 
 import msgspec
 
 from despina.errors import InvalidRequest
 from despina.protocol.attachments import Beams
 from despina.protocol.generation import Sampling
+from despina.protocol.options import Option, public_options
 from despina.system.spelling import did_you_mean
 
+_SAMPLING = {each.name: each.type | None for each in public_options(Sampling)}
 
-class Options(TypedDict, total=False):
-    """`None` is the same as leaving an option out."""
+if TYPE_CHECKING:  # A type checker cannot follow a computed class. Routes use this key by name.
 
-    n: int | None
-    max_tokens: int | None
-    min_tokens: int | None
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None
-    repetition_penalty: float | None
-    presence_penalty: float | None
-    frequency_penalty: float | None
-    logit_bias: dict[int, float] | None
-    seed: int | None
-    stop: str | list[str] | None
-    stop_token_ids: list[int] | None
-    bad_words: list[str] | None
-    ignore_eos: bool | None
-    include_stop_str_in_output: bool | None
-    skip_special_tokens: bool | None
-    add_special_tokens: bool | None
+    class _SamplingOptions(TypedDict, total=False):
+        max_tokens: int | None
+else:
+    _SamplingOptions = TypedDict("_SamplingOptions", _SAMPLING, total=False)
+
+
+class Options(_SamplingOptions, total=False):
+    """Those that `Sampling` declares, and these, which the server process applies.
+
+    `None` is the same as leaving an option out.
+    """
+
+    # fmt: off
+    n: Annotated[int | None, Option(
+        "Up to 1,024 samples, from one prefill. A request holds up to 4,096.", unset="1",
+    )]
+    stop: Annotated[str | list[str] | None, Option(
+        "A stop string, or up to 256 of 1,024 characters each.",
+    )]
+    stop_token_ids: Annotated[list[int] | None, Option("End tokens besides the checkpoint's EOS.")]
+    bad_words: Annotated[list[str] | None, Option(
+        "Up to 4,096 words to ban, with and without a space before them.",
+    )]
+    ignore_eos: Annotated[bool | None, Option("Go on past the checkpoint's EOS.", unset="false")]
+    include_stop_str_in_output: Annotated[bool | None, Option(
+        "Keep the stop string or end token in the text.", unset="false",
+    )]
+    skip_special_tokens: Annotated[bool | None, Option(
+        "Leave special tokens out of the text.", unset="true",
+    )]
+    add_special_tokens: Annotated[bool | None, Option(
+        "Add the tokenizer's BOS and the like.", unset="true; false in chat",
+    )]
+    # fmt: on
+    # docs/generation.md explains the rest.
     use_beam_search: bool | None
     best_of: int | None
     length_penalty: float | None
@@ -86,7 +103,7 @@ def checked(fields: Mapping[str, Any], schema: type[Schema]) -> Schema:
 
 def sampling_fields(options: Mapping[str, Any]) -> dict[str, Any]:
     """The options that `Sampling` takes as they are."""
-    fields = {name: options[name] for name in _SAMPLING_NAMES & options.keys()}
+    fields = {name: options[name] for name in _SAMPLING.keys() & options.keys()}
     if fields.get("top_k") == -1:  # vLLM's way of saying "no limit".
         fields["top_k"] = 0
     return fields
@@ -109,6 +126,3 @@ def beams_of(options: Mapping[str, Any], n: int) -> Beams | None:
             )
     settings = options.get("length_penalty", 1.0), options.get("early_stopping", False)
     return Beams(options.get("best_of", n), *settings) if searches else None
-
-
-_SAMPLING_NAMES = Options.__optional_keys__ & set(Sampling.__struct_fields__)

@@ -47,7 +47,9 @@ def trtllm_llmapi_launch(context: typer.Context) -> None:
         fail(str(error))
 
 
-def shims(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
+def shims(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A folder to put on PATH.")],
+) -> None:
     """Write executables with the names of NVIDIA's programs, so that existing scripts work."""
     try:
         for path in (folder / name for name in _PROGRAMS):

@@ -2,19 +2,34 @@
 
 import argparse
 from collections.abc import Iterable
+from functools import cache
 from typing import Any, NoReturn
 
 from despina.cli.banner import say
+from despina.cli.flags import metavar_of
 from despina.errors import StartupError
+from despina.protocol import options
 from despina.system.spelling import did_you_mean
 
 
 class Parser(argparse.ArgumentParser):
     """Besides the flags that work, it has those that are ignored, warned about, or refused."""
 
-    def __init__(self, prog: str, description: str) -> None:
-        super().__init__(prog, description=description, allow_abbrev=False)
+    def __init__(self, prog: str, description: str, usage: str) -> None:
+        super().__init__(prog, f"{prog} {usage}", description=description, allow_abbrev=False)
         self._objections: dict[str, tuple[str, bool]] = {}
+        self._options: dict[str, options.Option] = {}
+        self.group = cache(self.add_argument_group)  # By its heading in --help.
+
+    def add_option(self, option: options.Option, flags: list[str], **details: Any) -> None:
+        """The value goes by the option's own name, and `read` checks it."""
+        if option.kind is not bool:
+            details |= {"type": option.kind, "metavar": metavar_of(option)}
+        elif "action" not in details:
+            details |= {"type": boolean, "nargs": "?", "const": True, "metavar": "BOOL"}
+        group = self.group(option.group)
+        group.add_argument(*flags, dest=option.name, help=option.description, **details)
+        self._options[" or ".join(flags)] = option
 
     def ignore(self, flags: Iterable[str]) -> None:
         for flag in flags:
@@ -39,6 +54,10 @@ class Parser(argparse.ArgumentParser):
             if fatal:
                 raise StartupError(f"{flag} is not supported: {reason}")
             say(f"Warning: {flag} is ignored: {reason}", "yellow")
+        for flags, option in self._options.items():
+            value = getattr(given, option.name)
+            if value is not None and (fault := option.fault(value, flags)):
+                raise StartupError(fault)
         return given
 
     def error(self, message: str) -> NoReturn:
@@ -46,6 +65,7 @@ class Parser(argparse.ArgumentParser):
 
 
 def boolean(text: str) -> bool:
-    if text.lower() not in ("true", "on", "1", "false", "off", "0"):
-        raise argparse.ArgumentTypeError(f"must be true or false, not {text!r}")
-    return text.lower() in ("true", "on", "1")
+    try:
+        return options.boolean(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"must be true or false, not {text!r}") from None

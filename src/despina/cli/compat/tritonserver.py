@@ -40,31 +40,48 @@ def _flags(names: str) -> list[str]:
 
 
 def _parser() -> Parser:
-    parser = Parser("despina tritonserver", "Serve a model repository, with Triton's flags.")
-    add = parser.add_argument
-    add("--model-repository", "--model-store", action="append", type=Path, required=True)
+    parser = Parser(
+        "despina tritonserver",
+        "Serve a model repository, with Triton's flags.",
+        "--model-repository DIR [FLAGS]",
+    )
+    switch: dict[str, Any] = {"type": boolean, "metavar": "BOOL"}
+    add = parser.group("Models").add_argument
+    add(
+        "--model-repository",
+        "--model-store",
+        action="append",
+        type=Path,
+        required=True,
+        metavar="DIR",
+    )
     add(
         "--model-control-mode", type=str.lower, choices=["none", "explicit", "poll"], default="none"
     )
-    add("--load-model", action="append", default=[], help="in explicit mode; * is all")
-    for service, port in _SERVICES.items():
-        add(f"--{service}-port", type=int, default=port)
-        add(f"--{service}-address", help="default: 0.0.0.0")
-        add(f"--allow-{service}", type=boolean, default=True)
-    for flag in ("--grpc-use-ssl", "--grpc-use-ssl-mutual"):
-        add(flag, type=boolean, nargs="?", const=True, default=False)
-    for flag in _TLS_FILES:
-        add(flag, type=Path)
-    add("--exit-on-error", type=boolean, default=True)
-    add("--strict-readiness", type=boolean, default=True)
+    add(
+        "--load-model",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="In explicit mode. * is all.",
+    )
+    add("--exit-on-error", default=True, help="Exit if a model fails to load.", **switch)
+    add("--strict-readiness", default=True, help="Be ready only when all models are.", **switch)
     add("--disable-auto-complete-config", action="store_true")
-    add("--log-verbose", nargs="?", const="1", default="0")
-    aliases = {
-        "drain_seconds": ["--exit-timeout-secs"],
-        "max_body_bytes": ["--http-max-input-size"],
-    }
-    add_to_parser(parser, aliases)
-    add("--id", default="triton", help="the server's name in its metadata")
+    add = parser.group("Network").add_argument
+    for service, port in _SERVICES.items():
+        add(f"--{service}-port", type=int, default=port, metavar="N", help=f"Default: {port}.")
+        add(f"--{service}-address", metavar="HOST", help="Default: 0.0.0.0.")
+        add(f"--allow-{service}", default=True, help="Default: true.", **switch)
+    add("--id", default="triton", metavar="NAME", help="The server's name in its metadata.")
+    add_to_parser(parser, lambda option: option.tritonserver)
+    add = parser.group("TLS for gRPC alone").add_argument
+    for flag in ("--grpc-use-ssl", "--grpc-use-ssl-mutual"):
+        add(flag, nargs="?", const=True, default=False, **switch)
+    for flag in _TLS_FILES:
+        add(flag, type=Path, metavar="FILE")
+    add = parser.group("Logs").add_argument
+    add("--log-verbose", nargs="?", const="1", default="0", metavar="N", help="Above 0, log more.")
     parser.ignore(_flags(_IGNORED))
     parser.object_to(_flags(_LACKING), "despina lacks that feature.", fatal=False)
     parser.object_to(_flags(_SECURITY), "use --api-key, which guards all but health.", fatal=True)

@@ -11,7 +11,7 @@ from despina.api.ports import Endpoint, Endpoints
 from despina.cli import clusters
 from despina.cli.compat.parser import Parser
 from despina.cli.lifecycle import ServerSettings
-from despina.cli.servables import Workers, engine_settings
+from despina.cli.servables import Workers
 from despina.cli.server_options import ServerOptions, add_to_parser
 from despina.cli.tasks import server_for
 from despina.cluster.config.options import EngineOptions, read_engine_options, take_text
@@ -20,16 +20,9 @@ from despina.cluster.config.tables import read_table
 from despina.cluster.deployment import Part
 from despina.errors import StartupError
 from despina.protocol import peers
+from despina.protocol.settings import SETTINGS, EngineSettings
 
-# By setting: its flags, and its type.
-_ENGINE = {
-    **{name: ([f"--{name}"], int) for name in ("max_batch_size", "max_num_tokens", "max_seq_len")},
-    "tp_size": (["--tp_size", "--tensor_parallel_size"], int),
-    "gpu_memory_fraction": (
-        ["--kv_cache_free_gpu_memory_fraction", "--free_gpu_memory_fraction"],
-        float,
-    ),
-}
+_ENGINE = {name: each for name, each in SETTINGS.items() if each.trtllm_serve}
 _ONLY_ONE = [
     ("--pp_size", "--pipeline_parallel_size"),
     ("--cp_size", "--context_parallel_size"),
@@ -63,17 +56,25 @@ def _one_worker(arguments: list[str]) -> ServerSettings:
     parser = _parser(
         "", "Serve a checkpoint. Other commands: disaggregated, disaggregated_mpi_worker."
     )
-    add = parser.add_argument
-    add("model", metavar="MODEL")
-    add("--host", default="localhost")
-    add("--port", type=int, default=8000)
-    add("--tokenizer")
-    for name, (flags, kind) in _ENGINE.items():
-        add(*flags, dest=name, type=kind)
+    add = parser.group("Model").add_argument
+    add("model", metavar="MODEL", help="A checkpoint's folder or hub name.")
+    add("--tokenizer", metavar="NAME", help="Default: the checkpoint's.")
+    add(
+        "--config",
+        "--extra_llm_api_options",
+        type=Path,
+        metavar="FILE",
+        help="YAML that overrides the flags.",
+    )
+    for setting in _ENGINE.values():
+        parser.add_option(setting, setting.trtllm_serve.split())
+    add = parser.group("Network").add_argument
+    add("--host", default="localhost", help="Default: localhost.")
+    add("--port", type=int, default=8000, metavar="N", help="Default: 8000.")
+    add = parser.group("Accepted, with no effect").add_argument
     for same in _ONLY_ONE:
         add(*same, dest=same[0], type=int, default=1, metavar="1")
-    add("--config", "--extra_llm_api_options", type=Path, help="YAML that overrides the flags")
-    add("--server_role", type=str.upper, choices=["CONTEXT", "GENERATION"], help="it takes both")
+    add("--server_role", type=str.upper, choices=["CONTEXT", "GENERATION"], help="It takes both.")
     add(
         "--fail_fast_on_attention_window_too_large", "--enable_chunked_prefill", action="store_true"
     )
@@ -81,15 +82,13 @@ def _one_worker(arguments: list[str]) -> ServerSettings:
     parser.object_to(_LACKING.split(), "despina lacks that feature.", fatal=False)
     parser.object_to(_AUTOMATIC.split(), "the model's template settles it.", fatal=False)
     parser.object_to(_REFUSED.split(), "leave it out.", fatal=True)
-    given = parser.read(arguments)
+    given = _read(parser, arguments)
     for flag, *_ in _ONLY_ONE:
         if getattr(given, flag) != 1:
             raise StartupError(f"{flag} must be 1: no other value is supported.")
     options = _read_config(given.config) if given.config else EngineOptions()
     fields = {name: value for name in _ENGINE if (value := getattr(given, name)) is not None}
-    engine = engine_settings(
-        fields | options.engine, {name: flags[0] for name, (flags, _) in _ENGINE.items()}
-    )
+    engine = EngineSettings(**fields | options.engine)
     settings = server_for(
         replicated(options.model or given.model, engine, 1, options.tokenizer or given.tokenizer),
         Endpoints(http=Endpoint(given.host, given.port)),
@@ -108,8 +107,7 @@ def _read_config(path: Path) -> EngineOptions:
 
 def _workers(arguments: list[str]) -> ServerSettings:
     parser = _parser(" disaggregated_mpi_worker", "Run a file's workers, with or without mpirun.")
-    parser.add_argument("-c", "--config_file", "--config", type=Path, required=True)
-    given = parser.read(arguments)
+    given = _read(parser, arguments)
     file = clusters.load(given.config_file, {})
     if not all(each.url for each in file.plan.workers):
         raise StartupError(
@@ -122,12 +120,18 @@ def _workers(arguments: list[str]) -> ServerSettings:
 def _proxy(arguments: list[str]) -> ServerSettings:
     parser = _parser(" disaggregated", "Serve clients from workers that are started elsewhere.")
     add = parser.add_argument
-    add("-c", "--config_file", "--config", type=Path, required=True)
-    add("-t", "--server_start_timeout", type=float, default=180.0, help="seconds")
-    add("-r", "--request_timeout", type=float, default=180.0, help="seconds to the first token")
+    add("-t", "--server_start_timeout", type=float, default=180.0, metavar="SECONDS")
+    add(
+        "-r",
+        "--request_timeout",
+        type=float,
+        default=180.0,
+        metavar="SECONDS",
+        help="To the first token.",
+    )
     parser.object_to(["--metrics-log-interval"], "read /metrics instead.", fatal=False)
     parser.object_to(["-m", "--metadata_server_config_file"], "list urls instead.", fatal=True)
-    given = parser.read(arguments)
+    given = _read(parser, arguments)
     for name in ("server_start_timeout", "request_timeout"):
         if not 0 < getattr(given, name) < math.inf:
             raise StartupError(f"--{name} must be a number of seconds above 0.")
@@ -148,7 +152,25 @@ def _with_options(settings: ServerSettings, given: Any) -> ServerSettings:
 
 
 def _parser(command: str, description: str) -> Parser:
-    parser = Parser(f"despina trtllm-serve{command}", description)
-    parser.add_argument("-l", "--log_level", type=str.lower, choices=_LOG_LEVELS, default="info")
-    add_to_parser(parser, {"trust_remote_code": ["--trust_remote_code"]})
+    usage = "-c FILE [FLAGS]" if command else "MODEL [FLAGS]"
+    parser = Parser(f"despina trtllm-serve{command}", description, usage)
+    if command:
+        parser.add_argument(
+            "-c", "--config_file", "--config", type=Path, required=True, metavar="FILE"
+        )
     return parser
+
+
+def _read(parser: Parser, arguments: list[str]) -> Any:
+    """With the flags that all the commands share, which come last in --help."""
+    add_to_parser(parser, lambda option: option.trtllm_serve)
+    parser.group("Logs").add_argument(
+        "-l",
+        "--log_level",
+        type=str.lower,
+        choices=_LOG_LEVELS,
+        default="info",
+        metavar="LEVEL",
+        help=f"One of {', '.join(_LOG_LEVELS)}.",
+    )
+    return parser.read(arguments)

@@ -1,28 +1,16 @@
 """An engine's options in `trtllm-serve`'s YAML, old spellings and new."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import msgspec
 
 from despina.cluster.config.tables import Table
-from despina.protocol.settings import fault_in
+from despina.protocol.settings import SETTINGS
 from despina.system.spelling import did_you_mean, quoted
 
-# By key, the setting that it gives. Of two for one setting, the later here wins.
-_SETTINGS = {
-    **{name: name for name in ("max_batch_size", "max_num_tokens", "max_seq_len", "dtype")},
-    "tensor_parallel_size": "tp_size",
-    "free_gpu_memory_fraction": "gpu_memory_fraction",
-    "kv_cache_config.free_gpu_memory_fraction": "gpu_memory_fraction",
-    "kv_cache_config.enable_block_reuse": "reuse_prefixes",
-    "kv_cache_config.max_tokens": "max_kv_cache_tokens",
-    "kv_cache_config.dtype": "kv_cache_dtype",
-    # despina's own:
-    **{name: name for name in ("max_queue_size", "watchdog_seconds")},
-    **{name: name for name in ("device", "load_format", "kv_cache_tokens")},
-    **{name: name for name in ("quantization", "kv_cache_dtype", "speculate", "lora_modules")},
-}
+_KEYS = {key: each for each in SETTINGS.values() for key in each.names(each.yaml)}
 _ONLY_ONE = "pipeline_parallel_size", "context_parallel_size"
 _OF_NO_EFFECT = """backend gpus_per_node print_iter_log enable_attention_dp moe_config
     moe_expert_parallel_size enable_overlap_scheduler disable_overlap_scheduler use_cuda_graph
@@ -42,12 +30,14 @@ class EngineOptions:
 def read_engine_options(table: Table) -> EngineOptions:
     """Takes all that is left in the table, and adds to its diagnostics."""
     engine: dict[str, Any] = {}
-    for key, setting in _SETTINGS.items():
-        if (value := take_setting(table, key)) is not None:
-            if fault := fault_in(setting, value, key):
+    for key, setting in _KEYS.items():
+        if (value := table.take(key)) is not None:
+            with suppress(ValueError):  # The text is then reported as it stands.
+                value = setting.parse(value) if isinstance(value, str) else value
+            if fault := setting.fault(value, key):
                 table.fault(key, fault)
             else:
-                engine[setting] = value
+                engine[setting.name] = value
     for key in _ONLY_ONE:
         if take_setting(table, key) not in (None, 1):
             table.fault(key, f"{key} must be 1: no other value is supported.")
@@ -98,5 +88,5 @@ def _report_unread(table: Table, key: str) -> None:
     elif names & set(_LACKING.split()):
         table.ignore(key, f"{key} is ignored: despina lacks that feature.")
     else:
-        known = [*_SETTINGS, *_ONLY_ONE, "model", "tokenizer", "num_instances", "urls", "router"]
+        known = [*_KEYS, *_ONLY_ONE, "model", "tokenizer", "num_instances", "urls", "router"]
         table.ignore(key, f"{quoted(key)} is not known.{did_you_mean(key, known)}")

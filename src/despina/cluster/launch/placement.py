@@ -8,10 +8,9 @@ from msgspec.structs import replace
 
 from despina.cluster.config.plan import Plan, WorkerPlan
 from despina.cluster.launch.tasks import Task
-from despina.errors import StartupError
 from despina.models.sizes import weight_bytes
 from despina.models.specs import ModelSpec
-from despina.protocol.settings import EngineSettings, fault_in
+from despina.protocol.settings import EngineSettings, check_settings
 from despina.system import cuda_driver
 
 TRANSPORT_VARIABLE = "DESPINA_KV_TRANSPORT"
@@ -50,8 +49,7 @@ def seated(settings: EngineSettings, own: Tenant, all_here: Sequence[Tenant]) ->
         spare = cuda_driver.free_bytes(own.gpu) - sum(each.weight_bytes for each in sharers)
         gpu_bytes = own.weight_bytes + spare // len(sharers)
     transport = os.environ.get(TRANSPORT_VARIABLE, "").strip().lower() or "auto"
-    if fault := fault_in("kv_transport", transport, TRANSPORT_VARIABLE):
-        raise StartupError(fault)
+    check_settings({"kv_transport": transport}, {"kv_transport": TRANSPORT_VARIABLE})
     place = {"gpu": own.gpu or 0, "gpu_bytes": gpu_bytes, "cpu_sharers": len(sharers)}
     return replace(settings, kv_transport=transport, **place)
 

@@ -108,7 +108,7 @@ class TokenModel(Model):
         biased = bias.nonzero()[0]
         return row.request(
             prompt,
-            TOKEN_NAMES,
+            signatures.TOKEN_SAMPLING,
             eos_token_ids=[],
             features=features,
             logit_bias=dict(zip(biased.tolist(), bias[biased].tolist(), strict=True)),
@@ -166,7 +166,7 @@ class TextModel(Model):
         (text,) = row.texts("text_input")
         return row.request(
             await self._llm.encode(text),
-            TEXT_NAMES,
+            signatures.TEXT_SAMPLING,
             self._llm.eos_token_ids,
             await self._features.read(row),
             logit_bias=await self._bias(row),

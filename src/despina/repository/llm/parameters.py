@@ -9,7 +9,8 @@ from typing import Any
 from despina.cluster.config.plan import Plan, replicated
 from despina.errors import StartupError
 from despina.models.weights.checkpoint import config_of, is_hub_name
-from despina.protocol.settings import EngineSettings, fault_in
+from despina.protocol.options import boolean
+from despina.protocol.settings import SETTINGS, EngineSettings
 from despina.repository.config import parameters_of
 from despina.repository.files.sources import Source
 from despina.system.cuda_driver import count_gpus
@@ -40,12 +41,6 @@ class LlmOptions:
         return plan
 
 
-def _boolean(text: str) -> bool:
-    if text.lower() not in ("true", "1", "false", "0"):
-        raise ValueError
-    return text.lower() in ("true", "1")
-
-
 def _id_lists(text: str) -> list[list[int]]:
     lists = [[int(each) for each in part.split(",")] for part in text.split(";") if part.strip()]
     if any(each < 0 for ids in lists for each in ids):
@@ -53,26 +48,7 @@ def _id_lists(text: str) -> list[list[int]]:
     return lists
 
 
-def _may_preempt(policy: str) -> bool:
-    return bool(["guaranteed_no_evict", "max_utilization"].index(policy.lower()))
-
-
-# By parameter: the setting that it gives, and how to read it.
-_ENGINE: dict[str, tuple[str, Callable[[str], Any]]] = {
-    "max_tokens_in_paged_kv_cache": ("max_kv_cache_tokens", int),
-    "kv_cache_free_gpu_mem_fraction": ("gpu_memory_fraction", float),
-    "enable_kv_cache_reuse": ("reuse_prefixes", _boolean),
-    "batch_scheduler_policy": ("may_preempt", _may_preempt),
-    # What a TensorRT engine would have had built in.
-    "max_concurrent_sequences": ("max_batch_size", int),
-    "watchdog_seconds": ("watchdog_seconds", float),
-    "speculate": ("speculate", _boolean),
-    "lora_modules": ("lora_modules", lambda text: tuple(text.split(","))),
-    "tensor_parallel_size": ("tp_size", int),
-    **{name: (name, int) for name in ("max_seq_len", "max_num_tokens", "tp_size")},
-    **{name: (name, str.lower) for name in ("device", "dtype", "load_format")},
-    **{name: (name, str.lower) for name in ("quantization", "kv_cache_dtype")},
-}
+_ENGINE = {name: each for each in SETTINGS.values() for name in each.names(each.pbtxt)}
 _RANK_LISTS = "gpu_device_ids", "participant_ids"
 _READ_HERE = """gpt_model_path tokenizer_dir exclude_input_in_output fold_token_ids gpu_device_ids
     participant_ids pipeline_parallel_size pp_size"""
@@ -101,14 +77,14 @@ def read_llm_options(source: Source) -> LlmOptions:
             return None
 
     engine: dict[str, Any] = {"may_preempt": False}
-    for name, (setting, convert) in _ENGINE.items():
-        if (value := read(name, convert)) is not None:
-            if fault := fault_in(setting, value, name):
+    for name, setting in _ENGINE.items():
+        if (value := read(name, setting.parse)) is not None:
+            if fault := setting.fault(value, name):
                 source.fault(fault, name)
             else:
-                engine[setting] = value
+                engine[setting.name] = value
     queue_size = source.config.dynamic_batching.default_queue_policy.max_queue_size
-    engine["max_queue_size"] = max(queue_size, EngineSettings().max_queue_size)
+    engine.setdefault("max_queue_size", max(queue_size, SETTINGS["max_queue_size"].default))
     gpus, participants = (read(name, _id_lists) or [] for name in _RANK_LISTS)
     for name, lists in zip(_RANK_LISTS, (gpus, participants), strict=True):
         for ids in lists:
@@ -126,8 +102,8 @@ def read_llm_options(source: Source) -> LlmOptions:
         max(sum(group.count for group in source.config.instance_group), 1),
         gpus,
         participants,
-        bool(read("exclude_input_in_output", _boolean)),
-        bool(read("fold_token_ids", _boolean)),
+        bool(read("exclude_input_in_output", boolean)),
+        bool(read("fold_token_ids", boolean)),
     )
 
 

@@ -11,8 +11,9 @@ import numpy as np
 from despina.cluster.routing.tickets import WHOLE
 from despina.errors import InvalidRequest, Unsupported
 from despina.protocol.generation import GenerateRequest, Sampling
+from despina.protocol.options import Option
 from despina.protocol.tensors import Array
-from despina.repository.llm.signatures import IGNORED, UNSUPPORTED
+from despina.repository.llm.signatures import IGNORED, TOKEN_SAMPLING, UNSUPPORTED
 from despina.repository.model import InferRequest
 from despina.system.spelling import did_you_mean, quoted
 
@@ -28,9 +29,7 @@ TOKEN_NAMES = _NAMES | {
     "prompt": "input_ids",
     "draft": "draft_input_ids",
     "length_penalty": "len_penalty",
-    "max_tokens": "request_output_len",
-    "top_k": "runtime_top_k",
-    "top_p": "runtime_top_p",
+    **{each.name: each.token_tensor for each in TOKEN_SAMPLING.values() if each.token_tensor},
     "logit_bias": "embedding_bias",
     "stop_sequences": "stop_words_list",
     "bad_sequences": "bad_words_list",
@@ -90,34 +89,21 @@ class Row:
     def request(
         self,
         prompt: list[int],
-        names: Mapping[str, str],
+        options: Mapping[str, Option],
         eos_token_ids: list[int],
         features: Mapping[str, Any],
         **more: Any,
     ) -> GenerateRequest:
-        """`eos_token_ids` end the output unless the row has an end_id."""
-        top_k, top_p = (self.value(names.get(name, name), 0) for name in ("top_k", "top_p"))
-        temperature, end_id = self.value("temperature", 1.0), self.value("end_id")
-        if temperature > 0 and (top_k == 1 or (top_k == 0 and top_p <= 0)):
-            temperature = 0.0
-        max_tokens = self.value(names.get("max_tokens", "max_tokens"))
-        # A request with a draft continues an output, which may end at once.
-        least = self.value("min_length", int("draft" not in features))
-        min_tokens = max(self.value("min_tokens", least), 0)
+        """`options` are by input. `eos_token_ids` end the output unless the row has an end_id."""
+        given = {each.name: self.value(name) for name, each in options.items() if self.has(name)}
+        _apply_triton_defaults(given, has_draft="draft" in features)
+        end_id = self.value("end_id")
         logits, prompt_logits = (
             bool(self.value(f"return_{part}_logits")) for part in ("generation", "context")
         )
         sampling = Sampling(
-            max_tokens=max_tokens,
-            min_tokens=min(min_tokens, max_tokens or min_tokens),
-            temperature=temperature,
-            top_k=top_k,
-            top_p=1.0 if top_p <= 0 else top_p,
-            repetition_penalty=self.value("repetition_penalty", 1.0),
-            presence_penalty=self.value("presence_penalty", 0.0),
-            frequency_penalty=self.value("frequency_penalty", 0.0),
+            **given,
             end_token_ids=eos_token_ids if end_id is None else [] if end_id == -1 else [end_id],
-            seed=self.value("seed", self.value("random_seed")),
             logprobs=0 if self.value("return_log_probs") or logits or prompt_logits else None,
             prompt_logprobs=0 if prompt_logits else None,
             logits=logits,
@@ -130,6 +116,17 @@ class Row:
     @property
     def num_sequences(self) -> int:
         return int(self.value("num_return_sequences", max(self.value("beam_width", 1), 1)))
+
+
+def _apply_triton_defaults(given: dict[str, Any], *, has_draft: bool) -> None:
+    """Decoding is greedy unless top-k or top-p is set, and a top-p of 0 is not set."""
+    top_k, top_p = given.get("top_k", 0), given.get("top_p", 0)
+    if given.get("temperature", 1) > 0 and (top_k == 1 or (top_k == 0 and top_p <= 0)):
+        given["temperature"] = 0.0
+    given["top_p"] = 1.0 if top_p <= 0 else top_p
+    # A request with a draft continues an output, which may end at once.
+    least = max(given.get("min_tokens", int(not has_draft)), 0)
+    given["min_tokens"] = min(least, given.get("max_tokens") or least)
 
 
 def rows_of(request: InferRequest, known: Mapping[str, str]) -> list[Row]:

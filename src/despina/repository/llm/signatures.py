@@ -2,18 +2,28 @@
 
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from despina.protocol.generation import Measures
+from despina.protocol.generation import Measures, Sampling
+from despina.protocol.options import Option, public_options
 from despina.repository.config import CONFIG_TYPES
 
 MAX_ROWS = 1024
 
-_SAMPLING = {
-    **dict.fromkeys(["end_id", "pad_id", "min_length", "min_tokens"], "INT32"),
-    **dict.fromkeys(["random_seed", "seed"], "UINT64"),
+_DATATYPES = {bool: "BOOL", int: "INT32", float: "FP32"}
+_SCALARS = [each for each in public_options(Sampling) if each.kind in _DATATYPES]
+
+# By input, the sampling option that it gives. Of two for one option, the later wins.
+TEXT_SAMPLING = {name: each for each in _SCALARS for name in each.names(each.tensor)}
+TOKEN_SAMPLING = {each.token_tensor or name: each for name, each in TEXT_SAMPLING.items()}
+
+
+def _forms(sampling: dict[str, Option]) -> dict[str, str]:
+    return {name: each.datatype or _DATATYPES[each.kind] for name, each in sampling.items()}
+
+
+_COMMON = {
+    **dict.fromkeys(["end_id", "pad_id"], "INT32"),
     **dict.fromkeys(["exclude_input_in_output", "return_log_probs"], "BOOL"),
     "num_return_sequences": "INT32",
-    "temperature": "FP32",
-    **{f"{kind}_penalty": "FP32" for kind in ("repetition", "presence", "frequency")},
     "beam_width": "INT32",
     **dict.fromkeys(["len_penalty", "length_penalty", "beam_search_diversity_rate"], "FP32"),
     "early_stopping": "BOOL",
@@ -28,12 +38,10 @@ _SAMPLING = {
 }
 TOKEN_INPUTS = {
     "input_ids": "INT32 -1",
-    "request_output_len": "INT32",
+    **_forms(TOKEN_SAMPLING),
     "input_lengths": "INT32",
     "streaming": "BOOL",
     "stop": "BOOL",
-    "runtime_top_k": "INT32",
-    "runtime_top_p": "FP32",
     "stop_words_list": "INT32 2 -1",
     "bad_words_list": "INT32 2 -1",
     "embedding_bias": "FP32 -1",
@@ -44,19 +52,17 @@ TOKEN_INPUTS = {
     "draft_input_ids": "INT32 -1",
     "draft_logits": "FP32 -1 -1",
     "draft_acceptance_threshold": "FP32",
-    **_SAMPLING,
+    **_COMMON,
 }
 TEXT_INPUTS = {
     "text_input": "BYTES",
-    "max_tokens": "INT32",
+    **_forms(TEXT_SAMPLING),
     "stream": "BOOL",
-    "top_k": "INT32",
-    "top_p": "FP32",
     "stop_words": "BYTES -1",
     "bad_words": "BYTES -1",
     "embedding_bias_words": "BYTES -1",
     "embedding_bias_weights": "FP32 -1",
-    **_SAMPLING,
+    **_COMMON,
 }
 _REQUIRED = {"input_ids", "request_output_len", "text_input"}
 
