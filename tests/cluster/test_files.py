@@ -54,7 +54,7 @@ def test_the_new_spelling(tmp_path):
     file = read(tmp_path, NEW)
     plan, (first, _, last) = file.plan, file.plan.workers
     assert all(each.quiet for each in file.diagnostics)
-    assert (plan.first_ranks, plan.seat_of(3), plan.max_local_prefill) == (
+    assert (plan.first_ranks, plan.locate_rank(3), plan.max_local_prefill) == (
         [0, 2, 4, 5],
         (1, 1),
         100,

@@ -78,7 +78,7 @@ def test_check_finds_every_fault_with_its_line(tmp_path):
         r"wiring/config.pbtxt:14: 'affine' requires the input 'X'",
         r"wiring/config.pbtxt:16: The tensor 'y' has two sources",
         r"two_streams/config.pbtxt:\d+: .*different decoupled models",
-        r"circle/config.pbtxt:\d+: Its steps form a circle",
+        r"circle/config.pbtxt:\d+: Its steps form a cycle",
         r"itself/config.pbtxt:\d+: Ensembles contain each other",
     ):
         assert re.search(wanted, faults), faults

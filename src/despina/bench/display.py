@@ -29,7 +29,7 @@ _COUNTED_BY: dict[CountedBy, str] = {
 
 @contextmanager
 def progress_bar(console: Console, num_requests: int) -> Iterator[Callable[[Record], None]]:
-    """Gives a function that redraws the bar. No thread does, as it would disturb the timings."""
+    """Yields a function that redraws the bar. A refresh thread would disturb the timings."""
     progress = Progress(
         TextColumn("{task.description}"),
         BarColumn(),
@@ -75,7 +75,7 @@ def print_report(console: Console, report: Report) -> None:
 
 
 def plain(text: str, style: str = "") -> Text:
-    """Servers' words are neither markup nor commands to the terminal."""
+    """Make a server's text safe to print: no markup, and no terminal escapes."""
     return Text("".join(char if char.isprintable() else " " for char in text), style)
 
 

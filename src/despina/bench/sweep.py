@@ -15,8 +15,8 @@ _LEAST_REQUESTS = 16
 _MOST_DOUBLINGS = 16
 _MOST_HALVINGS = 2
 _BISECTIONS = 2
-# It keeps up if the last reply ends this soon after the last arrival: as a share of the arrivals'
-# span, or in lone requests' times.
+# A server keeps up if its last reply ends this soon after the last arrival: as a share of the run,
+# or in multiples of one request's latency on the idle server.
 _LAG_SHARE, _LAG_REQUESTS = 0.2, 3
 
 
@@ -52,7 +52,7 @@ class Sweep(msgspec.Struct, kw_only=True):
 
 
 async def sweep(measure: Callable[[Load], Awaitable[Report]], load: Load, limits: Limits) -> Sweep:
-    """From half of one user's rate, it doubles the rate and then narrows in."""
+    """Start at half of one user's request rate, double it until it fails, then bisect."""
     alone = await measure(replace(load, concurrency=1, rate=None, requests=3))
     if not (alone.latency_ms.request or alone.interrupted):
         raise BenchError(f"Requests fail even one at a time: {alone.failures[0].cause}")

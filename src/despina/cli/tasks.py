@@ -25,7 +25,7 @@ def server_for(plan: Plan, endpoints: Endpoints | None, name: str | None = None)
     """The first task serves the plan at `endpoints`. A task that leads no worker never returns."""
     if task := current_task():
         task.check_fits(plan)
-        index, rank = plan.seat_of(task.rank)
+        index, rank = plan.locate_rank(task.rank)
         if rank:
             _follow(task, task.rendezvous(index, task.rank - rank, plan.workers[index].url), rank)
     host = endpoints.http.host if endpoints and endpoints.http else Part.host

@@ -1,4 +1,4 @@
-"""Bringing up the part of a plan that falls to this process."""
+"""Starting the part of a plan that this process is responsible for."""
 
 import asyncio
 import socket
@@ -42,20 +42,20 @@ class Part:
     has_rendezvous: bool = False  # Proxies may connect to those that it leads.
     host: str = "127.0.0.1"  # Where those listen, unless they have a url or a task.
     start_timeout_s: float | None = None
-    neighbours: Sequence[placement.Tenant] = ()  # Ranks of other models, running or to come.
+    neighbours: Sequence[placement.LocalRank] = ()  # Ranks of other models, running or to come.
 
     def led(self, plan: Plan) -> list[int]:
         """The indices of the workers that it leads."""
         if not self.leads:
             return []
-        return [plan.seat_of(self.task.rank)[0]] if self.task else [*range(len(plan.workers))]
+        return [plan.locate_rank(self.task.rank)[0]] if self.task else [*range(len(plan.workers))]
 
 
 class Deployment:
-    """`prepare`, and then `start`. Both raise `StartupError`. All ends when the stack is left."""
+    """Call `prepare`, then `start`. Both raise `StartupError`. Leaving the stack stops it all."""
 
     model_name: str
-    tokenizer: Path  # It may be asked for between the two, unless this process leads no worker.
+    tokenizer: Path  # Set by `prepare`, or by `start` if this process leads no worker.
 
     def __init__(self, plan: Plan, part: Part, stack: AsyncExitStack, stages: Stages) -> None:
         self._plan, self._part, self._stack, self._stages = plan, part, stack, stages
@@ -80,16 +80,16 @@ class Deployment:
             self.model_name, self.tokenizer = served_name(first.model or ""), folders[led[0]]
             if first.tokenizer:
                 self.tokenizer = await asyncio.to_thread(locate_tokenizer, first.tokenizer)
-        seats = self._seats(folders)
+        placed = self._rank_settings(folders)
         for index, planned in enumerate(plan.workers):
             if index in folders:
-                connect = partial(self._launch, index, folders[index], seats[index])
+                connect = partial(self._launch, index, folders[index], placed[index])
                 self.workers[index] = Worker(planned, connect, self._latencies)
             elif part.routes:
                 remote = self._remote(index, wants_tokenizer=not (led or self._remotes))
                 self.workers[index] = Worker(planned, remote.connect, self._latencies)
         for index, rendezvous in self.rendezvous.items():
-            rendezvous.introduce(self.workers[index], self.model_name, self.tokenizer)
+            rendezvous.publish(self.workers[index], self.model_name, self.tokenizer)
 
     async def start(self) -> None:
         self._stages.show(
@@ -111,13 +111,13 @@ class Deployment:
             self._adopt_tokenizer()
 
     def pool(self) -> WorkerPool:
-        """Of all workers; or if this process does not route, of the first that it leads."""
+        """A pool of all workers, or only of the first if this process does not route."""
         if not self._part.routes:
             return self.alone(next(iter(self.workers)))
         return WorkerPool(self._plan, list(self.workers.values()), self._latencies)
 
     def close(self) -> None:
-        """Open requests are told at once."""
+        """Fails open requests at once."""
         for worker in self.workers.values():
             worker.close()
 
@@ -133,31 +133,34 @@ class Deployment:
             await asyncio.to_thread(config_of, worker.model, tp_size)
         return await asyncio.to_thread(find, with_weights=worker.settings.load_format != "dummy")
 
-    def _seats(self, folders: dict[int, Path]) -> dict[int, list[EngineSettings]]:
+    def _rank_settings(self, folders: dict[int, Path]) -> dict[int, list[EngineSettings]]:
         """By worker, the settings of each of its ranks that this process starts."""
         plan, configs = self._plan, {index: read_config(each) for index, each in folders.items()}
         if task := self._part.task:
             return {
-                index: [placement.seated_as_task(plan.workers[index].settings, config, task)]
+                index: [placement.with_task_placement(plan.workers[index].settings, config, task)]
                 for index, config in configs.items()
             }
-        tenants, firsts = placement.tenants_of(plan, list(configs.values())), plan.first_ranks
+        local_ranks, firsts = (
+            placement.local_ranks_of(plan, list(configs.values())),
+            plan.first_ranks,
+        )
         return {
             index: [
-                placement.seated(
-                    plan.workers[index].settings, own, [*tenants, *self._part.neighbours]
+                placement.with_placement(
+                    plan.workers[index].settings, own, [*local_ranks, *self._part.neighbours]
                 )
-                for own in tenants[firsts[index] : firsts[index + 1]]
+                for own in local_ranks[firsts[index] : firsts[index + 1]]
             ]
             for index in configs
         }
 
     def _launch(
-        self, index: int, folder: Path, seats: list[EngineSettings]
+        self, index: int, folder: Path, placed: list[EngineSettings]
     ) -> AbstractAsyncContextManager[EngineClient]:
         planned, host = self._plan.workers[index], self._host(index)
         leader = RankSpec(
-            name=planned.name, checkpoint=str(folder), settings=seats[0], logging=current_logging()
+            name=planned.name, checkpoint=str(folder), settings=placed[0], logging=current_logging()
         )
 
         def follower(rank: int) -> Follower:
@@ -167,7 +170,7 @@ class Deployment:
                 return partial(self.rendezvous[index].run_follower, spec)
             reachable = _LOOPBACK_OF.get(host, host)
             return lambda port: run_follower(
-                replace(spec, settings=seats[rank], leader=Address(reachable, port)), host
+                replace(spec, settings=placed[rank], leader=Address(reachable, port)), host
             )
 
         followers = [follower(rank) for rank in range(1, planned.settings.tp_size)]
@@ -204,10 +207,10 @@ class Deployment:
 
     def _adopt_tokenizer(self) -> None:
         """A proxy's machine need not have the checkpoint."""
-        introduction = self._remotes[0].introduction
-        self.model_name = introduction.model_name
+        info = self._remotes[0].info
+        self.model_name = info.model_name
         self.tokenizer = Path(self._stack.enter_context(tempfile.TemporaryDirectory()))
-        for name, content in introduction.tokenizer_files.items():
+        for name, content in info.tokenizer_files.items():
             (self.tokenizer / Path(name).name).write_bytes(content)
 
 

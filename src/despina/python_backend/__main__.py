@@ -52,7 +52,7 @@ def _fork(server: socket.socket, descriptors: list[int]) -> int:
 
 
 def _end(pid: int) -> int:
-    """Until it is waited for here, no other process can have its id."""
+    """No other process can reuse its pid until it is reaped here."""
     os.kill(pid, signal.SIGKILL)
     with suppress(ProcessLookupError):
         os.killpg(pid, signal.SIGKILL)

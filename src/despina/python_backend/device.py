@@ -22,7 +22,7 @@ _TORCH_TYPES = {"BF16": torch.bfloat16} | {
 }
 _DATATYPES = {dtype: datatype for datatype, dtype in _TORCH_TYPES.items()}
 
-lent: dict[int, torch.Tensor] = {}  # By token, until the server releases them.
+exported: dict[int, torch.Tensor] = {}  # By token, until the server releases them.
 _tokens = count()
 
 
@@ -47,7 +47,7 @@ def bfloat16_view(array: Array) -> torch.Tensor:
     return torch.from_numpy(array.view(np.uint16)).view(torch.bfloat16)
 
 
-def lend(name: str, tensor: torch.Tensor) -> WireTensor | None:
+def export_ipc(name: str, tensor: torch.Tensor) -> WireTensor | None:
     """None if the memory cannot be shared, as with PyTorch's expandable segments."""
     with torch.cuda.device(tensor.device):
         torch.cuda.synchronize()  # It may have been written on any stream.
@@ -57,18 +57,18 @@ def lend(name: str, tensor: torch.Tensor) -> WireTensor | None:
             handle, offset = cuda_driver.export_memory(copy.data_ptr())
         except OSError:
             return None
-    lent[token := next(_tokens)] = copy
+    exported[token := next(_tokens)] = copy
     place = DeviceHandle(os.getpid(), token, copy.device.index, handle, offset)
     return WireTensor(name, datatype_of(copy), tuple(copy.shape), place)
 
 
-def borrow(tensor: WireTensor, place: DeviceHandle) -> torch.Tensor:
-    """A copy, on the same GPU."""
+def import_ipc(tensor: WireTensor, place: DeviceHandle) -> torch.Tensor:
+    """Copy another process's tensor, on the same GPU."""
     with torch.cuda.device(place.device):
         copy = torch.empty(tensor.shape, dtype=_TORCH_TYPES[tensor.datatype], device="cuda")
         torch.cuda.synchronize()  # Its memory may still be in use by queued work.
         if place.owner_pid == os.getpid():
-            copy.view(-1).copy_(lent[place.token].view(-1))
+            copy.view(-1).copy_(exported[place.token].view(-1))
             torch.cuda.synchronize()
             return copy
         base = cuda_driver.open_memory(place.allocation)

@@ -1,4 +1,4 @@
-"""A model process's end of its connections: what it owes the server, and what it waits for."""
+"""A model process's connections to the server, with its open requests and BLS calls."""
 
 import os
 import socket
@@ -23,7 +23,7 @@ from despina.python_backend.values import (
 
 
 @dataclass(eq=False, slots=True)
-class Duty:
+class OpenRequest:
     """A request that the server has sent."""
 
     number: int
@@ -35,10 +35,10 @@ class Duty:
 
 @dataclass(eq=False)
 class Replies:
-    """The responses so far to a call that the model has made."""
+    """The responses so far to a BLS call that the model has made."""
 
     number: int
-    parents: list[Duty]  # It was made for one of these.
+    parents: list[OpenRequest]  # It was made for one of these.
     streaming: bool
     received: list[InferenceResponse] = field(default_factory=list)
     ended: bool = False
@@ -63,7 +63,7 @@ class Replies:
 
 
 # The requests of the `execute` that this thread or task is in.
-executing: ContextVar[list[Duty] | None] = ContextVar("executing", default=None)
+executing: ContextVar[list[OpenRequest] | None] = ContextVar("executing", default=None)
 
 
 class Link:
@@ -76,13 +76,13 @@ class Link:
         self.lock = threading.RLock()  # Held from packing tensors until their message is sent.
         self.decoupled = self.serving = False
         self.model_dir = ""
-        self._duties: dict[int, Duty] = {}
+        self._open: dict[int, OpenRequest] = {}
         self._newest = -1
         self._cancelled_early: set[int] = set()
         self._calls: dict[int, Replies] = {}
         self._numbers = count()
-        self._chores: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        for job in (self._read_control, self._do_chores):
+        self._deferred: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        for job in (self._read_control, self._run_deferred):
             threading.Thread(target=job, name="despina", daemon=True).start()
 
     def work(self) -> Iterator[wire.Work]:
@@ -96,25 +96,27 @@ class Link:
             except OSError:
                 os._exit(0)  # The server has gone.
 
-    def later(self, chore: Callable[[], None]) -> None:
-        """For finalisers, which may interrupt a thread in the middle of `send`."""
-        self._chores.put(chore)
+    def later(self, action: Callable[[], None]) -> None:
+        """Defer an action to a thread. A finaliser needs this, as it may interrupt `send`."""
+        self._deferred.put(action)
 
-    def accept(self, number: int, wanted: set[str]) -> Duty:
+    def accept(self, number: int, wanted: set[str]) -> OpenRequest:
         with self.lock:
-            duty = self._duties[number] = Duty(number, wanted, number in self._cancelled_early)
+            state = self._open[number] = OpenRequest(
+                number, wanted, number in self._cancelled_early
+            )
             self._cancelled_early.discard(number)
             self._newest = number
-        return duty
+        return state
 
-    def end(self, duty: Duty) -> None:
-        duty.ended = True
-        del self._duties[duty.number]
+    def end(self, state: OpenRequest) -> None:
+        state.ended = True
+        del self._open[state.number]
 
     def call(self, message: Callable[[int], wire.Message], *, streaming: bool) -> Replies:
-        """In a thread of the model's own, any open request may be the one that it works for."""
+        """Start a BLS call. From a model's own thread, all open requests count as its parents."""
         with self.lock:
-            parents = executing.get() or list(self._duties.values())
+            parents = executing.get() or list(self._open.values())
             replies = Replies(next(self._numbers), parents, streaming)
             # A single call after a cancellation may be cleaning up, so only streams are skipped.
             if streaming and _abandoned(replies):
@@ -126,7 +128,9 @@ class Link:
         return replies
 
     def query(self, action: str, *arguments: object) -> Any:
-        token = executing.set([Duty(-1, set())])  # Nobody's cancellation concerns it.
+        token = executing.set(
+            [OpenRequest(-1, set())]
+        )  # So that no request's cancellation reaches it.
         try:
             replies = self.call(lambda n: wire.Query(n, action, [*arguments]), streaming=False)
         finally:
@@ -138,16 +142,16 @@ class Link:
         return response._parameters.get("value")
 
     def cancel(self, replies: Replies) -> None:
-        """A stream just ends. An error would kill a thread that reads it, and hang who waits."""
+        """A stream ends with no error, which would kill its reader's thread and hang the model."""
         with self.lock:
             if self._calls.pop(replies.number, None):
                 self.send(wire.Cancel(replies.number))
         error = TritonError("The request was cancelled.", TritonError.CANCELLED)
         replies.add(None if replies.streaming else InferenceResponse(error=error), final=True)
 
-    def _do_chores(self) -> None:
+    def _run_deferred(self) -> None:
         while True:
-            self._chores.get()()
+            self._deferred.get()()
 
     def _read_control(self) -> None:
         try:
@@ -175,11 +179,11 @@ class Link:
 
     def _on_cancel(self, number: int) -> None:
         with self.lock:
-            if duty := self._duties.get(number):
-                duty.cancelled = True
+            if state := self._open.get(number):
+                state.cancelled = True
             elif number > self._newest:
                 self._cancelled_early.add(number)
-            calls = [each for each in list(self._calls.values()) if duty in each.parents]
+            calls = [each for each in list(self._calls.values()) if state in each.parents]
         for replies in filter(_abandoned, calls):
             self.cancel(replies)
 
@@ -187,9 +191,9 @@ class Link:
         from despina.python_backend import device
 
         if isinstance(message, wire.Release):
-            del device.lent[message.token]
+            del device.exported[message.token]
             return
-        array = device.to_host(device.lent[message.token])
+        array = device.to_host(device.exported[message.token])
         with self.lock:
             self.send(wire.Response(message.number, [self.transfer.pack("", array)]))
 

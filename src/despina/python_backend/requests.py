@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Self
 
 from despina.python_backend import wire
-from despina.python_backend.link import Duty, Link, Replies
+from despina.python_backend.link import Link, OpenRequest, Replies
 from despina.python_backend.values import (
     InferenceResponse,
     Tensor,
@@ -29,11 +29,11 @@ logger = logging.getLogger("despina.model")
 
 
 class ResponseSender:
-    def __init__(self, duty: Duty) -> None:
-        self._duty = duty
+    def __init__(self, state: OpenRequest) -> None:
+        self._state = state
 
     def send(self, response: InferenceResponse | None = None, flags: int = 0) -> None:
-        link, duty = Link.current, self._duty
+        link, state = Link.current, self._state
         if flags not in (0, FINAL) or (response is None and not flags):
             raise TritonModelException(
                 "send() takes a response, the flag TRITONSERVER_RESPONSE_COMPLETE_FINAL, or both."
@@ -42,44 +42,44 @@ class ResponseSender:
             kind = type(response).__name__
             raise TritonModelException(f"send() takes an InferenceResponse, not {kind}.")
         with link.lock:
-            if duty.ended:
+            if state.ended:
                 raise TritonModelException("This request has already had its final flag.")
             if not link.decoupled:
-                if (response is None) == (duty.held is None):
+                if (response is None) == (state.held is None):
                     raise TritonModelException(
                         "A model that is not decoupled must send exactly one response. Set "
                         "model_transaction_policy { decoupled: true } to send more or fewer."
                     )
-                response = duty.held = response or duty.held
+                response = state.held = response or state.held
                 if not flags:
                     return
-            link.send(answer(duty, response, final=bool(flags)))
+            link.send(answer(state, response, final=bool(flags)))
 
     def is_cancelled(self) -> bool:
-        return self._duty.cancelled
+        return self._state.cancelled
 
     def __del__(self) -> None:
-        if not self._duty.ended:
-            Link.current.later(partial(_end_forgotten, self._duty))
+        if not self._state.ended:
+            Link.current.later(partial(_end_forgotten, self._state))
 
 
-def answer(duty: Duty, response: InferenceResponse | None, *, final: bool) -> wire.Response:
+def answer(state: OpenRequest, response: InferenceResponse | None, *, final: bool) -> wire.Response:
     """The caller holds the link's lock until it has sent this."""
-    link, message = Link.current, wire.Response(duty.number, None)
+    link, message = Link.current, wire.Response(state.number, None)
     if response is not None:
-        message = pack_response(link.transfer, duty.number, response, duty.wanted, final)
+        message = pack_response(link.transfer, state.number, response, state.wanted, final)
     if final:
-        link.end(duty)
+        link.end(state)
     return message
 
 
-def _end_forgotten(duty: Duty) -> None:
+def _end_forgotten(state: OpenRequest) -> None:
     link = Link.current
     with link.lock:
-        if not duty.ended:
-            if not duty.cancelled:
+        if not state.ended:
+            if not state.cancelled:
                 logger.warning("A request was dropped without its final flag, so it ends here.")
-            link.send(answer(duty, duty.held, final=True))
+            link.send(answer(state, state.held, final=True))
 
 
 class ResponseIterator:
@@ -148,9 +148,11 @@ class InferenceRequest:
         self._parameters = checked_parameters(parameters)
 
     @classmethod
-    def _arrived(cls, message: wire.Request, inputs: list[Tensor], duty: Duty, model: str) -> Self:
-        request = cls(message.id, 0, inputs, duty.wanted, model)
-        request._sender = ResponseSender(duty)
+    def _arrived(
+        cls, message: wire.Request, inputs: list[Tensor], state: OpenRequest, model: str
+    ) -> Self:
+        request = cls(message.id, 0, inputs, state.wanted, model)
+        request._sender = ResponseSender(state)
         if given := message.parameters:
             request._correlation_id = given.get("sequence_id", 0)  # type: ignore[assignment]
             request._timeout = given.get("timeout", 0)  # type: ignore[assignment]

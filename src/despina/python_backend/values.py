@@ -190,8 +190,8 @@ def pack(transfer: Transfer, tensor: Tensor) -> WireTensor:
         return transfer.pack(tensor._name, tensor._data)
     from despina.python_backend import device
 
-    lent = device.lend(tensor._name, tensor._data)
-    return lent or transfer.pack(tensor._name, device.to_host(tensor._data))
+    exported = device.export_ipc(tensor._name, tensor._data)
+    return exported or transfer.pack(tensor._name, device.to_host(tensor._data))
 
 
 def unpack(transfer: Transfer, tensor: WireTensor) -> Tensor:
@@ -199,7 +199,7 @@ def unpack(transfer: Transfer, tensor: WireTensor) -> Tensor:
         return Tensor._of(tensor.name, transfer.unpack(tensor))
     from despina.python_backend import device
 
-    return Tensor._of(tensor.name, device.borrow(tensor, tensor.data))
+    return Tensor._of(tensor.name, device.import_ipc(tensor, tensor.data))
 
 
 def as_bytes(items: Iterable[object]) -> list[bytes]:

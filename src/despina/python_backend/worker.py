@@ -14,7 +14,7 @@ from types import CoroutineType
 from typing import Any
 
 from despina.python_backend import pb_utils, wire
-from despina.python_backend.link import Duty, Link, executing
+from despina.python_backend.link import Link, OpenRequest, executing
 from despina.python_backend.model_config import ModelConfig
 from despina.python_backend.requests import InferenceRequest, answer, logger
 from despina.python_backend.values import (
@@ -94,64 +94,66 @@ class Worker:
 
     def _execute(self, messages: list[wire.Request]) -> None:
         link, result = self._link, None
-        duties = [link.accept(each.number, set(each.outputs) or self._outputs) for each in messages]
-        executing.set(duties)
+        states = [link.accept(each.number, set(each.outputs) or self._outputs) for each in messages]
+        executing.set(states)
         requests = []  # Outlives a failure's report, or the senders would end the requests first.
         try:
-            if duties[0].cancelled and all(duty.cancelled for duty in duties):
-                self._fail(duties, "The request was cancelled.")
+            if states[0].cancelled and all(state.cancelled for state in states):
+                self._fail(states, "The request was cancelled.")
             else:
-                for message, duty in zip(messages, duties, strict=True):
+                for message, state in zip(messages, states, strict=True):
                     inputs = [unpack(link.transfer, tensor) for tensor in message.inputs]
-                    requests.append(InferenceRequest._arrived(message, inputs, duty, self._name))
+                    requests.append(InferenceRequest._arrived(message, inputs, state, self._name))
                 result = self._model.execute(list(requests))
             if link.decoupled and isinstance(result, CoroutineType):
-                self._submit(result).add_done_callback(partial(self._ended, requests, duties))
+                self._submit(result).add_done_callback(partial(self._ended, requests, states))
                 result = None
-            self._answer(duties, self._settle(result))
+            self._answer(states, self._settle(result))
         except Exception as error:
-            self._report(duties, error)
+            self._report(states, error)
             link.send(wire.Executed())
 
-    def _answer(self, duties: list[Duty], responses: Any) -> None:
+    def _answer(self, states: list[OpenRequest], responses: Any) -> None:
         link = self._link
         if responses is None:
             link.send(wire.Executed())
             return
         if link.decoupled:
             raise TritonModelException("A decoupled model's execute() must return None.")
-        if not isinstance(responses, list) or len(responses) != len(duties):
-            raise _bad_return(len(duties))
+        if not isinstance(responses, list) or len(responses) != len(states):
+            raise _bad_return(len(states))
         with link.lock:
             answers = []
             try:
-                for duty, response in zip(duties, responses, strict=True):
-                    if isinstance(response, InferenceResponse) == duty.ended:
-                        raise _bad_return(len(duties))
-                    if not duty.ended:
-                        answers.append(answer(duty, response, final=True))
+                for state, response in zip(states, responses, strict=True):
+                    if isinstance(response, InferenceResponse) == state.ended:
+                        raise _bad_return(len(states))
+                    if not state.ended:
+                        answers.append(answer(state, response, final=True))
             except Exception:
                 link.send(*answers)
                 raise
             link.send(*answers, wire.Executed())
 
-    def _ended(self, _: list[InferenceRequest], duties: list[Duty], run: Future[Any]) -> None:
+    def _ended(
+        self, _: list[InferenceRequest], states: list[OpenRequest], run: Future[Any]
+    ) -> None:
         if error := asyncio.CancelledError() if run.cancelled() else run.exception():
-            self._report(duties, error)
+            self._report(states, error)
 
-    def _report(self, duties: list[Duty], error: BaseException) -> None:
-        if not all(duty.cancelled for duty in duties):
+    def _report(self, states: list[OpenRequest], error: BaseException) -> None:
+        if not all(state.cancelled for state in states):
             logger.error("execute() failed.", exc_info=error)
         self._fail(
-            duties,
+            states,
             f"Failed to process the request(s) for model '{self._instance}', "
             f"message: {_summary(error)}",
         )
 
-    def _fail(self, duties: list[Duty], message: str) -> None:
+    def _fail(self, states: list[OpenRequest], message: str) -> None:
         response = InferenceResponse(error=TritonError(message))
         with self._link.lock:
-            self._link.send(*(answer(d, response, final=True) for d in duties if not d.ended))
+            self._link.send(*(answer(d, response, final=True) for d in states if not d.ended))
 
     def _settle(self, result: Any) -> Any:
         return self._submit(result).result() if isinstance(result, CoroutineType) else result

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from despina.cluster.deployment import Deployment, Part
-from despina.cluster.launch.placement import Tenant, tenants_of
+from despina.cluster.launch.placement import LocalRank, local_ranks_of
 from despina.cluster.launch.progress import Stages
 from despina.errors import StartupError
 from despina.models.weights.checkpoint import config_of
@@ -100,7 +100,9 @@ class Loader:
         options = read_llm_options(source)
         async with self._one_llm_at_a_time:
             others = [each for each in others if each.name != source.name]
-            part = Part(host=self._host, neighbours=await asyncio.to_thread(self._tenants, others))
+            part = Part(
+                host=self._host, neighbours=await asyncio.to_thread(self._local_ranks, others)
+            )
             plan = options.plan(source.name, self._overrides)
             deployment = Deployment(plan, part, loaded.resources, self.stages)
             needed = options.tokenizer or plan.workers[0].settings.lora_modules
@@ -113,8 +115,8 @@ class Loader:
         loaded.llm = await text_generator(tokenizer, engine) if tokenizer else None
         return TokenModel(source.config, engine, Features(engine, tokenizer), options)
 
-    def _tenants(self, llms: list[Source]) -> list[Tenant]:
-        """Those on GPUs count only until they have taken their memory."""
+    def _local_ranks(self, llms: list[Source]) -> list[LocalRank]:
+        """The other LLMs' ranks. Those on GPUs count only until they have taken their memory."""
         found = []
         for source in llms:
             with suppress(StartupError):  # It will say so itself, when its turn comes.
@@ -123,7 +125,7 @@ class Loader:
                 config = config_of(options.checkpoint)
                 found += [
                     each
-                    for each in tenants_of(plan, [config] * len(plan.workers))
+                    for each in local_ranks_of(plan, [config] * len(plan.workers))
                     if each.gpu is None or source.name not in self._started_llms
                 ]
         return found

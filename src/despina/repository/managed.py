@@ -14,7 +14,7 @@ from despina.protocol.messages import Progress
 from despina.repository.ensemble.model import Ensemble
 from despina.repository.files.checking import check_sources, step_names
 from despina.repository.files.folders import model_folders
-from despina.repository.files.overrides import confine
+from despina.repository.files.overrides import check_override
 from despina.repository.files.sources import Source, read_source
 from despina.repository.loading import Loaded, Loader
 from despina.repository.registry import Listing, Repository
@@ -128,7 +128,7 @@ class ManagedRepository(Repository):
             if (name := unread.pop(0)) in folders and name not in sources:
                 sources[name] = read_source(folders[name], configs.get(name, ""))
                 if configs.get(name):
-                    confine(sources[name])
+                    check_override(sources[name])
                 unread += step_names(sources[name])
         check_sources(sources, folders)
         return sources
@@ -143,7 +143,7 @@ class ManagedRepository(Repository):
 
         async def load(source: Source) -> None:
             try:
-                source.raise_faults()  # A circle of ensembles would wait for ever.
+                source.raise_faults()  # A cycle of ensembles would wait for ever.
                 for step in step_names(source):
                     if step in tasks:
                         await tasks[step]
@@ -195,7 +195,7 @@ class ManagedRepository(Repository):
         return task
 
     def _without_paths(self, message: str) -> str:
-        """For clients, who have no business with where the repository lies."""
+        """Remove the repository's paths from a message for a client."""
         for root in self._settings.roots:
             message = message.replace(f"{root.absolute()}/", "").replace(f"{root}/", "")
         return message

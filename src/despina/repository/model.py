@@ -1,4 +1,4 @@
-"""The servable model seam: a request of tensors in, a stream of responses out."""
+"""The interface of a servable model: a request of tensors in, a stream of responses out."""
 
 import time
 from abc import ABC, abstractmethod
@@ -16,7 +16,7 @@ from despina.python_backend.wire import Parameters
 
 class InferRequest(msgspec.Struct):
     inputs: dict[str, Array]  # They may be read-only views of the message that brought them.
-    outputs: Sequence[str] = ()  # Those wanted. None named means all.
+    outputs: Sequence[str] = ()  # Empty means all.
     id: str = ""  # The client's own, which need not be unique.
     parameters: Parameters = {}
     unary: bool = False  # The caller can take only one response.
@@ -52,7 +52,7 @@ class Model(ABC):
     config: ModelConfig
     engine: TokenGenerator | None = None  # The one whose metrics go under this model's name.
     takes_device_tensors = False  # Its inputs may be `DeviceTensor`s. Any model's outputs may be.
-    merges_responses = False  # Responses that are not read at once become fewer and larger.
+    merges_responses = False  # Unread responses merge into fewer, larger ones.
 
     @property
     @abstractmethod

@@ -1,4 +1,4 @@
-"""The one door through which every caller reaches a model."""
+"""The wrapper through which every caller reaches a model."""
 
 import asyncio
 import logging
@@ -46,12 +46,12 @@ class ServedModel:
         last = LONE_FINAL
         try:
             # The count comes before the last response, so a client that has it finds it counted.
-            with _Visit(self, request) as visit:
+            with _RequestScope(self, request) as scope:
                 if any_on_device(request.inputs) and not self.model.takes_device_tensors:
                     request.inputs = await on_host(request.inputs)
                 async with aclosing(self.model.infer(request)) as responses:
                     async for response in responses:
-                        visit.error = visit.error or response.error
+                        scope.error = scope.error or response.error
                         if self._needs_fetching(request, response):
                             response.outputs = await on_host(response.outputs)
                         if response.final:
@@ -65,7 +65,7 @@ class ServedModel:
     async def infer_once(self, request: InferRequest) -> InferResponse:
         """The only response to a unary request. Errors are raised."""
         request.unary = True
-        with _Visit(self, request):
+        with _RequestScope(self, request):
             if any_on_device(request.inputs) and not self.model.takes_device_tensors:
                 request.inputs = await on_host(request.inputs)
             response = await self.model.infer_once(request)
@@ -83,8 +83,8 @@ class ServedModel:
         return not request.device_outputs and any_on_device(outputs)
 
 
-class _Visit:
-    """A request's stay: it is validated on the way in, and counted once on the way out."""
+class _RequestScope:
+    """Validates a request on entry, and counts it once on exit."""
 
     __slots__ = ("_checked_ns", "_received_ns", "_request", "_served", "error")
 

@@ -1,4 +1,4 @@
-"""The tensors that a config declares, and the checks that hold a request to them."""
+"""The tensors that a config declares, and checking a request against them."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -124,7 +124,7 @@ class Signature:
 def _reshaped(
     tensors: dict[str, Array], old: dict[str, TensorSpec], new: dict[str, TensorSpec]
 ) -> dict[str, Array]:
-    """Sizes that are free keep their order. A tensor that has not the old shape stays as it is."""
+    """Free dimensions (-1) keep their order. A tensor without the old shape is left as it is."""
     result = dict(tensors)
     for name in tensors.keys() & old.keys() & new.keys():
         if old[name].fits(shape := tensors[name].shape):

@@ -1,4 +1,4 @@
-"""The little that is asked of NVIDIA's driver directly. Failures are `OSError`s."""
+"""The few direct calls to the CUDA driver API. Failures are `OSError`s."""
 
 import ctypes
 from functools import cache
@@ -12,7 +12,7 @@ class _IpcHandle(ctypes.Structure):
 
 @cache
 def count_gpus() -> int:
-    """Takes no GPU memory, and nor does `free_bytes`."""
+    """Uses no GPU memory, and nor does `free_bytes`."""
     found = ctypes.c_int()
     try:
         _call("cuInit", 0)
@@ -34,7 +34,7 @@ def free_bytes(gpu: int) -> int:
 
 
 def export_memory(address: int) -> tuple[bytes, int]:
-    """For another process: a handle of the allocation, and the address's offset in it."""
+    """A CUDA IPC handle for the allocation, and the address's offset in it."""
     base, handle = ctypes.c_uint64(), _IpcHandle()
     _call("cuMemGetAddressRange_v2", ctypes.byref(base), None, ctypes.c_uint64(address))
     _call("cuIpcGetMemHandle", ctypes.byref(handle), base)
@@ -42,7 +42,7 @@ def export_memory(address: int) -> tuple[bytes, int]:
 
 
 def open_memory(handle: bytes) -> int:
-    """The allocation's address here. It outlives its owner, until it is closed."""
+    """Map a CUDA IPC handle. The memory outlives its owner, until it is closed here."""
     base, parsed = ctypes.c_uint64(), _IpcHandle.from_buffer_copy(handle)
     _call("cuIpcOpenMemHandle_v2", ctypes.byref(base), parsed, _LAZY_PEER_ACCESS)
     return base.value

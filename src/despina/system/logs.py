@@ -33,7 +33,7 @@ def configure_logging(settings: Logging, source: str = "despina") -> None:
 
 
 def current_logging() -> Logging:
-    """With which another process would log as this one does."""
+    """The settings that make a child process log as this one does."""
     return _current._replace(level=logging.getLogger("despina").getEffectiveLevel())
 
 
@@ -47,7 +47,7 @@ class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         message, request = super().format(record), request_id.get()
         if not self._as_json:
-            # Whatever a message quotes, it can neither pose as a record nor steer a terminal.
+            # Quoted input must neither forge a log record nor send escapes to a terminal.
             text = _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], message).replace("\n", "\n  ")
             source = f"{self._source} [{request}]" if request else self._source
             return f"{self.formatTime(record)} {record.levelname} {source}: {text}"

@@ -1,4 +1,4 @@
-"""Readings from NVIDIA's management library. It takes no GPU memory."""
+"""GPU readings from NVML, which uses no GPU memory."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -25,7 +25,7 @@ READINGS: dict[str, tuple[str, Callable[[Any], float]]] = {
 
 
 def read_all() -> dict[str, dict[str, float]]:
-    """By reading, and then by UUID. What a card does not report is left out."""
+    """By metric, and then by UUID. What a GPU does not report is left out."""
     found: dict[str, dict[str, float]] = {}
     for uuid, gpu in _handles().items():
         for name, (_, read) in READINGS.items():

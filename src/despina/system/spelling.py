@@ -1,4 +1,4 @@
-"""Users' words in messages."""
+"""Quoting users' input in error messages, and suggesting corrections."""
 
 import difflib
 import reprlib

@@ -12,7 +12,7 @@ _TGKILL = {"x86_64": 234, "aarch64": 131}.get(platform.machine())
 
 
 def write_stacks_when_asked() -> None:
-    """And on a crash. It needs no interpreter lock, so it works however the process hangs."""
+    """Also on a crash. It needs no GIL, so it works however the process hangs."""
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
 
@@ -21,8 +21,8 @@ def ask_for_stacks(pid: int) -> None:
     """It wakes a process that was stopped, and does not wait for the writing."""
     with suppress(ProcessLookupError):
         os.kill(pid, signal.SIGCONT)
-        # The main thread must write them. A signal to the process goes to any thread that has
-        # woken, which would read the main one's frames as they change, and stop short or crash.
+        # Signal the main thread. Any other thread would read the main one's frames as they change,
+        # and stop short or crash.
         if _TGKILL:
             ctypes.CDLL(None).syscall(*map(ctypes.c_long, (_TGKILL, pid, pid, signal.SIGUSR1)))
         else:

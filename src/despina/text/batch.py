@@ -21,7 +21,7 @@ class Stream(Protocol[Delta_co]):
 
 @contextmanager
 def naming_row(row: int, num_rows: int) -> Iterator[None]:
-    """An error in a prompt says which of several is at fault."""
+    """Add the row's number to an error in one of several prompts."""
     try:
         yield
     except InvalidRequest as error:

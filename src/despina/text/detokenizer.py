@@ -1,4 +1,4 @@
-"""Turning tokens into text as they arrive.
+"""Incremental detokenisation.
 
 Each token stands for fixed bytes when it follows other text. So a continuation is those bytes,
 joined and read as UTF-8: no earlier text is decoded again, and how the tokens were grouped on

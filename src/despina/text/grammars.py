@@ -1,4 +1,4 @@
-"""From the ways to ask for structured output to one grammar, which is known to compile."""
+"""Turning the options for structured output into one grammar that is known to compile."""
 
 import asyncio
 import json
@@ -27,14 +27,14 @@ _GUIDED: dict[str, Kind] = {
     "choice": "choice",
 }
 _FORMATS = "text, json_object, json_schema, json, regex or ebnf"
-_VETTERS = ThreadPoolExecutor(4, "vetting")
-_unsettled: set[Future[dict[str, str]]] = set()
+_COMPILERS = ThreadPoolExecutor(4, "vetting")
+_pending: set[Future[dict[str, str]]] = set()
 
 
 class Constraint(NamedTuple):
     kind: Kind
     text: str
-    param: str  # Under which it was asked for.
+    param: str  # The request's field that asked for it.
 
 
 def constraint(kind: Kind, given: Any, param: str) -> Constraint:
@@ -66,7 +66,7 @@ def styled_schema(given: Any, param: str) -> str:
 
 
 def requested(options: Mapping[str, Any]) -> Constraint | None:
-    """By OpenAI's name for it, `trtllm-serve`'s, or vLLM's."""
+    """The constraint in the options, under OpenAI's, `trtllm-serve`'s or vLLM's field names."""
     found = [
         constraint(kind, options[param], param)
         for name, kind in _GUIDED.items()
@@ -97,11 +97,11 @@ async def compiled(main: Constraint, answer: Constraint | None = None) -> str:
         raise InvalidRequest(
             f"makes a grammar of {size} characters; the limit is {MAX_GRAMMAR_CHARS}.", param=param
         )
-    verdict = await asyncio.shield(asyncio.wrap_future(_verdict(json.dumps(parts))))
-    if "error" in verdict:
-        cause = " ".join(verdict["error"].split())[:500].rstrip(".")
+    result = await asyncio.shield(asyncio.wrap_future(_start_compile(json.dumps(parts))))
+    if "error" in result:
+        cause = " ".join(result["error"].split())[:500].rstrip(".")
         raise InvalidRequest(f"is not a valid grammar: {cause}. Correct it.", param=param)
-    return verdict["grammar"]
+    return result["grammar"]
 
 
 def _of_format(given: Mapping[str, Any]) -> Constraint | None:
@@ -123,15 +123,15 @@ def _of_format(given: Mapping[str, Any]) -> Constraint | None:
 
 
 @lru_cache(maxsize=256)
-def _verdict(parts: str) -> Future[dict[str, str]]:
-    if len(_unsettled) >= MAX_WAITING_GRAMMARS:
+def _start_compile(parts: str) -> Future[dict[str, str]]:
+    if len(_pending) >= MAX_WAITING_GRAMMARS:
         raise Overloaded(f"{MAX_WAITING_GRAMMARS} new grammars are waiting. Try again later.")
-    _unsettled.add(verdict := _VETTERS.submit(_vet, parts))
-    verdict.add_done_callback(_unsettled.discard)
-    return verdict
+    _pending.add(result := _COMPILERS.submit(_compile_in_subprocess, parts))
+    result.add_done_callback(_pending.discard)
+    return result
 
 
-def _vet(parts: str) -> dict[str, str]:
+def _compile_in_subprocess(parts: str) -> dict[str, str]:
     command = [sys.executable, "-P", "-m", "despina.text.grammar_check"]
     done = subprocess.run(command, input=parts.encode(), capture_output=True, process_group=0)
     if done.returncode or not done.stdout:

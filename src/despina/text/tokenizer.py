@@ -18,9 +18,9 @@ from despina.system import trust
 from despina.system.logs import current_logging
 from despina.text.detokenizer import Vocabulary
 
-_INLINE_CHARS = 1024  # A text this short is done before a thread would have begun on it.
+_INLINE_CHARS = 1024  # Shorter texts are encoded inline: a thread would cost more.
 _FIRST_WINDOW_CHARS = 65536
-_CUT_TOKENS = 64  # More than cutting a text short can add to its count.
+_CUT_TOKENS = 64  # A bound on the extra tokens that truncating a text can cause.
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json")
 _TEXT_SUFFIXES = (".json", ".jinja", ".txt")
 
@@ -64,7 +64,7 @@ class Tokenizer:
 
     @cached_property
     def chat_template(self) -> str:
-        """Its source, or that of all if there are several. Empty if there is none."""
+        """The template's source, or all of them if there are several. Empty if there is none."""
         template = self._pretrained.chat_template or ""
         return "".join(template.values()) if isinstance(template, dict) else str(template)
 

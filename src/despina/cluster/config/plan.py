@@ -19,7 +19,7 @@ class WorkerPlan:
     name: str
     model: str | None  # A file for the proxy alone need name none.
     settings: EngineSettings = field(default_factory=EngineSettings)
-    roles: tuple[Role, ...] = ("generation",)  # A worker that decodes can also read prompts.
+    roles: tuple[Role, ...] = ("generation",)  # A generation worker can also prefill.
     tokenizer: str | None = None
     url: Address | None = None  # Where it also serves HTTP by itself.
     gpus: tuple[int, ...] = ()  # For each rank, unless they are to be taken in turn.
@@ -35,15 +35,15 @@ class Plan:
 
     @property
     def first_ranks(self) -> list[int]:
-        """Ranks go out in blocks, in the order of the workers. The last number is their total."""
+        """Each worker's first global rank, and then the total. A worker's ranks are consecutive."""
         return list(accumulate((each.settings.tp_size for each in self.workers), initial=0))
 
     @property
     def num_ranks(self) -> int:
         return self.first_ranks[-1]
 
-    def seat_of(self, rank: int) -> tuple[int, int]:
-        """The index of its worker, and its rank there."""
+    def locate_rank(self, rank: int) -> tuple[int, int]:
+        """For a global rank: the index of its worker, and its rank within that worker."""
         index = max(index for index, first in enumerate(self.first_ranks) if first <= rank)
         return index, rank - self.first_ranks[index]
 

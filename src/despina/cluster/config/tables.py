@@ -1,4 +1,4 @@
-"""A YAML file as keys that know their lines, however it was saved."""
+"""Reading a YAML file as flat keys with their line numbers."""
 
 import re
 from collections.abc import Iterator

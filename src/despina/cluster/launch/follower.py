@@ -8,7 +8,7 @@ from itertools import count
 from msgspec.structs import replace
 
 from despina.cluster.launch import wire
-from despina.cluster.launch.placement import seated_as_task
+from despina.cluster.launch.placement import with_task_placement
 from despina.cluster.launch.processes import run_follower
 from despina.cluster.launch.rendezvous import JOIN_TIMEOUT_S
 from despina.cluster.launch.tasks import Task
@@ -20,11 +20,11 @@ from despina.protocol.settings import EngineSettings
 
 
 async def follow(task: Task, rendezvous: Address, rank: int) -> None:
-    """Until the leader has gone. Raises `StartupError` if it never comes."""
+    """Runs until the leader disconnects. Raises `StartupError` if it is never reached."""
     with await _offer(rendezvous, rank) as leader, suppress(OSError):
         running: asyncio.Task[None] | None = None
         stop = asyncio.Event()
-        seats: list[EngineSettings] = []  # The first is kept: the free memory changes later.
+        placed: list[EngineSettings] = []  # The first is kept: the free memory changes later.
         try:
             while True:
                 order = await wire.receive(leader, wire.Start | wire.Stop)
@@ -32,7 +32,7 @@ async def follow(task: Task, rendezvous: Address, rank: int) -> None:
                     stop.set()
                 else:
                     stop = asyncio.Event()
-                    work = asyncio.create_task(_run(order, task, rendezvous, seats))
+                    work = asyncio.create_task(_run(order, task, rendezvous, placed))
                     running = asyncio.create_task(_report(work, stop, leader))
         finally:
             stop.set()
@@ -58,7 +58,7 @@ async def _offer(rendezvous: Address, rank: int) -> socket.socket:
 
 
 async def _run(
-    order: wire.Start, task: Task, rendezvous: Address, seats: list[EngineSettings]
+    order: wire.Start, task: Task, rendezvous: Address, placed: list[EngineSettings]
 ) -> str:
     spec = order.spec
     try:
@@ -68,9 +68,9 @@ async def _run(
             with_weights=spec.settings.load_format != "dummy",
             on_progress=lambda _: None,
         )
-        seats[:] = seats or [seated_as_task(spec.settings, read_config(folder), task)]
+        placed[:] = placed or [with_task_placement(spec.settings, read_config(folder), task)]
         leader = Address(rendezvous.host, order.leader_port)
-        spec = replace(spec, checkpoint=str(folder), settings=seats[0], leader=leader)
+        spec = replace(spec, checkpoint=str(folder), settings=placed[0], leader=leader)
         return await run_follower(spec, task.bind_host)
     except StartupError as error:
         return f"Rank {spec.rank}: {error}"

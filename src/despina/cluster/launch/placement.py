@@ -16,17 +16,17 @@ from despina.system import cuda_driver
 TRANSPORT_VARIABLE = "DESPINA_KV_TRANSPORT"
 
 
-class Tenant(NamedTuple):
+class LocalRank(NamedTuple):
     """A rank on this machine."""
 
     gpu: int | None
     weight_bytes: int
 
 
-def tenants_of(plan: Plan, configs: Sequence[ModelSpec]) -> list[Tenant]:
-    """For all of its ranks, when they are all on this machine."""
+def local_ranks_of(plan: Plan, configs: Sequence[ModelSpec]) -> list[LocalRank]:
+    """All of the plan's ranks, for when they all run on this machine."""
     return [
-        Tenant(gpu_of(worker, rank, first + rank), weight_bytes(config, worker.settings))
+        LocalRank(gpu_of(worker, rank, first + rank), weight_bytes(config, worker.settings))
         for worker, config, first in zip(plan.workers, configs, plan.first_ranks, strict=False)
         for rank in range(worker.settings.tp_size)
     ]
@@ -41,7 +41,9 @@ def gpu_of(worker: WorkerPlan, rank: int, local_rank: int) -> int | None:
     return worker.gpus[rank] if worker.gpus else local_rank % count
 
 
-def seated(settings: EngineSettings, own: Tenant, all_here: Sequence[Tenant]) -> EngineSettings:
+def with_placement(
+    settings: EngineSettings, own: LocalRank, all_here: Sequence[LocalRank]
+) -> EngineSettings:
     """Ranks that share a GPU each get room for their weights, and an equal part of the rest."""
     sharers = [each for each in all_here if each.gpu == own.gpu]
     gpu_bytes = None
@@ -54,14 +56,14 @@ def seated(settings: EngineSettings, own: Tenant, all_here: Sequence[Tenant]) ->
     return replace(settings, kv_transport=transport, **place)
 
 
-def seated_as_task(settings: EngineSettings, config: ModelSpec, task: Task) -> EngineSettings:
-    """The other tasks of the machine are taken to be like this one."""
+def with_task_placement(settings: EngineSettings, config: ModelSpec, task: Task) -> EngineSettings:
+    """Assumes that the machine's other tasks need as much memory as this one."""
     worker, size = (
         WorkerPlan(name="", model=None, settings=settings),
         weight_bytes(config, settings),
     )
-    here = [Tenant(gpu_of(worker, 0, rank), size) for rank in range(task.local_size)]
+    here = [LocalRank(gpu_of(worker, 0, rank), size) for rank in range(task.local_size)]
     own = here[task.local_rank % len(here)]
     if own.gpu is None and len(os.sched_getaffinity(0)) < (os.cpu_count() or 1):
         here = [own]  # The launcher has divided the cores.
-    return seated(settings, own, here)
+    return with_placement(settings, own, here)

@@ -46,7 +46,7 @@ async def local_engine(
         for task in tasks:
             task.add_done_callback(lose)
         try:
-            # A copy, or an engine that woke would see it closed, and exit with no stacks logged.
+            # Keep a copy open, or a hung engine that woke would exit without logging its stacks.
             await client.connect(connection.dup())
             yield client
         finally:

@@ -19,14 +19,14 @@ RENDEZVOUS_ROUTE = "/despina/gate"
 
 
 def rendezvous_key() -> str:
-    """Opens that route alone, in place of the API key."""
+    """A key for the rendezvous route alone, used in place of the API key."""
     return peers.sign(b"gate").hex()
 
 
 class Remote:
-    """Found by its rendezvous, or by its URL, which tells where that is."""
+    """Reached at its rendezvous, or at an HTTP URL that gives the rendezvous's port."""
 
-    introduction: wire.Introduction  # The first.
+    info: wire.WorkerInfo  # The first.
 
     def __init__(
         self, address: Address, watchdog_s: float, *, is_url: bool, wants_tokenizer: bool
@@ -56,10 +56,10 @@ class Remote:
             port = await asyncio.to_thread(self._rendezvous_port)
         with await wire.dial(Address(host, port)) as rendezvous:
             await wire.send(rendezvous, wire.Ask(self._wants_tokenizer and not self._met))
-            introduction = await wire.receive(rendezvous, wire.Introduction)
+            info = await wire.receive(rendezvous, wire.WorkerInfo)
         if not self._met:
-            self.introduction, self._met = introduction, True
-        connection = await wire.dial(engine := Address(host, introduction.engine_port))
+            self.info, self._met = info, True
+        connection = await wire.dial(engine := Address(host, info.engine_port))
         await wire.send(connection, Attach())
         return connection, engine
 

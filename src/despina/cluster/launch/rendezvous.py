@@ -33,7 +33,7 @@ class Rendezvous:
         self._subject = asyncio.Future[tuple[Worker, str, Path]]()
         self._visits: set[asyncio.Task[Any]] = set()
 
-    def introduce(self, worker: Worker, model_name: str, tokenizer: Path) -> None:
+    def publish(self, worker: Worker, model_name: str, tokenizer: Path) -> None:
         self._subject.set_result((worker, model_name, tokenizer))
 
     @contextmanager
@@ -51,11 +51,13 @@ class Rendezvous:
                     waiting.get_nowait().close()
 
     async def run_follower(self, spec: RankSpec, leader_port: int) -> str:
-        """In the task that offers to."""
+        """Run a rank in the remote task that offers to run it."""
         try:
             task = await asyncio.wait_for(self._tasks[spec.rank].get(), JOIN_TIMEOUT_S)
         except TimeoutError:
-            return f"The task of rank {spec.rank} has not come. Check that it can reach this one."
+            return (
+                f"The task of rank {spec.rank} has not connected. Check that it can reach this one."
+            )
         ending = asyncio.create_task(self._run_there(task, wire.Start(spec, leader_port)))
         self._keep(ending)
         try:
@@ -73,7 +75,7 @@ class Rendezvous:
             task.close()
             if not isinstance(error, OSError):
                 raise
-            return f"The task of rank {order.spec.rank} has gone."
+            return f"The task of rank {order.spec.rank} has disconnected."
         self._tasks[order.spec.rank].put_nowait(task)
         return failed.message
 
@@ -94,4 +96,4 @@ class Rendezvous:
             worker, name, folder = await asyncio.shield(self._subject)
             files = await asyncio.to_thread(tokenizer_files, folder) if wish.wants_tokenizer else {}
             await worker.wait_until_ready()
-            await wire.send(peer, wire.Introduction(name, worker.client.address.port, files))
+            await wire.send(peer, wire.WorkerInfo(name, worker.client.address.port, files))

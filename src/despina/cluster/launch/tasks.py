@@ -14,7 +14,7 @@ from despina.protocol.messages import Address
 TASK_VARIABLE = "DESPINA_TASK"  # Stands in for the launcher's variables, where they were removed.
 LAUNCHERS_PREFIXES = "OMPI_", "PMI_", "PMIX_", "SLURM_", "MPI_", "HYDRA_", "I_MPI_"
 
-_FIRST_PORT, _NUM_PORTS = 20000, 8000  # Below those that Linux hands out itself.
+_FIRST_PORT, _NUM_PORTS = 20000, 8000  # Below Linux's ephemeral ports.
 _HOSTS = re.compile(r"(?:[^,\[]|\[[^\]]*\])+")
 _COUNTS = re.compile(r"(\d+)(?:\(x(\d+)\))?")
 
@@ -62,7 +62,7 @@ class Task(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def current_task() -> Task | None:
-    """None unless this is one of several."""
+    """None unless this process is one of several tasks."""
     environment = os.environ
     if task := handed_down_task():
         return task
@@ -76,13 +76,13 @@ def current_task() -> Task | None:
 
 
 def handed_down_task() -> Task | None:
-    """The first task's, in a program that `trtllm-llmapi-launch` runs."""
+    """The first task, as seen by a program that `trtllm-llmapi-launch` runs."""
     given = os.environ.get(TASK_VARIABLE)
     return msgspec.json.decode(given, type=Task) if given else None
 
 
 def expand_hosts(listed: str) -> list[str]:
-    """Slurm's "a[1-3,07],b" and the like."""
+    """Expand a Slurm host list, such as "a[1-3,07],b"."""
     return [host for pattern in _HOSTS.findall(listed) for host in _expanded(pattern)]
 
 

@@ -1,4 +1,4 @@
-"""What supervisors say to each other, and how, without blocking their event loops."""
+"""The messages between supervisors, and sending them without blocking the event loop."""
 
 import asyncio
 import socket
@@ -31,12 +31,12 @@ class Stop(msgspec.Struct, tag=True):
 
 
 class Ask(msgspec.Struct, tag=True):
-    """-> `Introduction`, once the worker is ready."""
+    """-> `WorkerInfo`, once the worker is ready."""
 
     wants_tokenizer: bool
 
 
-class Introduction(msgspec.Struct):
+class WorkerInfo(msgspec.Struct):
     model_name: str
     engine_port: int
     tokenizer_files: dict[str, bytes]
@@ -62,7 +62,7 @@ async def dial(address: Address) -> socket.socket:
 
 
 async def pause(attempt: int) -> None:
-    """Before trying again to reach a process that may not have started yet."""
+    """Wait before retrying a process that may not have started yet."""
     await asyncio.sleep(min(_FIRST_PAUSE_S * 2 ** min(attempt, 10), _LONGEST_PAUSE_S))
 
 

@@ -1,4 +1,4 @@
-"""The near end of a socket to an engine."""
+"""The server's side of the socket to an engine."""
 
 import asyncio
 import socket
@@ -60,7 +60,7 @@ class EngineClient(asyncio.Protocol):
         self.stats = EngineStats()
         self.latencies = Latencies()
         self.ready = False
-        self.cause = ""  # Of its end, if that is known.
+        self.cause = ""  # Why the connection ended, if that is known.
         self._on_progress = on_progress
         self._reader = MessageReader[FromEngine](FromEngine)
         self._transport: asyncio.Transport | None = None

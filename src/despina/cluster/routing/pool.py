@@ -1,4 +1,4 @@
-"""The workers of a plan as one token generator."""
+"""A plan's workers as one token generator, with routing, disaggregation and retries."""
 
 import asyncio
 import time
@@ -29,12 +29,12 @@ MAX_OPEN_PROMPT_TOKENS = 2**25
 
 
 class WorkerPool:
-    """Its workers have all been ready once."""
+    """Made only after every worker has been ready once."""
 
     def __init__(self, plan: Plan, workers: Sequence[Worker], latencies: Latencies) -> None:
         self.plan, self.latencies, self._workers = plan, latencies, workers
         self._routers = {role: ROUTERS[kind]() for role, kind in plan.routers.items()}
-        self._sides: Mapping[Role, list[Worker]] = {
+        self._by_role: Mapping[Role, list[Worker]] = {
             role: [
                 w for w, planned in zip(workers, plan.workers, strict=True) if role in planned.roles
             ]
@@ -51,7 +51,7 @@ class WorkerPool:
 
     @property
     def ready(self) -> bool:
-        return all(any(each.ready for each in side) for side in self._sides.values())
+        return all(any(each.ready for each in side) for side in self._by_role.values())
 
     @property
     def workers(self) -> list[WorkerState]:
@@ -64,12 +64,12 @@ class WorkerPool:
 
     def generate(self, request: GenerateRequest) -> Generation:
         validate(request, self.info)
-        self._check_room(request)
+        self._check_capacity(request)
         if len(self._workers) == 1 and not self.plan.first_token_timeout_s:
             return self._workers[0].client.generate(request, time.monotonic())
-        return _Journey(self, request)
+        return _RoutedGeneration(self, request)
 
-    def _check_room(self, request: GenerateRequest) -> None:
+    def _check_capacity(self, request: GenerateRequest) -> None:
         clients = [each.client for each in self._workers]
         queue_size = self._workers[0].plan.settings.max_queue_size
         most = self._info.max_batch_size + queue_size
@@ -85,35 +85,33 @@ class WorkerPool:
                 f"Prompts of over {MAX_OPEN_PROMPT_TOKENS} tokens are waiting. Try again later."
             )
 
-    def first_stop(
-        self, request: GenerateRequest, tried: Collection[Worker]
-    ) -> tuple[Worker, bool]:
-        """Where to send it, and whether that is for its prompt alone."""
-        reader = None if request.ticket else self.choose("context", request, tried)
-        if reader and (request.context_only or request.sampling.max_tokens == 1):
-            return self.note("context", reader, request), False
-        if not (writer := self.choose("generation", request, tried)):
+    def route(self, request: GenerateRequest, tried: Collection[Worker]) -> tuple[Worker, bool]:
+        """The first worker for a request, and whether that worker only prefills it."""
+        prefill = None if request.ticket else self.choose("context", request, tried)
+        if prefill and (request.context_only or request.sampling.max_tokens == 1):
+            return self.record("context", prefill, request), False
+        if not (decode := self.choose("generation", request, tried)):
             raise Unavailable(ENGINE_LOST)
-        if reader and writer not in self._sides["context"]:
-            cached = self._routers["generation"].cached_tokens(writer, request.prompt)
+        if prefill and decode not in self._by_role["context"]:
+            cached = self._routers["generation"].cached_tokens(decode, request.prompt)
             limit = self.plan.max_local_prefill
             if not limit or len(request.prompt) - cached > limit:
-                return self.note("context", reader, request), True
-        return self.note("generation", writer, request), False
+                return self.record("context", prefill, request), True
+        return self.record("generation", decode, request), False
 
     def choose(
         self, role: Role, request: GenerateRequest, tried: Collection[Worker]
     ) -> Worker | None:
-        fit = [each for each in self._sides.get(role, ()) if each.ready and each not in tried]
+        fit = [each for each in self._by_role.get(role, ()) if each.ready and each not in tried]
         return self._routers[role].choose(fit, request.prompt) if fit else None
 
-    def note(self, role: Role, worker: Worker, request: GenerateRequest) -> Worker:
-        self._routers[role].note(worker, request.prompt)
+    def record(self, role: Role, worker: Worker, request: GenerateRequest) -> Worker:
+        self._routers[role].record(worker, request.prompt)
         return worker
 
 
-class _Journey:
-    """A request on its way to its first delta: by a context worker perhaps, and past dead ones."""
+class _RoutedGeneration:
+    """Routes a request until its first token: prefill, KV hand-off and retries."""
 
     def __init__(self, pool: WorkerPool, request: GenerateRequest) -> None:
         self._pool, self._request, self._since = pool, request, time.monotonic()
@@ -121,10 +119,10 @@ class _Journey:
         self._context: Generation | None = None  # Holds the lease until it is cancelled.
         self._answer: Generation | None = None
         self._begun = False
-        self._dropped: set[int | None] = set()
-        self._scores: list[Logprob] | None = None  # The prompt's, from the context side.
-        self._scored: set[int] = set()
-        self._set_out()
+        self._cancelled: set[int | None] = set()
+        self._prompt_logprobs: list[Logprob] | None = None  # From the context worker.
+        self._sent_logprobs: set[int] = set()
+        self._dispatch()
 
     def __aiter__(self) -> Self:
         return self
@@ -134,13 +132,13 @@ class _Journey:
             delta = await self._answer.__anext__()
         else:
             delta = await self._first_in_time()
-        if self._scores is not None and delta.sample not in self._scored:
-            self._scored.add(delta.sample)
-            delta.prompt_logprobs = self._scores
+        if self._prompt_logprobs is not None and delta.sample not in self._sent_logprobs:
+            self._sent_logprobs.add(delta.sample)
+            delta.prompt_logprobs = self._prompt_logprobs
         return delta
 
     def cancel(self, sample: int | None = None) -> None:
-        self._dropped.add(sample)
+        self._cancelled.add(sample)
         if self._answer:
             self._answer.cancel(sample)
         if sample is None:
@@ -158,7 +156,7 @@ class _Journey:
             ) from None
 
     async def _first(self) -> TokenDelta:
-        while None not in self._dropped:
+        while None not in self._cancelled:
             try:
                 if not self._answer:
                     await self._hand_off()
@@ -169,40 +167,40 @@ class _Journey:
                 self._tried.append(self._worker)
                 if len(self._tried) > self._pool.plan.max_retries:
                     raise
-                self._set_out()
+                self._dispatch()
             else:
                 self._begun = True
                 self._end_lease()
                 return delta
         raise StopAsyncIteration
 
-    def _set_out(self) -> None:
-        request, self._answer, self._scores = self._request, None, None
-        self._worker, hands_off = self._pool.first_stop(request, self._tried)
+    def _dispatch(self) -> None:
+        request, self._answer, self._prompt_logprobs = self._request, None, None
+        self._worker, hands_off = self._pool.route(request, self._tried)
         if hands_off:
             sampling = replace(request.sampling, logprobs=None)
-            reading = GenerateRequest(request.prompt, sampling, context_only=True)
+            context_request = GenerateRequest(request.prompt, sampling, context_only=True)
             self._context = self._worker.client.generate(
-                replace(reading, adapter=request.adapter, embeddings=request.embeddings)
+                replace(context_request, adapter=request.adapter, embeddings=request.embeddings)
             )
         else:
-            self._ask(request)
+            self._submit(request)
 
     async def _hand_off(self) -> None:
         assert self._context
         first, request = await self._context.__anext__(), self._request
-        if None in self._dropped:
+        if None in self._cancelled:
             raise StopAsyncIteration
-        if not (writer := self._pool.choose("generation", request, self._tried)):
+        if not (decode := self._pool.choose("generation", request, self._tried)):
             raise Unavailable(ENGINE_LOST)
-        self._worker = self._pool.note("generation", writer, request)
-        self._scores = first.prompt_logprobs
+        self._worker = self._pool.record("generation", decode, request)
+        self._prompt_logprobs = first.prompt_logprobs
         sampling = replace(request.sampling, prompt_logprobs=None)
-        self._ask(replace(request, sampling=sampling, ticket=first.ticket))
+        self._submit(replace(request, sampling=sampling, ticket=first.ticket))
 
-    def _ask(self, request: GenerateRequest) -> None:
+    def _submit(self, request: GenerateRequest) -> None:
         self._answer = self._worker.client.generate(request, self._since)
-        for sample in self._dropped:
+        for sample in self._cancelled:
             self._answer.cancel(sample)
 
     def _end_lease(self) -> None:

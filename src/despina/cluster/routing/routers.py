@@ -7,12 +7,12 @@ from itertools import takewhile
 from despina.cluster.config.plan import RouterKind
 from despina.cluster.routing.worker import Worker
 
-_CHUNK = 32  # Tokens that are remembered together.
-_LOAD_TO_OUTWEIGH_A_MATCH = 16  # Sequences more than the other worker has.
+_CHUNK = 32  # Prompts are remembered in chunks of this many tokens.
+_LOAD_TO_OUTWEIGH_A_MATCH = 16  # A full prefix match is worth this many open sequences.
 
 
 class Router:
-    """Takes the workers in turn. The others do so among those that score the same."""
+    """Round robin. Subclasses add a cost, and use round robin to break ties."""
 
     def __init__(self) -> None:
         self._turns: dict[Worker, int] = {}
@@ -21,8 +21,8 @@ class Router:
     def choose(self, workers: Sequence[Worker], prompt: list[int]) -> Worker:
         return min(workers, key=lambda w: (self._cost(w, prompt), self._turns.get(w, 0)))
 
-    def note(self, worker: Worker, prompt: list[int]) -> None:
-        """That the prompt was sent there."""
+    def record(self, worker: Worker, prompt: list[int]) -> None:
+        """Record that the prompt was sent to the worker."""
         self._turns[worker] = self._turn = self._turn + 1
 
     def cached_tokens(self, worker: Worker, prompt: list[int]) -> int:
@@ -43,15 +43,15 @@ class LeastTokens(Router):
 
 
 class PrefixAware(Router):
-    """Supposes that each worker holds the latest prompts that it was sent, as many as would fit."""
+    """KV-cache-aware routing. Assumes that a worker caches its latest prompts, as many as fit."""
 
     def __init__(self) -> None:
         super().__init__()
         self._seen: dict[Worker, tuple[int, OrderedDict[int, None]]] = {}  # With its restarts.
         self._latest: tuple[list[int], list[int]] = [], []
 
-    def note(self, worker: Worker, prompt: list[int]) -> None:
-        super().note(worker, prompt)
+    def record(self, worker: Worker, prompt: list[int]) -> None:
+        super().record(worker, prompt)
         seen, info = self._memory(worker), worker.client.info
         for key in reversed(self._keys(prompt)):  # A chunk is of no use without those before it.
             seen[key] = None

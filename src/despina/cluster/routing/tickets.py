@@ -1,4 +1,4 @@
-"""Tickets in the hands of clients, who can neither forge one nor use it for other KV."""
+"""Signed KV hand-off tickets, so that a client can neither forge one nor use it for other KV."""
 
 import hmac
 import os
@@ -24,7 +24,7 @@ def in_phase(
 ) -> GenerateRequest:
     """`param` is the name under which the client sends its ticket."""
     if request_type == "context_only":
-        if request.beams:  # The other side does the search, from the prompt alone.
+        if request.beams:  # The generation worker runs the beam search, from the prompt.
             request = replace(request, beams=None, num_samples=1)
         return replace(request, context_only=True, draft=None, lease_s=_lease_seconds())
     if request_type == "generation_only":
@@ -54,7 +54,7 @@ def seal(ticket: Ticket, request: GenerateRequest) -> bytes:
 
 
 def _unseal(sealed: bytes, request: GenerateRequest, param: str) -> Ticket:
-    """Padding may follow it, as in a batch."""
+    """Ignores trailing padding, which a batch adds."""
     start = _SIGNATURE_BYTES + LENGTH.size
     if len(sealed) > start and all(0 <= token < 2**63 for token in request.prompt):
         body = sealed[start : start + LENGTH.unpack_from(sealed, _SIGNATURE_BYTES)[0]]

@@ -17,7 +17,7 @@ class Backoff:
         self._pause_s = 0.0
 
     async def pause(self) -> None:
-        """Before each restart."""
+        """Call this before each restart."""
         if time.monotonic() - self._since > _STEADY_S:
             self.reset()
         await asyncio.sleep(self._pause_s)
@@ -26,7 +26,7 @@ class Backoff:
 
 
 class Watchdog:
-    """It is awake only while the process has work, or for one period after `wake`."""
+    """Its timer runs only while the process has work, or for one period after `wake`."""
 
     def __init__(
         self,

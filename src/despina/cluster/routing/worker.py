@@ -1,4 +1,4 @@
-"""An engine that is kept running, here or elsewhere."""
+"""A supervised engine, local or remote, which is restarted when it fails."""
 
 import asyncio
 import logging
@@ -28,7 +28,7 @@ class Worker:
 
     @property
     def ready(self) -> bool:
-        """Asking also has the watchdog look, so that an idle engine cannot hang unnoticed."""
+        """Asking also wakes the watchdog, so that an idle engine cannot hang unnoticed."""
         if ready := self._up.is_set() and self.client.ready:
             self.client.watchdog.wake()
         return ready
@@ -46,7 +46,7 @@ class Worker:
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Only a failure of the first start is raised."""
-        keeper = self._keeper = asyncio.create_task(self._keep())
+        keeper = self._keeper = asyncio.create_task(self._supervise())
         up = asyncio.create_task(self._up.wait())
         try:
             await asyncio.wait([keeper, up], return_when=asyncio.FIRST_COMPLETED)
@@ -59,14 +59,14 @@ class Worker:
             await asyncio.gather(keeper, return_exceptions=True)
 
     def close(self) -> None:
-        """For good. A second cancellation would cut short the ending of its processes."""
+        """Stop for good. A second cancellation would interrupt the shutdown of its processes."""
         if self._keeper:
             self._keeper.cancel()
         self._keeper = None
         if self._up.is_set():
             self.client.close()
 
-    async def _keep(self) -> None:
+    async def _supervise(self) -> None:
         backoff = Backoff()
         while True:
             try:
@@ -88,5 +88,5 @@ class Worker:
             finally:
                 self._up.clear()
             self.restarts += 1
-            cause = client.cause or "A process of it ended, or the connection was lost."
-            logger.error("%s is down, and will be brought back. %s", self.name, cause)
+            cause = client.cause or "A process ended, or the connection was lost."
+            logger.error("%s is down, and will be restarted. %s", self.name, cause)

@@ -71,7 +71,7 @@ class _Run:
             return
         served, request = self._call(stage.stream, values)
         aside = asyncio.create_task(self._run_steps(stage.aside, values))
-        # Responses that merge while unread are best read one by one, when the last is done with.
+        # Responses that merge while unread are read one at a time, each after the last is finished.
         overlap = len(deeper) == 1 and deeper[0].steps and not served.model.merges_responses
         try:
             async with aclosing(served.infer(request)) as responses:
@@ -192,7 +192,7 @@ def _with_rank(tensor: Any, rank: int) -> Any:
 
 
 async def _cancel(tasks: Iterable[asyncio.Task[Any] | None]) -> None:
-    """And wait for them, taking their errors, of which only the first was wanted."""
+    """Cancel the tasks and wait for them. Only the first error matters, so theirs are dropped."""
     started = [task for task in tasks if task]
     for task in started:
         task.cancel()

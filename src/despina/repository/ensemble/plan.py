@@ -24,7 +24,7 @@ class Step:
     inputs: dict[str, str]  # From the model's name for a tensor to the ensemble's.
     outputs: dict[str, str]
     streams: bool
-    near: tuple[str, ...]  # The words that lead to its place in the config.
+    near: tuple[str, ...]  # The keys that lead to its line in the config.
     after: list["Step"] = field(default_factory=list)  # Those whose outputs it reads.
 
     def ancestors(self) -> set["Step"]:
@@ -102,8 +102,8 @@ def _ordered(source: Source, steps: list[Step]) -> list[Step]:
     try:
         ordered = list(TopologicalSorter({step: step.after for step in steps}).static_order())
     except CycleError as error:
-        circle = " -> ".join(step.model for step in error.args[1])
-        source.fault(f"Its steps form a circle: {circle}. Break it.", "ensemble_scheduling")
+        cycle = " -> ".join(step.model for step in error.args[1])
+        source.fault(f"Its steps form a cycle: {cycle}. Break it.", "ensemble_scheduling")
         return []
     outputs = [each.name for each in source.config.output]
     streams = [stage.stream for stage in stages_for(ordered, outputs) if stage.stream]

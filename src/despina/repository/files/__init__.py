@@ -1,1 +1,1 @@
-"""A repository as it lies on disk, and what can be wrong with it."""
+"""Reading and validating a repository on disk."""

@@ -25,9 +25,9 @@ def check_sources(sources: Mapping[str, Source], all_names: Collection[str]) -> 
             ordered = list(TopologicalSorter(needs).static_order())
             break
         except CycleError as error:
-            name = (circle := error.args[1])[0]
-            problem = f"Ensembles contain each other: {' -> '.join(circle)}. Break the circle."
-            sources[name].fault(problem, "ensemble_scheduling", circle[-2])
+            name = (cycle := error.args[1])[0]
+            problem = f"Ensembles contain each other: {' -> '.join(cycle)}. Break the cycle."
+            sources[name].fault(problem, "ensemble_scheduling", cycle[-2])
             needs[name] = []
     for source in map(sources.__getitem__, ordered):
         config = source.config

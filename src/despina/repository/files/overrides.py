@@ -9,7 +9,7 @@ from despina.repository.files.sources import Source, read_source
 _PLACES = "gpt_model_path", "tokenizer_dir", "lora_modules"
 
 
-def confine(source: Source) -> None:
+def check_override(source: Source) -> None:
     """It may name no file outside the model's folder, but for those that config.pbtxt names."""
     own, folder = read_source(source.folder).config, source.folder.resolve()
     name = source.config.default_model_filename

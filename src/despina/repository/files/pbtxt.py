@@ -51,7 +51,7 @@ def parse(path: Path, text: str) -> tuple[ModelConfig | None, list[Diagnostic]]:
 
 
 def line_of(text: str, *words: str) -> int | None:
-    """Where the last of the words stands, if each is looked for after the one before."""
+    """The line of the last word, when each is searched for after the one before."""
     text = _STRING_OR_COMMENT.sub(lambda found: "" if found[0][0] == "#" else found[0], text)
     at = None
     for word in words:

@@ -1,4 +1,4 @@
-"""A model as it lies in a repository's folder."""
+"""A model's files in a repository folder."""
 
 import json
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 from despina.errors import InvalidRequest
 from despina.repository.files import pbtxt
 from despina.repository.files.folders import config_path, versions_in
-from despina.repository.python.placement import settle_groups
+from despina.repository.python.placement import fill_group_defaults
 from despina.system.diagnostics import Diagnostic, read_text
 
 
@@ -93,7 +93,7 @@ def _with_defaults(config: ModelConfig, source: Source) -> ModelConfig:
         config.backend = "python"
     if config.backend == "python":
         config.default_model_filename = config.default_model_filename or "model.py"
-        settle_groups(config)
+        fill_group_defaults(config)
     if not config.version_policy.WhichOneof("policy_choice"):
         config.version_policy.latest.num_versions = 1
     batching = config.dynamic_batching

@@ -1,4 +1,4 @@
-"""The queue before a Python model's instances, and dynamic batching."""
+"""A Python model's request queue, and dynamic batching."""
 
 import asyncio
 import math
@@ -145,7 +145,7 @@ class BatchQueue:
         return batch
 
     def _fitting(self, first: Job) -> tuple[list[Job], bool]:
-        """Those that can run with the first, and whether to wait for more would be of no use."""
+        """The jobs that can be batched with the first, and whether the batch can grow no more."""
         shapes, rows, preferred = self._shapes(first), 0, 0
         batch: list[Job] = []
         full = False

@@ -1,4 +1,4 @@
-"""Carrying out what a Python model asks of the server: calls to other models (BLS), and queries."""
+"""Serving a Python model's calls to other models (BLS), and its queries."""
 
 import asyncio
 import inspect

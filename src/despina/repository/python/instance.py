@@ -33,7 +33,7 @@ class Host:
     forks: ForkServer
     repository: Repository
     execute_timeout_s: float
-    on_change: Callable[[list[Job]], None]  # Is also given the jobs that an instance hands back.
+    on_change: Callable[[list[Job]], None]  # Also receives the jobs that an instance returns unrun.
 
 
 class Instance:
@@ -47,7 +47,7 @@ class Instance:
         self._backoff = Backoff()
 
     async def start(self) -> Process:
-        """As far as importing the model's file."""
+        """Start the process, and import the model's file."""
         process = self._process = await Process.start(self.name, self._host.forks)
         self._calls = Calls(process, self._host.repository)
         process.watchdog = Watchdog(

@@ -20,7 +20,7 @@ from despina.repository.registry import Repository
 
 Result = TypeVar("Result")
 
-_SENT_AHEAD = 64  # Requests, to a lone instance, so that it never waits for the next.
+_SENT_AHEAD = 64  # Requests sent ahead to a lone instance, so that it never waits.
 
 
 class PythonModel(Model):
@@ -117,7 +117,7 @@ class PythonModel(Model):
                 self._dispatch_after(batch)
                 return
             instance.run(batch)
-            # They take turns, since a decoupled one looks free while its threads still work.
+            # Round robin, since a decoupled instance looks free while its threads still work.
             self._instances.remove(instance)
             self._instances.append(instance)
 

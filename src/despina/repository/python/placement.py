@@ -13,8 +13,8 @@ class Placement:
     args: dict[str, str]  # For `initialize`.
 
 
-def settle_groups(config: ModelConfig) -> None:
-    """Fill in their defaults."""
+def fill_group_defaults(config: ModelConfig) -> None:
+    """Fill in the defaults of the config's instance groups."""
     if not config.instance_group:
         config.instance_group.add()
     for index, group in enumerate(config.instance_group):

@@ -22,7 +22,7 @@ Listener = Callable[[InferResponse], None]
 
 
 class Channel:
-    """What is sent within one turn of the event loop goes in one write."""
+    """Messages sent in one iteration of the event loop go out in one write."""
 
     def __init__(self, transport: asyncio.WriteTransport, files: socket.socket) -> None:
         self.transport, self.transfer = transport, Transfer(files, forwards=True)
@@ -106,7 +106,7 @@ class Process(asyncio.Protocol):
 
     def unpack(self, tensors: list[wire.WireTensor]) -> dict[str, Any]:
         return {
-            each.name: self._lent(each, each.data.token)
+            each.name: self._device_tensor(each, each.data.token)
             if isinstance(each.data, wire.DeviceHandle)
             else self.work.transfer.unpack(each)
             for each in tensors
@@ -156,7 +156,7 @@ class Process(asyncio.Protocol):
             raise answer.error
         return answer
 
-    def _lent(self, tensor: wire.WireTensor, token: int) -> DeviceTensor:
+    def _device_tensor(self, tensor: wire.WireTensor, token: int) -> DeviceTensor:
         async def fetch() -> Array:
             return (await self._answer(self.control, lambda n: wire.Fetch(n, token))).outputs[""]
 
