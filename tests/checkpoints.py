@@ -1,5 +1,7 @@
 """The checkpoints that tests run on."""
 
+import shutil
+
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 SMALL = {
@@ -35,6 +37,22 @@ def random_model(model_type, dtype="float32", device="cpu", **config):
 def random_checkpoint(folder, model_type, **config):
     """Writes config.json and weights, but no tokenizer."""
     random_model(model_type, **config).save_pretrained(folder)
+    return folder
+
+
+def downloaded(name):
+    """The folder of a model on the Hugging Face Hub."""
+    from despina.models.weights.checkpoint import locate
+
+    return locate(name, with_weights=True, on_progress=lambda _: None)
+
+
+def tiny_chat_checkpoint(folder):
+    """A random Llama with SmolLM2's tokenizer and chat template. It splits over 2 or 3 ranks."""
+    sizes = {"hidden_size": 96, "num_attention_heads": 12, "num_key_value_heads": 6}
+    random_checkpoint(folder, "llama", vocab_size=49152, max_position_embeddings=8192, **sizes)
+    for path in downloaded(SMOLLM).glob("tokenizer*.json"):
+        shutil.copyfile(path, folder / path.name)
     return folder
 
 

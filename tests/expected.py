@@ -1,8 +1,11 @@
-"""What `transformers` makes of SmolLM2 in fp32: the answers that despina must give."""
+"""What `transformers` makes of SmolLM2 in fp32: the answers that despina must give.
+
+A `checkpoint` stands in for its weights, and must have its tokenizer.
+"""
 
 from functools import cache
 
-from checkpoints import SMOLLM
+from checkpoints import SMOLLM, downloaded
 
 CAPITAL = "The capital of France is"
 DAYS = "Monday, Tuesday, Wednesday,"
@@ -13,24 +16,25 @@ COUNT = "1, 2, 3, 4,"
 def tokenizer():
     from transformers import AutoTokenizer
 
-    return AutoTokenizer.from_pretrained(_folder())
+    return AutoTokenizer.from_pretrained(downloaded(SMOLLM))
 
 
 @cache
-def model():
+def model(checkpoint):
     import torch
     from transformers import AutoModelForCausalLM
 
-    return AutoModelForCausalLM.from_pretrained(_folder(), dtype=torch.float32).eval()
+    folder = checkpoint or downloaded(SMOLLM)
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
 
 
-def greedy_ids(prompt, max_tokens):
+def greedy_ids(prompt, max_tokens, checkpoint=None):
     """The new tokens after a prompt of text or ids, up to and including an EOS."""
-    return list(_greedy_ids(_as_ids(prompt), max_tokens))
+    return list(_greedy_ids(_as_ids(prompt), max_tokens, checkpoint))
 
 
-def greedy_text(prompt, max_tokens):
-    return tokenizer().decode(greedy_ids(prompt, max_tokens), skip_special_tokens=True)
+def greedy_text(prompt, max_tokens, checkpoint=None):
+    return tokenizer().decode(greedy_ids(prompt, max_tokens, checkpoint), skip_special_tokens=True)
 
 
 def logprobs(prompt):
@@ -38,7 +42,7 @@ def logprobs(prompt):
     import torch
 
     with torch.inference_mode():
-        return model()(torch.tensor([_as_ids(prompt)])).logits[0].log_softmax(-1)
+        return model(None)(torch.tensor([_as_ids(prompt)])).logits[0].log_softmax(-1)
 
 
 def _as_ids(prompt):
@@ -46,18 +50,11 @@ def _as_ids(prompt):
 
 
 @cache
-def _greedy_ids(prompt, max_tokens):
+def _greedy_ids(prompt, max_tokens, checkpoint):
     import torch
 
     ids = torch.tensor([prompt])
-    output = model().generate(
+    output = model(checkpoint).generate(
         ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=max_tokens
     )
     return tuple(output[0, len(prompt) :].tolist())
-
-
-@cache
-def _folder():
-    from despina.models.weights.checkpoint import locate
-
-    return locate(SMOLLM, with_weights=True, on_progress=lambda _: None)

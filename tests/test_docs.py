@@ -32,12 +32,6 @@ def starting(*words):
 
 
 @pytest.fixture(scope="module")
-def server():
-    with running_server(SMOLLM, "--max-seq-len=512") as running:
-        yield running
-
-
-@pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """With the files that the examples name."""
     made = tmp_path_factory.mktemp("docs")
@@ -59,22 +53,24 @@ def pointed_at(server, example):
 
 
 @pytest.mark.parametrize("example", blocks("python"), ids=range(len(blocks("python"))))
-def test_python(server, example, capsys):
-    exec(pointed_at(server, example), {})
+def test_python(smollm_server, example, capsys):
+    exec(pointed_at(smollm_server, example), {})
     assert capsys.readouterr().out.strip()
 
 
 @pytest.mark.parametrize("line", starting("curl"))
-def test_curl(server, line):
-    command = [*shlex.split(pointed_at(server, line)), "--fail"]
+def test_curl(smollm_server, line):
+    command = [*shlex.split(pointed_at(smollm_server, line)), "--fail"]
     assert json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
 
 
 @pytest.mark.parametrize("line", starting("despina bench"))
-def test_bench(server, line, tmp_path, monkeypatch):
+def test_bench(smollm_server, line, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     brief = "--sweep-seconds=0.1" if "--sweep" in line else "--requests=16"
-    line = re.sub(r"-ms (\d+)", r"-ms \g<1>00", pointed_at(server, line))  # Two cores are slow.
+    line = re.sub(
+        r"-ms (\d+)", r"-ms \g<1>00", pointed_at(smollm_server, line)
+    )  # Two cores are slow.
     done = despina(*shlex.split(line)[1:], brief, "--prompt-tokens=2", "--output-tokens=2")
     assert done.returncode == 0, done.stdout + done.stderr
 

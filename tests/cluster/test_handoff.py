@@ -14,27 +14,23 @@ USED = "despina_worker_used_blocks"
 needs_nixl = pytest.mark.skipif(not importlib.util.find_spec("nixl"), reason="needs despina[nixl]")
 
 
-@pytest.fixture(scope="module")
-def smollm():
-    with running_server(SMOLLM) as server:
-        yield server
-
-
 @pytest.mark.parametrize(
-    ("context", "generation", "transport"),
+    ("is_real", "context", "generation", "transport"),
     [
-        ({}, {}, "tcp"),
-        ({"num_instances": 2}, {"num_instances": 2}, "auto"),
-        (tp(3), tp(1), "auto"),
-        (tp(1), tp(3), "auto"),
+        (False, {}, {}, "tcp"),
+        (False, {"num_instances": 2}, {"num_instances": 2}, "auto"),
+        (True, tp(3), tp(1), "auto"),
+        (False, tp(1), tp(3), "auto"),
     ],
-    ids=["1+1", "2+2", "tp3 into tp1", "tp1 into tp3"],
+    ids=["1+1", "2+2", "SmolLM2, tp3 into tp1", "tp1 into tp3"],
 )
-def test_a_real_model(smollm, tmp_path, context, generation, transport):
-    path = cluster_file(tmp_path, SMOLLM, context, generation, max_seq_len=512)
+def test_each_layout(request, tiny_checkpoint, tmp_path, is_real, context, generation, transport):
+    single = request.getfixturevalue("smollm_server" if is_real else "tiny_server")
+    checkpoint = None if is_real else tiny_checkpoint
+    path = cluster_file(tmp_path, checkpoint or SMOLLM, context, generation, max_seq_len=512)
     with running_server(path, env={"DESPINA_KV_TRANSPORT": transport}) as server:
-        assert_same_as_single(server, smollm, DAYS, COUNT * 7, generation.get("num_instances", 1))
-        assert text(server, "grpc stream", DAYS, 4) == greedy_text(DAYS, 4)
+        assert_same_as_single(server, single, DAYS, COUNT * 7, generation.get("num_instances", 1))
+        assert text(server, "grpc stream", DAYS, 4) == greedy_text(DAYS, 4, checkpoint)
         assert f"comes by {'mapping' if transport == 'auto' else transport}" in server.output()
 
 

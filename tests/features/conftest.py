@@ -2,8 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 from adapters import MODULES, adapted
-from checkpoints import SMOLLM, random_model, write_bpe_tokenizer
-from servers import running_server
+from checkpoints import random_model, write_bpe_tokenizer
 
 
 @pytest.fixture(scope="session")
@@ -28,9 +27,3 @@ def small(tmp_path_factory):
     }
     paths = {name: folder / name for name in configs}
     return SimpleNamespace(folder=folder, model=model, adapted=models, adapters=paths)
-
-
-@pytest.fixture(scope="session")
-def smollm():
-    with running_server(SMOLLM, "--max-seq-len", "2048") as running:
-        yield running

@@ -111,14 +111,14 @@ def test_grammars_hold_beside_plain_requests(engine):
     calls = [
         {"prompt": PROMPT, "guided_regex": each, "n": 3, "max_tokens": 300} for each in patterns
     ]
-    *guided, (plain,) = together(engine.llm, [*calls, {"prompt": PROMPT, **WITH_LOGITS}])
-    for pattern, results in zip(patterns, guided, strict=True):
+    *constrained, (plain,) = together(engine.llm, [*calls, {"prompt": PROMPT, **WITH_LOGITS}])
+    for pattern, results in zip(patterns, constrained, strict=True):
         for each in results:
             assert re.fullmatch(pattern, each.text) and each.finish_reason == "stop"
     assert len(plain.token_ids) == 20
 
 
-def test_guessed_tokens_have_the_logits_of_the_model(engine, small):
+def test_draft_tokens_have_the_logits_of_the_model(engine, small):
     """With two tokens to choose from, lookups always match, and are right half of the time."""
     options = WITH_LOGITS | {"max_tokens": 150, "logit_bias": {7: 50, 8: 50}, "temperature": 5}
     (result,) = engine.llm.generate(PROMPT, **options)

@@ -1,17 +1,16 @@
-"""Guesses change nothing but the number of steps."""
+"""Draft tokens change nothing but the number of steps."""
 
 import itertools
 
 import numpy as np
 import pytest
 import torch
-from checkpoints import SMOLLM
+from checkpoints import SMOLLM, downloaded
 from engines import engine_for, run
 from msgspec.structs import replace
 from scipy import stats
 
 from despina.engine.schedule.speculation import look_up
-from despina.models.weights.checkpoint import locate
 from despina.protocol.generation import GenerateRequest, Sampling
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -34,7 +33,7 @@ def test_an_edit_gives_the_same_bits_in_fewer_steps():
         Sampling(max_tokens=30, temperature=0, logprobs=2),
         Sampling(max_tokens=30, temperature=0.7, seed=3, frequency_penalty=0.1),
     ]
-    folder, found = locate(SMOLLM, with_weights=True, on_progress=lambda _: None), []
+    folder, found = downloaded(SMOLLM), []
     for speculate in (False, True):
         engine = engine_for(folder, max_seq_len=256, speculate=speculate)
         outputs = [run(engine, [GenerateRequest(prompt, each)]) for each in samplings]

@@ -1,4 +1,4 @@
-"""Structured output and tool calls, from SmolLM2 to the `openai` client."""
+"""Structured output and tool calls, through the `openai` client."""
 
 import json
 import re
@@ -50,10 +50,12 @@ def chat(server, messages=QUESTION, **options):
     return openai_client(server).chat.completions.create(model="any", messages=messages, **options)
 
 
-def test_200_sampled_outputs_fit_their_schemas(smollm):
+def test_200_sampled_outputs_fit_their_schemas(tiny_server):
     def sample(schema):
         form = {"type": "json_schema", "json_schema": {"name": "x", "schema": schema}}
-        return chat(smollm, response_format=form, n=20, seed=0, temperature=1.2, max_tokens=200)
+        return chat(
+            tiny_server, response_format=form, n=20, seed=0, temperature=1.2, max_tokens=200
+        )
 
     with ThreadPoolExecutor(len(SCHEMAS)) as threads:
         replies = list(threads.map(sample, SCHEMAS))
@@ -76,15 +78,18 @@ def test_200_sampled_outputs_fit_their_schemas(smollm):
         ({"guided_json": json.dumps(CITY)}, r'\{"city": "(Paris|Oslo)"\}'),
     ],
 )
-def test_the_ways_to_ask(smollm, options, pattern):
-    create = openai_client(smollm).completions.create
+def test_the_ways_to_ask(tiny_server, options, pattern):
+    create = openai_client(tiny_server).completions.create
     chunks = create(model="any", prompt="Hi", max_tokens=16, stream=True, extra_body=options)
     assert re.fullmatch(pattern, "".join(each.choices[0].text for each in chunks))
 
 
-def test_json_by_tensors(smollm):
-    guide = {"guided_decoding_guide_type": "json_schema", "guided_decoding_guide": json.dumps(CITY)}
-    (reply,) = generate(smollm, text_input="Hi", max_tokens=20, **guide)
+def test_json_by_tensors(tiny_server):
+    grammar = {
+        "guided_decoding_guide_type": "json_schema",
+        "guided_decoding_guide": json.dumps(CITY),
+    }
+    (reply,) = generate(tiny_server, text_input="Hi", max_tokens=20, **grammar)
     jsonschema.validate(json.loads(reply["text_output"].removeprefix("Hi")), CITY)
 
 
@@ -111,30 +116,35 @@ def chain(length):
         ({"tools": TOOLS, "tool_choice": {"function": {"name": "get_tim"}}}, "mean 'get_time'"),
     ],
 )
-def test_a_bad_grammar_gets_a_400_while_a_stream_goes_on(smollm, options, message):
-    with chat(smollm, stream=True, max_tokens=1500, extra_body={"ignore_eos": True}) as stream:
+def test_a_bad_grammar_gets_a_400_while_a_stream_goes_on(smollm_server, options, message):
+    with chat(
+        smollm_server, stream=True, max_tokens=1500, extra_body={"ignore_eos": True}
+    ) as stream:
         with pytest.raises(openai.BadRequestError, match=message):
-            chat(smollm, extra_body=options)
-        before, deadline = smollm.metric("despina_generated_tokens_total"), time.time() + 20
-        while smollm.metric("despina_generated_tokens_total") == before:
+            chat(smollm_server, extra_body=options)
+        before, deadline = smollm_server.metric("despina_generated_tokens_total"), time.time() + 20
+        while smollm_server.metric("despina_generated_tokens_total") == before:
             assert next(stream) and time.time() < deadline
-    assert smollm.metric("despina_worker_restarts_total") == 0
+    assert smollm_server.metric("despina_worker_restarts_total") == 0
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_tool_call_round_trip(smollm, stream):
+def test_a_tool_call_round_trip(smollm_server, stream):
     options = {"tools": TOOLS, "temperature": 0, "max_tokens": 60}
     options["tool_choice"] = {"type": "function", "function": {"name": "get_weather"}}
     if stream:
-        completions = openai_client(smollm).chat.completions
+        completions = openai_client(smollm_server).chat.completions
         with completions.stream(model="any", messages=QUESTION, **options) as events:
             (choice,) = events.get_final_completion().choices
     else:
-        (choice,) = chat(smollm, **options).choices
+        (choice,) = chat(smollm_server, **options).choices
     (call,) = choice.message.tool_calls
     assert (choice.finish_reason, call.function.name) == ("tool_calls", "get_weather")
     assert json.loads(call.function.arguments) == {"city": "Paris"} and not choice.message.content
 
     result = {"role": "tool", "tool_call_id": call.id, "content": "It is 17 degrees in Paris."}
     messages = [*QUESTION, choice.message, result]
-    assert "17" in chat(smollm, messages, temperature=0, max_tokens=40).choices[0].message.content
+    assert (
+        "17"
+        in chat(smollm_server, messages, temperature=0, max_tokens=40).choices[0].message.content
+    )

@@ -146,11 +146,11 @@ def test_a_draft_gives_its_right_tokens_and_one_more(cluster, small, right):
 
 
 @pytest.mark.parametrize(
-    ("kind", "guide", "pattern"),
+    ("kind", "grammar", "pattern"),
     [("regex", "(ab|c){4}", "(ab|c){4}"), ("ebnf_grammar", 'root ::= "x" [a-c] "y"', "x[a-c]y")],
 )
-def test_guides(cluster, kind, guide, pattern):
-    given = {"guided_decoding_guide_type": kind, "guided_decoding_guide": guide}
+def test_grammars(cluster, kind, grammar, pattern):
+    given = {"guided_decoding_guide_type": kind, "guided_decoding_guide": grammar}
     (reply,) = generate(cluster, text_input=" ab cd", max_tokens=30, top_k=50, **given)
     assert re.fullmatch(f" ab cd{pattern}", reply["text_output"])
 

@@ -1,4 +1,4 @@
-"""Each family's way to write a call and to reason, on a random model that grammars steer."""
+"""Each family's way to write a call and to reason, on a random model that grammars constrain."""
 
 import json
 import shutil

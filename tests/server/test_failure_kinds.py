@@ -1,6 +1,7 @@
 """Ways in which LLM servers fail their users, each on every route where it could happen."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import expected
 import httpx
@@ -41,13 +42,13 @@ def test_greedy_text_is_that_of_transformers(server, route):
 
 
 @pytest.mark.parametrize("route", ["openai stream", "http", "grpc stream"])
-def test_greedy_text_among_sixteen_others(server, route):
+def test_greedy_text_among_sixteen_others(tiny, tiny_checkpoint, route):
     others = [
-        lambda n=n: text(server, "openai", f"{n} hello" * n, 40, temperature=1.0, ignore_eos=True)
+        lambda n=n: text(tiny, "openai", f"{n} hello" * n, 100, temperature=1.0, ignore_eos=True)
         for n in range(1, 17)
     ]
-    *_, ours = at_once(*others, lambda: text(server, route, STORY, 32))
-    assert ours == expected.greedy_text(STORY, 32)
+    *_, ours = at_once(*others, lambda: text(tiny, route, STORY, 32))
+    assert ours == expected.greedy_text(STORY, 32, tiny_checkpoint)
 
 
 @every_stream
@@ -88,31 +89,31 @@ def test_no_part_of_a_stop_string_leaks(server):
     assert text(server, "openai stream", DAYS, 10, stop_words="Friday, Saturday") == " Thursday, "
 
 
-def test_a_batch_of_texts(server):
+def test_a_batch_of_texts(tiny, tiny_checkpoint):
     prompts = [CAPITAL, DAYS, COUNT]
-    wanted = [(prompt + expected.greedy_text(prompt, 8)).encode() for prompt in prompts]
+    wanted = [
+        (prompt + expected.greedy_text(prompt, 8, tiny_checkpoint)).encode() for prompt in prompts
+    ]
     batch = {
         "text_input": np.array(prompts, object)[:, None],
         "max_tokens": np.full((3, 1), 8, np.int32),
     }
     for protocol in (http, grpc):
-        assert (
-            infer(server, protocol, "ensemble", **batch).as_numpy("text_output").tolist() == wanted
-        )
+        assert infer(tiny, protocol, "ensemble", **batch).as_numpy("text_output").tolist() == wanted
     for stream in (False, True):
         got = [prompt.encode() if stream else b"" for prompt in prompts]
-        for reply in streamed(server, "ensemble", stream=np.full((3, 1), stream), **batch):
+        for reply in streamed(tiny, "ensemble", stream=np.full((3, 1), stream), **batch):
             got[reply.as_numpy("batch_index").item()] += reply.as_numpy("text_output")[0]
         assert got == wanted
-    reply = openai_client(server).completions.create(
+    reply = openai_client(tiny).completions.create(
         model="any", prompt=prompts, max_tokens=8, temperature=0, echo=True
     )
     assert [choice.text.encode() for choice in reply.choices] == wanted
 
 
-def test_a_batch_of_padded_ids(server):
+def test_a_batch_of_padded_ids(tiny, tiny_checkpoint):
     prompts = [expected.tokenizer().encode(prompt) for prompt in (CAPITAL, DAYS, COUNT)]
-    wanted = [prompt + expected.greedy_ids(prompt, 8) for prompt in prompts]
+    wanted = [prompt + expected.greedy_ids(prompt, 8, tiny_checkpoint) for prompt in prompts]
     longest = max(map(len, prompts))
     batch = {
         "input_ids": np.array(
@@ -121,11 +122,11 @@ def test_a_batch_of_padded_ids(server):
         "input_lengths": np.array([[len(each)] for each in prompts], np.int32),
         "request_output_len": np.full((3, 1), 8, np.int32),
     }
-    reply = infer(server, http, "tensorrt_llm", **batch)
+    reply = infer(tiny, http, "tensorrt_llm", **batch)
     padded = [[each + [-1] * (longest + 8 - len(each))] for each in wanted]
     assert reply.as_numpy("output_ids").tolist() == padded
     assert reply.as_numpy("sequence_length").tolist() == [[len(each)] for each in wanted]
-    replies = streamed(server, "tensorrt_llm", **batch)
+    replies = streamed(tiny, "tensorrt_llm", **batch)
     got = {
         r.as_numpy("batch_index").item(): r.as_numpy("output_ids")[0, 0].tolist() for r in replies
     }
@@ -133,27 +134,27 @@ def test_a_batch_of_padded_ids(server):
 
 
 @pytest.mark.parametrize("route", ["openai", "generate", "grpc stream"])
-def test_sampling_varies_and_a_seed_repeats(server, route):
+def test_sampling_varies_and_a_seed_repeats(tiny, route):
     def story(**seed):
-        return text(server, route, STORY, 24, temperature=1.0, top_k=50, **seed)
+        return text(tiny, route, STORY, 24, temperature=1.0, top_k=50, **seed)
 
     *unseeded, first = at_once(*[story] * 8, lambda: story(random_seed=7))
     assert len(set(unseeded)) >= 7
     assert story(random_seed=7) == first
 
 
-def test_several_samples(server):
+def test_several_samples(tiny):
     options = {"max_tokens": 24, "seed": 1, "temperature": 1.0}
-    reply = openai_client(server).completions.create(
+    reply = openai_client(tiny).completions.create(
         model="any", prompt=STORY, n=4, extra_body={"top_k": 50}, **options
     )
     samples = {choice.index: STORY + choice.text for choice in reply.choices}
     assert list(samples) == [0, 1, 2, 3] and len(set(samples.values())) == 4
     options |= {"text_input": STORY, "top_k": 50, "num_return_sequences": 4}
-    assert generate(server, **options)[0]["text_output"] == list(samples.values())
+    assert generate(tiny, **options)[0]["text_output"] == list(samples.values())
     assert samples == {
         each.as_numpy("sequence_index").item(): each.as_numpy("text_output")[0].decode()
-        for each in streamed(server, "ensemble", **options)
+        for each in streamed(tiny, "ensemble", **options)
     }
 
 
@@ -217,13 +218,13 @@ def test_odd_parameters_harm_nobody(server):
     )
 
 
-def test_the_step_budget_is_no_length_limit(server):
+def test_the_step_budget_is_no_length_limit(tiny, tiny_checkpoint):
     prompts = [
         f"{word}{' hello' * 999}"
         for word in ["one", "two", "three", "four", "five", "six", "seven", "ten"]
     ]
-    answers = at_once(*(lambda each=each: text(server, "generate", each, 3) for each in prompts))
-    assert answers == [expected.greedy_text(prompt, 3) for prompt in prompts]
+    answers = at_once(*(partial(text, tiny, "generate", each, 3) for each in prompts))
+    assert answers == [expected.greedy_text(prompt, 3, tiny_checkpoint) for prompt in prompts]
 
 
 @every_stream

@@ -184,17 +184,17 @@ def test_the_stop_tensor_ends_a_request_successfully(server):
     ],
     ids=lambda each: str(each)[:30],
 )
-def test_errors_name_the_tensor(shared_server, protocol, values, message):
+def test_errors_name_the_tensor(smollm_server, protocol, values, message):
     with pytest.raises(protocol.InferenceServerException) as refusal:
-        infer(shared_server, protocol, "ensemble", **{"text_input": CAPITAL} | values)
+        infer(smollm_server, protocol, "ensemble", **{"text_input": CAPITAL} | values)
     assert message in refusal.value.message()
 
 
-def test_shared_memory_is_refused_by_name(shared_server):
+def test_shared_memory_is_refused_by_name(smollm_server):
     (tensor,) = inputs(grpc, text_input=CAPITAL)
     tensor.set_shared_memory("region", 8)
     with (
-        grpc.InferenceServerClient(shared_server.grpc) as client,
+        grpc.InferenceServerClient(smollm_server.grpc) as client,
         pytest.raises(grpc.InferenceServerException, match="shared_memory"),
     ):
         client.infer("ensemble", [tensor])

@@ -25,8 +25,8 @@ def small(tmp_path_factory):
     return folder
 
 
-def test_the_banners_request_works(shared_server):
-    command = shared_server.output().split("Try it:")[1].split("Ctrl-C")[0]
+def test_the_banners_request_works(smollm_server):
+    command = smollm_server.output().split("Try it:")[1].split("Ctrl-C")[0]
     if not shutil.which("curl"):
         pytest.skip("needs curl")
     reply = subprocess.run(

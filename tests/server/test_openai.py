@@ -105,8 +105,8 @@ def test_errors_name_the_field(client, fields, message):
     "body", [b"", b"[1]", b"{", b"\xff", b"[" * 100000, b'{"prompt": "\\ud800"}']
 )
 @pytest.mark.parametrize("path", ["/v1/completions", "/v2/models/ensemble/generate"])
-def test_a_body_that_is_not_a_json_object(shared_server, path, body):
-    reply = web.post(shared_server.url + path, content=body)
+def test_a_body_that_is_not_a_json_object(smollm_server, path, body):
+    reply = web.post(smollm_server.url + path, content=body)
     assert reply.status_code == 400 and "JSON" in reply.text
 
 
