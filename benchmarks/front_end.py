@@ -22,9 +22,9 @@ from pathlib import Path
 import uvloop
 from shapes import END, tokenizer
 
-from despina.api.policy import Policy
 from despina.api.ports import Endpoint, Endpoints, claim_ports
 from despina.api.server import serve
+from despina.api.settings import ApiSettings
 from despina.cluster.config.plan import replicated
 from despina.cluster.routing.client import EngineClient
 from despina.cluster.routing.pool import WorkerPool
@@ -85,17 +85,17 @@ async def measure(words: Tokenizer, streams: int, step_ms: float) -> None:
         async with worker.running(), AsyncExitStack() as stack:
             pool = WorkerPool(plan, [worker], latencies)
             repository = checkpoint_repository("fake", TextGenerator(words, pool))
-            await stack.enter_async_context(serve(repository, ports, Policy()))
+            await stack.enter_async_context(serve(repository, ports, ApiSettings()))
             urls = {"SSE": f"http://{ports.http.address}", "gRPC": f"grpc://{ports.grpc.address}"}
             for name, url in urls.items():
                 cpu_s = time.process_time()
                 report = await bench(url, streams)
-                chunks = report["output_tokens"] / report["tokens_per_chunk"]
+                cpu_s = time.process_time() - cpu_s
                 print(
                     f"{name:4} offered {streams / step_ms * 1000:8,.0f} tokens/s, "
                     f"delivered {report['output_tokens_per_s']:8,.0f} "
-                    f"at {report['tokens_per_chunk']:.1f} a chunk; the front end's CPU: "
-                    f"{(time.process_time() - cpu_s) / chunks * 1e6:.0f} us a chunk",
+                    f"at {report['tokens_per_chunk']:.1f} a chunk; "
+                    f"{report['output_tokens'] / cpu_s:,.0f} tokens a CPU-second of the front end",
                     flush=True,
                 )
     engine.kill()

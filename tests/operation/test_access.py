@@ -2,7 +2,10 @@
 
 import json
 import ssl
+from contextlib import closing
+from http.client import HTTPSConnection
 
+import grpc as grpcio
 import httpx
 import openai
 import pytest
@@ -12,6 +15,10 @@ from checkpoints import random_checkpoint
 from clients import inputs, vector
 from clusters import SMALL_PROMPT, cluster_file, complete
 from engines import engine_for
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
+    ProtoReflectionDescriptorDatabase,
+)
 from repositories import python_model
 from servers import (
     DESPINA,
@@ -56,11 +63,15 @@ def models(tmp_path_factory):
     return root
 
 
-def https(pem, name):
+def client_tls(pem, name):
     context = ssl.create_default_context(cafile=pem / "ca")
     if name:
         context.load_cert_chain(pem / name, pem / f"{name}.key")
-    return httpx.Client(verify=context)
+    return context
+
+
+def https(pem, name):
+    return httpx.Client(verify=client_tls(pem, name))
 
 
 def grpcs(server, pem, name):
@@ -103,11 +114,24 @@ def test_all_but_health_needs_the_key(guarded, pem, headers):
         assert client.infer("ensemble", given, headers=KEY).as_numpy("text_output")[0]
 
 
+def test_grpc_health_needs_no_key_and_reflection_does(guarded, pem):
+    files = [(pem / name).read_bytes() for name in ("ca", "client.key", "client")]
+    with grpcio.secure_channel(guarded.grpc, grpcio.ssl_channel_credentials(*files)) as channel:
+        reply = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
+        assert reply.status == reply.SERVING
+        with pytest.raises(grpcio.RpcError, match="UNAUTHENTICATED"):
+            ProtoReflectionDescriptorDatabase(channel).get_services()
+
+
+def test_a_401_reaches_a_client_that_sends_all_and_closes(guarded, pem):
+    with closing(HTTPSConnection(guarded.http, context=client_tls(pem, "client"))) as client:
+        client.request("POST", "/v1/completions", bytes(2**25), {"Connection": "close"})
+        assert client.getresponse().status == 401
+
+
 def test_the_openai_client_streams_over_tls(guarded, pem):
-    context = ssl.create_default_context(cafile=pem / "ca")
-    context.load_cert_chain(pem / "client", pem / "client.key")
     settings = {"base_url": f"https://{guarded.http}/v1", "max_retries": 0}
-    settings["http_client"] = openai.DefaultHttpxClient(verify=context)
+    settings["http_client"] = openai.DefaultHttpxClient(verify=client_tls(pem, "client"))
     asked = {"model": "any", "prompt": " ab", "max_tokens": 5, "stream": True}
     assert list(openai.OpenAI(api_key="open sesame", **settings).completions.create(**asked))
     with pytest.raises(openai.AuthenticationError, match="needs its API key"):

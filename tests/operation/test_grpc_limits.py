@@ -1,14 +1,16 @@
 """What one gRPC client can make the server hold."""
 
+import socket
+import sys
 import threading
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import grpc
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from repositories import python_model
-from servers import running_server
+from servers import running_server, wait_until, web
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from despina.api.kserve import grpc_parsing
@@ -24,15 +26,29 @@ def execute(self, requests):
 """
 
 
+# The real limits take gigabytes to reach.
+SMALL_LIMITS = """
+from despina.api import limits
+from despina.api.grpc import calls, http2
+from despina.cli import main
+limits.MAX_BYTES_IN_FLIGHT, calls.MAX_BACKLOG_BYTES, http2.MAX_CONNECTIONS = 2**28, 2**24, 4
+main()
+"""
+
+
 @pytest.fixture(scope="module")
-def stub(tmp_path_factory):
+def server(tmp_path_factory):
     models = tmp_path_factory.mktemp("models")
     python_model(models, "echo", "x INT32", "y INT32", ECHO)
     python_model(models, "stuck", "x INT32", "y INT32", STUCK)
-    with (
-        running_server(models, "--drain-seconds=0") as server,
-        grpc.insecure_channel(server.grpc) as channel,
-    ):
+    program = [sys.executable, "-c", SMALL_LIMITS, "serve"]
+    with running_server(models, "--drain-seconds=0", program=program) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def stub(server):
+    with grpc.insecure_channel(server.grpc) as channel:
         yield service_pb2_grpc.GRPCInferenceServiceStub(channel)
 
 
@@ -96,6 +112,25 @@ def test_a_stream_that_sends_and_never_reads_is_ended(stub):
         for _ in responses:
             pass
     assert stub.ModelInfer(zeros("echo", 2)).raw_output_contents == [bytes(8)]
+
+
+def test_small_messages_count_towards_the_bytes_in_flight(server, stub):
+    def status_over_http():
+        url = f"{server.url}/v2/models/echo/generate"
+        return web.post(url, content=b'{"x": 1}'.ljust(2**20)).status_code
+
+    responses = stub.ModelStreamInfer(iter([zeros("stuck", 2**17)] * 513), timeout=60)
+    assert "Unanswered requests would hold over" in next(responses).error_message
+    assert status_over_http() == 503 and server.is_ready()
+    responses.cancel()
+    wait_until(lambda: status_over_http() == 200)
+
+
+def test_connections_are_limited(server, stub):
+    with ExitStack() as stack:
+        for _ in range(5):
+            last = stack.enter_context(socket.create_connection(tuple(server.grpc.split(":")), 10))
+        assert last.makefile("rb").read().endswith((11).to_bytes(4))  # ENHANCE_YOUR_CALM
 
 
 def test_a_python_models_queue_is_bounded_by_default(stub):

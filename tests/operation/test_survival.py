@@ -21,7 +21,7 @@ from clients import RefusedError, grpc_stream, inputs, openai_client, text
 from repositories import DECOUPLED, ROOT, python_model
 from servers import alive, despina, running_server, wait_until, web
 
-from despina.api.listening import MAX_HELD_BYTES, Allowance
+from despina.api.limits import MAX_BYTES_IN_FLIGHT, SMALL_REQUEST_BYTES, Reservation
 from despina.cluster.routing.watchdog import Backoff
 from despina.errors import Overloaded
 
@@ -102,15 +102,14 @@ def test_decompression_is_limited(limited):
         client.infer("tensorrt_llm", given, compression_algorithm="gzip")
 
 
-def test_large_requests_share_one_allowance_and_small_ones_always_pass():
-    first, second, third = Allowance(), Allowance(), Allowance()
-    first.resize(MAX_HELD_BYTES)
-    second.resize(2**20)
-    with pytest.raises(Overloaded, match="Too many large requests"):
-        second.resize(2**20 + 1)
-    first.resize(0)
-    third.resize(MAX_HELD_BYTES)  # So the refused one holds nothing.
-    third.resize(0)
+def test_large_requests_leave_room_for_small_ones():
+    with Reservation() as large, Reservation() as other:
+        large.add(MAX_BYTES_IN_FLIGHT // 8 * 7)
+        other.add(SMALL_REQUEST_BYTES)
+        with pytest.raises(Overloaded, match="Unanswered requests would hold over"):
+            other.add(1)
+    with Reservation() as later:
+        later.add(MAX_BYTES_IN_FLIGHT // 8 * 7)  # So the others hold nothing now.
 
 
 def test_restarts_pause_for_ever_longer(monkeypatch):
@@ -131,14 +130,14 @@ def test_stalled_clients_are_cut_and_idle_ones_are_not(limited):
     beginnings = [
         b"",
         b"POST /v1/comp",
-        b"POST /v1/completions HTTP/1.1\r\nContent-Length: 9\r\n\r\n{",
+        b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n{",
     ]
     stalled = [connect(limited.http) for _ in beginnings] + [connect(limited.grpc)]
     for each, beginning in zip(stalled, beginnings, strict=False):
         each.sendall(beginning)
     with connect(limited.http) as idle, grpc_stream(limited) as stream:
         for turn in range(2):
-            idle.sendall(b"GET /health HTTP/1.1\r\n\r\n")
+            idle.sendall(b"GET /health HTTP/1.1\r\nHost: a\r\n\r\n")
             assert idle.recv(999).startswith(b"HTTP/1.1 200")
             stream.send("ensemble", text_input=" ab", max_tokens=1)
             assert stream.until_final()
@@ -152,9 +151,8 @@ def test_stalled_clients_are_cut_and_idle_ones_are_not(limited):
 def test_a_client_that_never_reads_harms_nobody(limited):
     body = json.dumps({"prompt": " ab", "stream": True, "logprobs": 20, "ignore_eos": True})
     with connect(limited.http) as deaf:
-        deaf.sendall(
-            f"POST /v1/completions HTTP/1.1\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
-        )
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: {len(body)}\r\n\r\n"
+        deaf.sendall((head + body).encode())
         assert text(limited, "openai stream", " ab", 20)
         wait_until(lambda: not limited.metric("despina_worker_running"), 90)
         assert limited.metric("despina_generated_tokens_total") < 90000  # It was cut short.
@@ -176,14 +174,33 @@ def test_a_hung_engine_is_reported_and_restarted(limited, busy):
     assert "no progress for 1.5 s" in log and "service.py" in log
 
 
+SETTINGS, GOAWAY = 4, 7
+HTTP2_OPENING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes([0, 0, 0, SETTINGS, 0, 0, 0, 0, 0])
+
+
+def http2_frame_kinds(connection):
+    with connection.makefile("rb") as incoming:
+        while head := incoming.read(9):
+            incoming.read(int.from_bytes(head[:3]))
+            yield head[3]
+
+
 def test_sigterm_lets_streams_finish_and_takes_no_more(endless):
     with running_server(endless) as server, grpc_stream(server) as triton:
         stream = endless_stream(server, max_tokens=2000, stream_options={"include_usage": True})
         triton.send("tensorrt_llm", input_ids=[5], request_output_len=2000, streaming=True)
         next(stream), triton.receive()
         (engine := server.rank("engine-0")).suspend()
-        server.process.terminate()
-        wait_until(lambda: web.get(f"{server.url}/health").status_code == 503)
+        with connect(server.grpc) as pooled:
+            pooled.sendall(HTTP2_OPENING)
+            kinds = http2_frame_kinds(pooled)
+            assert next(kinds) == SETTINGS
+            server.process.terminate()
+            assert GOAWAY in kinds
+        with connect(server.http) as pooled:
+            pooled.sendall(b"GET /health HTTP/1.1\r\nHost: a\r\n\r\n")
+            reply = pooled.makefile("rb").read()  # Until the server closes the connection.
+        assert reply.startswith(b"HTTP/1.1 503") and b"\r\nConnection: close\r\n" in reply
         with pytest.raises(openai.InternalServerError, match="shutting down"):
             endless_stream(server)
         engine.resume()
@@ -205,7 +222,8 @@ def test_unread_responses_are_bounded_and_sigkill_leaves_nothing(tmp_path):
     python_model(tmp_path, "flood", "x INT32", "y FP32", FLOOD, DECOUPLED)
     with running_server(tmp_path) as server, connect(server.http) as deaf:
         deaf.sendall(
-            b'POST /v2/models/flood/generate_stream HTTP/1.1\r\nContent-Length: 7\r\n\r\n{"x":1}'
+            b"POST /v2/models/flood/generate_stream HTTP/1.1\r\n"
+            b'Host: a\r\nContent-Length: 7\r\n\r\n{"x":1}'
         )
         server.wait_for_output("It was cancelled.")
         family = server.family()

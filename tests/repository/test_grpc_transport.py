@@ -9,12 +9,19 @@ import grpc
 import hpack
 import numpy as np
 import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
+    ProtoReflectionDescriptorDatabase,
+)
 from repositories import copy_conformance_models
 from servers import running_server
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 DATA, HEADERS, SETTINGS, PING, GOAWAY, WINDOW_UPDATE, CONTINUATION = 0, 1, 4, 6, 7, 8, 9
+SERVICE = "inference.GRPCInferenceService"
+RESET, ENHANCE_YOUR_CALM = 3, 11
+GRPC = "content-type", "application/grpc"
 LIVE = service_pb2.ServerLiveRequest()
 
 
@@ -72,7 +79,7 @@ def connect(server):
 def header_block(method, *more):
     path = f"/inference.GRPCInferenceService/{method}"
     return hpack.Encoder().encode(
-        [(":method", "POST"), (":scheme", "http"), (":path", path), *more]
+        [(":method", "POST"), (":scheme", "http"), (":path", path), GRPC, *more]
     )
 
 
@@ -111,6 +118,44 @@ def test_statuses(channel, stub):
     )
     code, details = failure(stub.ModelInfer, request("100% 聪明\n", "X", [1]))
     assert code == "NOT_FOUND" and "100% 聪明" in details
+
+
+def test_the_standard_health_check(channel):
+    check = health_pb2_grpc.HealthStub(channel).Check
+    for service in ("", SERVICE):
+        reply = check(health_pb2.HealthCheckRequest(service=service))
+        assert reply.status == reply.SERVING
+    assert failure(check, health_pb2.HealthCheckRequest(service="other"))[0] == "NOT_FOUND"
+
+
+def test_reflection_describes_the_service(channel):
+    database = ProtoReflectionDescriptorDatabase(channel)
+    assert {SERVICE, "grpc.health.v1.Health"} <= set(database.get_services())
+    (service,) = database.FindFileContainingSymbol(SERVICE).service
+    assert "ModelStreamInfer" in [method.name for method in service.method]
+
+
+@pytest.mark.parametrize(
+    ("sent", "code"),
+    [
+        (
+            frame(HEADERS, 4, 1, header_block("ModelInfer"))
+            + frame(RESET, 0, 1, bytes(4)) * (2**16 + 1),
+            ENHANCE_YOUR_CALM,
+        ),
+        (frame(HEADERS, 0, 1) + frame(CONTINUATION, 0, 1) * 16, ENHANCE_YOUR_CALM),
+        (frame(HEADERS, 4, 1, header_block("ModelInfer", (":path", "/"))), 1),
+        (frame(DATA, 0, 1), 1),
+        (frame(WINDOW_UPDATE, 0, 0, b"\x7f\xff\xff\xff"), 3),
+        (frame(PING, 0, 0), 6),
+    ],
+    ids=["resets", "header frames", "two paths", "idle stream", "window", "size"],
+)
+def test_a_connection_that_breaks_a_rule_is_told_which(server, sent, code):
+    with connect(server) as connection:
+        connection.sendall(PREFACE + sent)
+        goaway = next(payload for kind, _, payload in frames(connection) if kind == GOAWAY)
+    assert int.from_bytes(goaway[4:]) == code
 
 
 def test_padding_continuations_and_a_tiny_window(server):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from servers import running_triton
 
-from despina.api.policy import MAX_BODY_BYTES
+from despina.api.settings import MAX_BODY_BYTES
 
 TENSOR = {"name": "IN_FP32", "datatype": "FP32", "shape": [1, 2], "data": [1.5, 2]}
 BODY = json.dumps({"inputs": [TENSOR], "outputs": [{"name": "OUT_FP32"}]}).encode()
@@ -22,6 +22,7 @@ def server():
     loaded = ["--model-control-mode=explicit", "--load-model=identity", "--load-model=repeater"]
     with running_triton(models, *loaded) as running:
         yield running
+        assert "Traceback" not in running.output()
 
 
 @pytest.fixture
@@ -32,7 +33,8 @@ def wire(server):
 
 
 def head(*fields, route="identity/infer", version="1.1"):
-    return "\r\n".join([f"POST /v2/models/{route} HTTP/{version}", *fields, "", ""]).encode()
+    line = f"POST /v2/models/{route} HTTP/{version}"
+    return "\r\n".join([line, "Host: a", *fields, "", ""]).encode()
 
 
 def post(body, *fields, **line):
@@ -77,7 +79,8 @@ def test_a_request_is_read_whole_or_in_pieces(wire, request_bytes):
 
 
 def test_requests_sent_ahead_are_answered_in_order(wire):
-    wire.sendall(post(BODY) + post(b"{") + b"HEAD /v2 HTTP/1.1\r\nConnection: close\r\n\r\n")
+    last = b"HEAD /v2 HTTP/1.1\r\nHost: a\r\nConnection: close\r\n\r\n"
+    wire.sendall(post(BODY) + post(b"{") + last)
     replies = until_closed(wire).split(b"HTTP/1.1 ")[1:]
     assert [each[:3] for each in replies] == [b"200", b"400", b"200"]
     assert replies[-1].endswith(b"\r\n\r\n")
@@ -103,20 +106,36 @@ def test_a_large_body_is_refused_before_it_is_sent(wire):
     assert echoed(wire)
 
 
+def test_a_413_reaches_a_client_that_sends_all_and_closes(wire):
+    wire.sendall(post(bytes(MAX_BODY_BYTES + 1), "Connection: close"))
+    assert until_closed(wire).startswith(b"HTTP/1.1 413")
+
+
 @pytest.mark.parametrize(
     ("request_bytes", "status", "words"),
     [
         (post(gzip.compress(bytes(2**26 + 1), 1), "Content-Encoding: gzip"), 413, "over"),
         (post(gzip.compress(BODY)[:-9], "Content-Encoding: gzip"), 400, "cut short"),
         (post(BODY, "Content-Encoding: br"), 400, "gzip or deflate"),
-        (b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", 400, "gRPC"),
-        (b"CONNECT here:80 HTTP/1.1\r\n\r\n", 400, "not valid"),
-        (head("Content-Length: 1", "Content-Length: 2"), 400, "not valid"),
-        (b"GET /v2 HTTP/1.1\r\nCookie: " + b"a" * 2**16, 431, "headers"),
     ],
-    ids=["inflates", "truncated", "brotli", "http2", "connect", "two lengths", "long head"],
+    ids=["inflates", "truncated", "brotli"],
 )
 def test_a_bad_request_is_told_why(wire, request_bytes, status, words):
     wire.sendall(request_bytes)
     got, body = reply(wire)
     assert got == status and words in json.loads(body)["error"]
+
+
+@pytest.mark.parametrize(
+    "request_bytes",
+    [
+        b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n",
+        head("Content-Length: 1", "Content-Length: 2"),
+        head("Cookie: " + "a" * (2**16 + 1)),
+        head("Transfer-Encoding: chunked") + b"no size\r\n",
+    ],
+    ids=["http2", "two lengths", "long header", "bad chunk"],
+)
+def test_what_is_not_http_gets_a_400(wire, request_bytes):
+    wire.sendall(request_bytes)
+    assert reply(wire)[0] == 400

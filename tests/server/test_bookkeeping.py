@@ -9,7 +9,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from despina.api.refusals import wording
+from despina.api.errors import client_message
 from despina.errors import InvalidRequest
 from despina.protocol import latency
 from despina.repository.model import InferRequest, InferResponse, Model
@@ -31,7 +31,7 @@ def test_a_request_that_is_answered_with_an_error_is_freed(is_told):
         try:
             await Refusing().infer_once(InferRequest({"x": values}))
         except InvalidRequest as error:
-            assert not is_told or wording(error) == "No."
+            assert not is_told or client_message(error) == "No."
             return weakref.ref(values)
 
     gc.disable()

@@ -1,22 +1,73 @@
-"""JSON bodies, in and out."""
+"""HTTP bodies, in and out: bytes, JSON and server-sent events."""
 
+import asyncio
 import json
+import zlib
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 import numpy as np
+from aiohttp import web
 
-from despina.api.http import JSON, Response
+from despina.api.errors import BodyTooLarge
+from despina.api.limits import Reservation
+from despina.api.settings import ApiSettings
 from despina.errors import InvalidRequest
 
 MAX_JSON_DEPTH = 128
 MAX_JSON_PARTS = 2**21  # Arrays, objects and strings. Each takes far more memory than its text.
 
+SETTINGS = web.AppKey("settings", ApiSettings)
+RESERVATION = web.RequestKey("reservation", Reservation)
+
+_EVENT_HEADERS = {
+    "Content-Type": "text/event-stream; charset=utf-8",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",  # Or nginx holds the events back.
+}
 _STEPS = np.zeros(256, np.int8)
 _STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1
 _FILLING = bytes(set(range(256)) - set(b'[]{}"'))
 
 encode_json = msgspec.json.Encoder().encode
+
+
+async def read_body(request: web.Request) -> bytes:
+    """Decompressed, and within the limits of size and time, which `request.read` would not keep."""
+    settings, reservation, body = request.app[SETTINGS], request[RESERVATION], bytearray()
+    limit, timeout_s = settings.max_body_bytes, settings.client_timeout_s
+    try:
+        while not request.content.at_eof():
+            async with asyncio.timeout(timeout_s):
+                part = await request.content.readany()
+            if len(body) + len(part) > limit:
+                raise BodyTooLarge(limit)
+            reservation.add(len(part))
+            body += part
+    except TimeoutError:
+        request.protocol.force_close()
+        raise
+    except web.RequestPayloadError:
+        raise InvalidRequest("The body's chunks are not valid HTTP/1.1.") from None
+    if (coding := request.headers.get("Content-Encoding", "identity").lower()) == "identity":
+        return bytes(body)
+    plain = await asyncio.to_thread(decompress, body, coding, limit)
+    reservation.add(len(plain))
+    return plain
+
+
+def decompress(body: bytes | bytearray, coding: str, limit: int) -> bytes:
+    if coding not in ("gzip", "deflate"):
+        raise InvalidRequest("must be gzip or deflate.", param="Content-Encoding")
+    has_header = body and body[0] & 0xF == zlib.DEFLATED  # Some clients' "deflate" has none.
+    inflater = zlib.decompressobj(31 if coding == "gzip" else 15 if has_header else -15)
+    with suppress(zlib.error):
+        if len(plain := inflater.decompress(body, limit + 1)) > limit:
+            raise BodyTooLarge(limit, "The request inflates to")
+        if inflater.eof:
+            return plain
+    raise InvalidRequest("The request is cut short, or is not encoded as its headers say.")
 
 
 def bounded_json(body: bytes) -> bytes:
@@ -54,8 +105,15 @@ def json_object(body: bytes) -> dict[str, Any]:
     return fields
 
 
-def json_reply(body: Any, status: int = 200, **headers: str) -> Response:
-    return Response(encode_json(body), status, JSON | headers if headers else JSON)
+def json_reply(body: Any, status: int = 200, **headers: str) -> web.Response:
+    return web.Response(
+        body=encode_json(body), status=status, headers=headers, content_type="application/json"
+    )
+
+
+def event_stream() -> web.StreamResponse:
+    """A reply of server-sent events. Until it is prepared, an error can still set the status."""
+    return web.StreamResponse(headers=_EVENT_HEADERS)
 
 
 def _not_json(error: Exception) -> InvalidRequest:

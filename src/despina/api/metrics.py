@@ -4,11 +4,12 @@ import asyncio
 from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate, starmap
 
+from aiohttp import web
 from prometheus_client import Metric, generate_latest
 from prometheus_client.core import HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from despina.api.http import Request, Response, Route, Router
+from despina.api.http_server import Api
 from despina.protocol.generation import TokenGenerator, WorkerState
 from despina.protocol.latency import BOUNDS_S, Histogram
 from despina.repository.custom_metrics import Family
@@ -30,14 +31,14 @@ _BY_WORKER: dict[str, tuple[str, Callable[[WorkerState], float]]] = {
 }
 
 
-def add_routes(router: Router, repository: Repository) -> None:
-    async def metrics(_: Request) -> Response:
+def api(repository: Repository) -> Api:
+    async def metrics(_: web.Request) -> web.Response:
         collector = _Collector(repository, await asyncio.to_thread(nvml.read_all))
         body = generate_latest(collector).replace(b" untyped\n", b" counter\n")
         headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
-        return Response(body, headers=headers)
+        return web.Response(body=body, headers=headers)
 
-    router.add([Route("GET", "/metrics", metrics)])
+    return Api([web.get("/metrics", metrics)])
 
 
 class _Collector(Collector):

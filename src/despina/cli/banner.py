@@ -10,8 +10,8 @@ from rich.console import Console
 from despina.system.logs import current_logging
 
 if TYPE_CHECKING:
-    from despina.api.policy import Policy
     from despina.api.ports import Ports
+    from despina.api.settings import ApiSettings
     from despina.cluster.config.plan import WorkerPlan
     from despina.repository.registry import Repository
     from despina.text.generator import TextGenerator
@@ -85,13 +85,13 @@ def _openai_request(name: str, llm: "TextGenerator") -> tuple[str, dict[str, obj
     return "v1/completions", {"model": name, "prompt": "Once upon a time", "max_tokens": 64}
 
 
-def show(banner: Banner, ports: "Ports", policy: "Policy") -> None:
-    lines, scheme = ["", banner.heading, ""], "https" if policy.http_tls else "http"
+def show(banner: Banner, ports: "Ports", api_settings: "ApiSettings") -> None:
+    lines, scheme = ["", banner.heading, ""], "https" if api_settings.http_tls else "http"
     for label, port, form in (
         ("Status page", ports.http, f"{scheme}://{{}}/"),
         ("OpenAI", ports.http, f"{scheme}://{{}}/v1"),
         ("KServe HTTP", ports.http, f"{scheme}://{{}}/v2"),
-        ("KServe gRPC", ports.grpc, "{} (TLS)" if policy.grpc_tls else "{}"),
+        ("KServe gRPC", ports.grpc, "{} (TLS)" if api_settings.grpc_tls else "{}"),
         ("Metrics", ports.metrics, f"{scheme}://{{}}/metrics"),
     ):
         if port:
@@ -103,7 +103,7 @@ def show(banner: Banner, ports: "Ports", policy: "Policy") -> None:
         address = ports.http.address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
         url = shlex.quote(f"{scheme}://{address}/{banner.route}")
         lines += ["", "Try it:", "", f"  curl {url} -H 'Content-Type: application/json' \\"]
-        lines += ['    -H "Authorization: Bearer $DESPINA_API_KEY" \\'] * bool(policy.api_key)
+        lines += ['    -H "Authorization: Bearer $DESPINA_API_KEY" \\'] * bool(api_settings.api_key)
         lines.append(f"    -d {shlex.quote(json.dumps(banner.body))}")
     print(
         *lines[: None if any(ports) else -1], "", "Ctrl-C stops the server.", sep="\n", flush=True

@@ -24,7 +24,7 @@ from despina.system.descriptors import allow_many_connections
 from despina.system.logs import configure_logging
 
 # Frequent collections would only walk the open requests again and again. Full ones are as often as
-# by default, and `Allowance` adds more when requests are large.
+# by default, and `Reservation` adds more when requests are large.
 _COLLECTOR_THRESHOLDS = 10_000, 2, 2
 
 
@@ -34,7 +34,7 @@ class ServerSettings:
     endpoints: Endpoints
     options: ServerOptions = field(default_factory=ServerOptions)
     log_level: int = logging.INFO
-    own_policy: Mapping[str, Any] = field(default_factory=dict)  # Instead of the flags' fields.
+    api_overrides: Mapping[str, Any] = field(default_factory=dict)  # Instead of the flags' fields.
     announce_as_triton: bool = False  # Print the lines that scripts wait for.
 
 
@@ -63,7 +63,7 @@ class _Server:
             configure_logging(settings.options.logging(settings.log_level))
         except OSError as error:
             raise StartupError(f"--log-file cannot be written: {error.strerror}.") from None
-        self._policy = replace(settings.options.policy(), **settings.own_policy)
+        self._api_settings = replace(settings.options.api_settings(), **settings.api_overrides)
 
     async def exit_status(self) -> int:
         work = asyncio.create_task(self._serve())
@@ -86,12 +86,12 @@ class _Server:
         async with AsyncExitStack() as stack:
             ports = stack.enter_context(claim_ports(settings.endpoints))
             with Stages() as stages:
-                repository = await servable.start(stack, stages, self._policy)
+                repository = await servable.start(stack, stages, self._api_settings)
             from despina.api.server import serve
 
             gc.freeze()  # Or each full collection would pause the streams to walk every module.
             gc.set_threshold(*_COLLECTOR_THRESHOLDS)
-            await stack.enter_async_context(serve(repository, ports, self._policy))
+            await stack.enter_async_context(serve(repository, ports, self._api_settings))
             stack.push_async_callback(servable.stop)  # First, so that open requests are told why.
             self._serving = True
             if settings.announce_as_triton:
@@ -107,7 +107,7 @@ class _Server:
                             service,
                             port.address,
                         )
-            show(servable.describe(time.monotonic() - self._began), ports, self._policy)
+            show(servable.describe(time.monotonic() - self._began), ports, self._api_settings)
             try:
                 await asyncio.Event().wait()
             except asyncio.CancelledError:

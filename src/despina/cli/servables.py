@@ -4,8 +4,8 @@ from contextlib import AsyncExitStack
 from importlib import import_module
 from typing import TYPE_CHECKING, Protocol
 
-from despina.api.policy import Policy
 from despina.api.ports import Endpoint, Endpoints, claim_ports
+from despina.api.settings import ApiSettings
 from despina.cli import banner
 from despina.cluster.config.plan import Plan
 from despina.cluster.deployment import Deployment, Part
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 class Servable(Protocol):
     async def start(
-        self, stack: AsyncExitStack, stages: Stages, policy: Policy
+        self, stack: AsyncExitStack, stages: Stages, api_settings: ApiSettings
     ) -> "Repository": ...
 
     def describe(self, elapsed_s: float) -> banner.Banner: ...
@@ -37,7 +37,9 @@ class Workers:
         self._plan, self._part = plan, part
         self._name = name and name.encode(errors="replace").decode()
 
-    async def start(self, stack: AsyncExitStack, stages: Stages, policy: Policy) -> "Repository":
+    async def start(
+        self, stack: AsyncExitStack, stages: Stages, api_settings: ApiSettings
+    ) -> "Repository":
         urls = {index: self._plan.workers[index].url for index in self._part.led(self._plan)}
         own_ports = {
             index: stack.enter_context(claim_ports(Endpoints(Endpoint(*url, "urls", "urls"))))
@@ -56,7 +58,9 @@ class Workers:
         for index, ports in own_ports.items():
             alone = await text_generator(tokenizer, deployment.alone(index))
             await stack.enter_async_context(
-                serve(checkpoint_repository(name, alone, rendezvous[index].port), ports, policy)
+                serve(
+                    checkpoint_repository(name, alone, rendezvous[index].port), ports, api_settings
+                )
             )
         self._served = name, await text_generator(tokenizer, deployment.pool())
         lone_rendezvous = rendezvous[0].port if rendezvous and len(self._plan.workers) == 1 else 0
@@ -74,7 +78,9 @@ class ModelRepository:
     def __init__(self, settings: "RepositorySettings") -> None:
         self._settings = settings
 
-    async def start(self, stack: AsyncExitStack, stages: Stages, policy: Policy) -> "Repository":
+    async def start(
+        self, stack: AsyncExitStack, stages: Stages, api_settings: ApiSettings
+    ) -> "Repository":
         from despina.repository.managed import ManagedRepository
 
         self._repository = ManagedRepository(self._settings)

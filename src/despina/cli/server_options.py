@@ -9,7 +9,7 @@ from typing import Annotated, Any, Self
 
 import msgspec
 
-from despina.api.policy import CLIENT_TIMEOUT_S, MAX_BODY_BYTES, Policy, tls_context
+from despina.api.settings import CLIENT_TIMEOUT_S, MAX_BODY_BYTES, ApiSettings, tls_context
 from despina.cli.compat.parser import Parser
 from despina.errors import StartupError
 from despina.protocol.options import Limit, Option, options_of
@@ -84,7 +84,7 @@ class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
     def logging(self, level: int = logging.INFO) -> Logging:
         return Logging(level, self.log_file, _LOG_FORMATS[self.log_format.lower()])
 
-    def policy(self) -> Policy:
+    def api_settings(self) -> ApiSettings:
         key = os.environ.get(KEY_VARIABLE) if self.api_key is None else self.api_key
         if key is not None and not ((key := key.strip()) and key.isascii() and key.isprintable()):
             raise StartupError(f"--api-key or {KEY_VARIABLE} is empty, or not printable ASCII.")
@@ -96,7 +96,7 @@ class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
             tls_context(protocol, self.tls_cert, *files, flags) if self.tls_cert else None
             for protocol in ("http/1.1", "h2")
         )
-        return Policy(
+        return ApiSettings(
             api_key=key,
             http_tls=http_tls,
             grpc_tls=grpc_tls,

@@ -51,7 +51,7 @@ class ManagedRepository(Repository):
     @property
     def ready(self) -> bool:
         if not self._settings.strict_readiness:
-            return not self.draining
+            return not self.draining.is_set()
         return not self._failed_at_start and super().ready
 
     def index(self) -> list[Listing]:

@@ -1,5 +1,6 @@
 """The models that a server offers, by name and version."""
 
+import asyncio
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -27,7 +28,7 @@ class Repository:
         self.llms: dict[str, TextGenerator] = {}  # What the OpenAI routes serve.
         self.models: dict[str, list[ServedModel]] = {}  # Lowest version first.
         self.custom_metrics = CustomMetrics()
-        self.draining = False
+        self.draining = asyncio.Event()
         self.open_completions = 0  # Requests on the OpenAI routes.
         self.rendezvous_port = 0  # If it is one worker, where a proxy can connect to that.
 
@@ -37,7 +38,7 @@ class Repository:
 
     @property
     def ready(self) -> bool:
-        return not self.draining and all(served.model.ready for served in self)
+        return not self.draining.is_set() and all(served.model.ready for served in self)
 
     def is_ready(self, name: str, version: str = "") -> bool:
         try:
@@ -80,12 +81,13 @@ class Repository:
         return self.find(name, version)
 
     def check_open(self) -> None:
-        if self.draining:
+        if self.draining.is_set():
             raise Unavailable("The server is shutting down.")
 
     async def drain(self, timeout_s: float) -> None:
         """An engine may also work for a proxy, whose requests are waited for too."""
-        self.draining, engines = True, [each.model.engine for each in self if each.model.engine]
+        self.draining.set()
+        engines = [each.model.engine for each in self if each.model.engine]
         await wait_while(
             lambda: (
                 self.open_completions > 0

@@ -1,5 +1,5 @@
 """A gRPC server on the event loop itself.
 
-`grpc.aio` passes every operation through a thread and back, which costs the loop about 100 us for
-a streamed message: more than all else that a token costs.
+grpcio's server accepts one call at a time and passes every operation through a thread, which makes
+it much slower with many streams. docs/performance.md has the measurement.
 """

@@ -3,21 +3,21 @@
 import asyncio
 import logging
 import re
-import socket
 import struct
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Collection, Mapping
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
+from contextlib import asynccontextmanager
 from functools import partial
 from urllib.parse import quote
 
-from despina.api import journal
-from despina.api.grpc.http2 import Connection, Headers, Stream, encode_headers
-from despina.api.inflating import WINDOW_BITS, inflated
-from despina.api.listening import Allowance, accepting
-from despina.api.policy import Policy
-from despina.api.refusals import wording
+from despina.api import request_log
+from despina.api.bodies import decompress
+from despina.api.errors import client_message
+from despina.api.grpc.http2 import Connection, Headers, Receiver, Stream, encode_headers
+from despina.api.limits import Reservation
+from despina.api.ports import BACKLOG, Port
+from despina.api.settings import SHUTDOWN_GRACE_S, ApiSettings
 from despina.errors import DespinaError, InvalidRequest, Overloaded, Unavailable, Unsupported
 
 logger = logging.getLogger(__name__)
@@ -49,10 +49,12 @@ Method = Callable[["Call"], Awaitable[None]]  # Raises `DespinaError` to end the
 
 
 class Call:
-    def __init__(self, stream: Stream, headers: Headers, method: Method, policy: Policy) -> None:
-        self.headers, self._stream, self._policy = headers, stream, policy
-        self._room, self._backlog_bytes = Allowance(), 0
-        self._refusal: DespinaError | None = None
+    def __init__(
+        self, stream: Stream, headers: Headers, method: Method, settings: ApiSettings
+    ) -> None:
+        self.headers, self._stream, self._settings = headers, stream, settings
+        self._reservation, self._backlog_bytes = Reservation(), 0
+        self._error: DespinaError | None = None
         self._buffer = bytearray()
         self._messages: deque[tuple[int, bytes]] = deque()
         self._arrival: asyncio.Future[None] | None = None
@@ -72,8 +74,8 @@ class Call:
         if self._opened:
             await self._stream.drain(_UNSENT_BYTES)
         while not self._messages:
-            if self._refusal:
-                raise self._refusal
+            if self._error:
+                raise self._error
             if self._stream.half_closed:
                 if self._buffer:
                     raise InvalidRequest("The last message is cut short.")
@@ -82,12 +84,14 @@ class Call:
             await self._arrival
         compressed, message = self._messages.popleft()
         self._backlog_bytes -= len(message) + _MESSAGE_BYTES
-        self._room.resize(len(self._buffer) + self._backlog_bytes)
+        self._reservation.resize(len(self._buffer) + self._backlog_bytes)
         if compressed:
             coding = self.headers.get(b"grpc-encoding", b"").decode("latin-1")
-            if coding not in WINDOW_BITS:
+            if coding not in ("gzip", "deflate"):
                 raise Unsupported("A message may be compressed only with gzip or deflate.")
-            return await asyncio.to_thread(inflated, message, coding, self._policy.max_body_bytes)
+            return await asyncio.to_thread(
+                decompress, message, coding, self._settings.max_body_bytes
+            )
         return message
 
     def send(self, message: bytes) -> None:
@@ -101,14 +105,14 @@ class Call:
         return self._stream.drain()
 
     def on_data(self, data: bytes) -> None:
-        if self._refusal or self._over:
+        if self._error or self._over:
             return
         try:
             self._take_in(data)
-        except DespinaError as refusal:
-            self._refusal = refusal
+        except DespinaError as error:
+            self._error = error
             self._drop_messages()
-        if self._messages or self._refusal:
+        if self._messages or self._error:
             self.on_end()
 
     def _take_in(self, data: bytes) -> None:
@@ -128,7 +132,7 @@ class Call:
             self._messages.append((compressed, bytes(memoryview(buffer)[_PREFIX.size : end])))
             self._backlog_bytes += size + _MESSAGE_BYTES
             del buffer[:end]
-        self._room.resize(len(buffer) + self._backlog_bytes)
+        self._reservation.resize(len(buffer) + self._backlog_bytes)
 
     def on_end(self) -> None:
         if self._arrival and not self._arrival.done():
@@ -139,14 +143,14 @@ class Call:
         self.task.cancel()
 
     async def _run(self, method: Method) -> None:
-        journal.begin(self.headers.get(b"x-request-id", b"").decode("latin-1"))
+        request_log.set_id(self.headers.get(b"x-request-id", b"").decode("latin-1"))
         status, began = "CANCELLED", time.monotonic()
         try:
             await method(self)
         except DespinaError as error:
             # gRPC's own form of Retry-After.
             more = [(b"grpc-retry-pushback-ms", b"1000")] * isinstance(error, Unavailable)
-            self._end(_STATUSES[status := error.code], wording(error), *more)
+            self._end(_STATUSES[status := error.code], client_message(error), *more)
         except Exception:
             logger.exception("A gRPC call failed.")
             self._end(_STATUSES[status := "INTERNAL"], "The call failed. See the server's log.")
@@ -154,8 +158,10 @@ class Call:
             status = "OK"
             self._end(0, "")
         finally:
-            if self._policy.log_requests:
-                journal.note_end(self.headers.get(b":path", b"").decode("latin-1"), status, began)
+            if self._settings.log_requests:
+                request_log.log_end(
+                    self.headers.get(b":path", b"").decode("latin-1"), status, began
+                )
 
     def _expire(self) -> None:
         self._end(_DEADLINE_EXCEEDED, "Deadline Exceeded")
@@ -176,7 +182,7 @@ class Call:
     def _drop_messages(self) -> None:
         self._messages.clear()
         self._buffer, self._backlog_bytes = bytearray(), 0
-        self._room.resize(0)
+        self._reservation.resize(0)
 
     def _close(self) -> None:
         self._over = True
@@ -185,34 +191,76 @@ class Call:
             self._deadline.cancel()
 
 
-def serve_grpc(
+@asynccontextmanager
+async def serve_grpc(
     methods: Mapping[bytes, Method],
-    keyless: Collection[bytes],
-    policy: Policy,
-    listener: socket.socket,
-) -> AbstractAsyncContextManager[None]:
-    """`methods` are by path, and the `keyless` paths need no API key."""
+    public_paths: Collection[bytes],
+    port: Port,
+    settings: ApiSettings,
+    draining: asyncio.Event,
+) -> AsyncIterator[None]:
+    """`methods` are by path, and the `public_paths` need no API key."""
     connections: set[Connection] = set()
     tasks: set[asyncio.Task[None]] = set()
 
-    def accept(stream: Stream, headers: Headers) -> Call:
+    def accept(stream: Stream, headers: Headers) -> Receiver:
+        if not headers.get(b"content-type", b"").startswith(b"application/grpc"):
+            return _NotGrpc(stream)
         method = methods.get(path := headers.get(b":path", b""), _unknown_method)
         try:
-            if policy.api_key and path not in keyless:
-                policy.check_key(headers.get(b"authorization", b"").decode("latin-1"))
-        except DespinaError as refusal:
-            method = partial(_refuse, refusal)
-        call = Call(stream, headers, method, policy)
+            if settings.api_key and path not in public_paths:
+                settings.check_key(headers.get(b"authorization", b"").decode("latin-1"))
+        except DespinaError as error:
+            method = partial(_refuse, error)
+        call = Call(stream, headers, method, settings)
         tasks.add(call.task)
         call.task.add_done_callback(tasks.discard)
         return call
 
-    connect = partial(Connection, accept, connections, policy.client_timeout_s)
-    return accepting(listener, policy.grpc_tls, connect, connections, lambda: tasks)
+    connect = partial(Connection, accept, connections, settings.client_timeout_s)
+    server = await asyncio.get_running_loop().create_server(
+        connect, sock=port.listen(), backlog=BACKLOG, ssl=settings.grpc_tls
+    )
+
+    async def send_clients_away() -> None:
+        await draining.wait()
+        server.close()
+        for connection in connections:
+            connection.go_away()
+
+    watcher = asyncio.create_task(send_clients_away())
+    try:
+        yield
+    finally:
+        watcher.cancel()
+        server.close()
+        if tasks:
+            await asyncio.wait(tasks, timeout=SHUTDOWN_GRACE_S)
+        for connection in list(connections):
+            connection.close()
+        await asyncio.gather(*tasks, return_exceptions=True)
 
 
-async def _refuse(refusal: DespinaError, _: Call) -> None:
-    raise refusal
+class _NotGrpc:
+    """Answers any other HTTP/2 request with a 415, as gRPC's specification asks."""
+
+    has_half_a_message = True
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+
+    def on_data(self, data: bytes) -> None: ...
+
+    def on_reset(self) -> None: ...
+
+    def on_end(self) -> None:
+        self._stream.send_headers(encode_headers((b":status", b"415")))
+        self._stream.send_data(b"This port takes gRPC. HTTP has a port of its own.")
+        self._stream.end(b"")
+
+
+async def _refuse(error: DespinaError, _: Call) -> None:
+    raise error
 
 
 async def _unknown_method(call: Call) -> None:

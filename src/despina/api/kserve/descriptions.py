@@ -6,9 +6,9 @@ from typing import Any
 
 import msgspec
 
-from despina.api import journal
+from despina.api import request_log
 from despina.api.kserve.shared_memory import Regions
-from despina.api.policy import Policy
+from despina.api.settings import ApiSettings
 from despina.errors import InvalidRequest, Unsupported
 from despina.repository.model import InferRequest
 from despina.repository.registry import Repository
@@ -21,16 +21,16 @@ _EXTENSIONS = "model_repository model_configuration binary_tensor_data parameter
 
 
 @dataclass(frozen=True)
-class Site:
+class Service:
     """What HTTP and gRPC both serve."""
 
     repository: Repository
     regions: Regions
-    policy: Policy
+    settings: ApiSettings
 
-    def note(self, request: InferRequest) -> InferRequest:
-        if self.policy.log_prompts:
-            journal.note_texts(request.inputs)
+    def log_prompt(self, request: InferRequest) -> InferRequest:
+        if self.settings.log_prompts:
+            request_log.log_texts(request.inputs)
         return request
 
     def refuse_cuda_memory(self) -> None:
@@ -38,7 +38,7 @@ class Site:
 
     def metadata(self) -> dict[str, Any]:
         extensions = _EXTENSIONS.split() + ["system_shared_memory"] * self.regions.allowed
-        return {"name": self.policy.name, "version": __version__, "extensions": extensions}
+        return {"name": self.settings.name, "version": __version__, "extensions": extensions}
 
     async def load(self, name: str, parameters: Mapping[str, Any]) -> None:
         if unknown := parameters.keys() - {"config"}:

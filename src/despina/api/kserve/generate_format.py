@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from despina.api.bodies import encode_json, json_object
+from despina.api.bodies import json_object
 from despina.api.kserve.infer_format import heading
 from despina.errors import InvalidRequest
 from despina.protocol import tensors
@@ -36,12 +36,14 @@ def read_request(body: bytes, served: ServedModel) -> InferRequest:
     return request
 
 
-def write_response(served: ServedModel, request: InferRequest, response: InferResponse) -> bytes:
+def write_response(
+    served: ServedModel, request: InferRequest, response: InferResponse
+) -> dict[str, Any]:
     fields = heading(served, request) | (response.parameters or {})
     for name, tensor in response.outputs.items():
         values = tensors.to_values(name, tensor)
         fields[name] = values[0] if len(values) == 1 else values
-    return encode_json(fields)
+    return fields
 
 
 def _tensor(spec: TensorSpec, value: Any) -> tensors.Array:

@@ -10,35 +10,38 @@ from typing import Any
 
 from tritonclient.grpc import service_pb2 as pb
 
-from despina.api import journal
+from despina.api import request_log
+from despina.api.errors import client_message
 from despina.api.grpc.calls import Call, Method
 from despina.api.kserve import descriptions
-from despina.api.kserve.descriptions import Site
+from despina.api.kserve.descriptions import Service
 from despina.api.kserve.grpc_format import Exchange, read_parameters
 from despina.api.kserve.grpc_parsing import parsed
-from despina.api.refusals import wording
+from despina.api.limits import Reservation
 from despina.errors import DespinaError
 from despina.repository.model import LONE_FINAL
 from despina.system.spelling import quoted
 
-_SERVICE = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"].full_name
-HEALTH = {f"/{_SERVICE}/Server{each}".encode() for each in ("Live", "Ready")}
+NAME = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"].full_name
+HEALTH = {f"/{NAME}/Server{each}".encode() for each in ("Live", "Ready")}
 
 
-def methods(site: Site) -> dict[bytes, Method]:
-    repository, regions = site.repository, site.regions
+def methods(service: Service) -> dict[bytes, Method]:
+    repository, regions = service.repository, service.regions
     # By method: the fields of its reply, if it has any, or what to await.
     questions: dict[str, Callable[[Any], Any]] = {
         "ServerLive": lambda _: {"live": True},
         "ServerReady": lambda _: {"ready": repository.ready},
-        "ServerMetadata": lambda _: site.metadata(),
+        "ServerMetadata": lambda _: service.metadata(),
         "ModelReady": lambda m: {"ready": repository.is_ready(m.name, m.version)},
         "ModelMetadata": lambda m: descriptions.metadata(repository, m.name, m.version),
         "ModelConfig": lambda m: {"config": repository.find(m.name, m.version).model.config},
         "ModelStatistics": lambda m: descriptions.statistics(repository, m.name, m.version),
         "RepositoryIndex": lambda m: {"models": descriptions.index(repository, m.ready)},
-        "RepositoryModelLoad": lambda m: site.load(m.model_name, read_parameters(m.parameters)),
-        "RepositoryModelUnload": lambda m: site.unload(m.model_name, read_parameters(m.parameters)),
+        "RepositoryModelLoad": lambda m: service.load(m.model_name, read_parameters(m.parameters)),
+        "RepositoryModelUnload": lambda m: service.unload(
+            m.model_name, read_parameters(m.parameters)
+        ),
         "SystemSharedMemoryRegister": lambda m: regions.register(
             m.name, m.key, m.offset, m.byte_size
         ),
@@ -46,16 +49,16 @@ def methods(site: Site) -> dict[bytes, Method]:
         "SystemSharedMemoryStatus": lambda m: {
             "regions": {each["name"]: each for each in regions.status(m.name)}
         },
-        "CudaSharedMemoryRegister": lambda _: site.refuse_cuda_memory(),
+        "CudaSharedMemoryRegister": lambda _: service.refuse_cuda_memory(),
         "CudaSharedMemoryUnregister": lambda _: None,
         "CudaSharedMemoryStatus": lambda _: None,
     }
     by_name: dict[str, Method] = {
         name: partial(_answer, name, ask) for name, ask in questions.items()
     }
-    by_name["ModelInfer"] = partial(_infer, site)
-    by_name["ModelStreamInfer"] = lambda call: _Stream(site, call).serve()
-    return {f"/{_SERVICE}/{name}".encode(): method for name, method in by_name.items()}
+    by_name["ModelInfer"] = partial(_infer, service)
+    by_name["ModelStreamInfer"] = lambda call: _Stream(service, call).serve()
+    return {f"/{NAME}/{name}".encode(): method for name, method in by_name.items()}
 
 
 async def _answer(name: str, ask: Callable[[Any], Any], call: Call) -> None:
@@ -64,25 +67,27 @@ async def _answer(name: str, ask: Callable[[Any], Any], call: Call) -> None:
     call.send(getattr(pb, f"{name}Response")(**fields or {}).SerializeToString())
 
 
-async def _infer(site: Site, call: Call) -> None:
-    message = parsed(pb.ModelInferRequest, await call.read())
+async def _infer(service: Service, call: Call) -> None:
+    message = parsed(pb.ModelInferRequest, data := await call.read())
     if message.id:
-        journal.begin(message.id)
-    served = site.repository.admit(message.model_name, message.model_version)
+        request_log.set_id(message.id)
+    served = service.repository.admit(message.model_name, message.model_version)
     served.require_unary()
-    exchange = Exchange(message, site.regions)
+    exchange = Exchange(message, service.regions)
     reply = pb.ModelInferResponse(
         model_name=served.name, model_version=served.version, id=message.id
     )
-    exchange.write(reply, await served.infer_once(site.note(exchange.request)))
+    with Reservation() as reservation:
+        reservation.add(len(data or b""))
+        exchange.write(reply, await served.infer_once(service.log_prompt(exchange.request)))
     call.send(reply.SerializeToString())
 
 
 class _Stream:
     """One call, whose requests run at once. While the client has no room, their tokens merge."""
 
-    def __init__(self, site: Site, call: Call) -> None:
-        self._site, self._call = site, call
+    def __init__(self, service: Service, call: Call) -> None:
+        self._service, self._call = service, call
         self._error_ends_call = call.headers.get(b"triton_grpc_error", b"").lower() == b"true"
 
     async def serve(self) -> None:
@@ -90,24 +95,29 @@ class _Stream:
         try:
             async with asyncio.TaskGroup() as requests:
                 while (data := await self._call.read()) is not None:
-                    requests.create_task(self._answer(parsed(pb.ModelInferRequest, data)))
+                    requests.create_task(
+                        self._answer(parsed(pb.ModelInferRequest, data), len(data))
+                    )
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
 
-    async def _answer(self, message: pb.ModelInferRequest) -> None:
+    async def _answer(self, message: pb.ModelInferRequest, num_bytes: int) -> None:
         heading = {"id": message.id, "model_name": message.model_name}
-        journal.begin(message.id)
-        status, began = "CANCELLED", time.monotonic()
+        request_log.set_id(message.id)
+        status, began, reservation = "CANCELLED", time.monotonic(), Reservation()
         try:
-            served = self._site.repository.admit(message.model_name, message.model_version)
+            reservation.add(num_bytes)
+            served = self._service.repository.admit(message.model_name, message.model_version)
             heading["model_version"] = served.version
-            exchange = Exchange(message, self._site.regions)
+            exchange = Exchange(message, self._service.regions)
             wants_lone_final = exchange.request.parameters.get("triton_enable_empty_final_response")
             # Messages that are joined merge, so what all replies share is encoded once.
             openings = [
                 _stream_reply(heading, final).SerializeToString() for final in (False, True)
             ]
-            async with aclosing(served.infer(self._site.note(exchange.request))) as responses:
+            async with aclosing(
+                served.infer(self._service.log_prompt(exchange.request))
+            ) as responses:
                 async for response in responses:
                     if response.final:
                         status = response.error.code if response.error else "OK"
@@ -122,14 +132,15 @@ class _Stream:
             status = error.code
             self._send_error(heading, error, final=True)
         finally:
-            if self._site.policy.log_requests:
-                journal.note_end(f"stream {quoted(message.model_name)}", status, began)
+            reservation.resize(0)
+            if self._service.settings.log_requests:
+                request_log.log_end(f"stream {quoted(message.model_name)}", status, began)
 
     def _send_error(self, heading: dict[str, str], error: DespinaError, final: bool) -> None:
         if self._error_ends_call:
             raise error
         reply = _stream_reply(heading, final)
-        reply.error_message = wording(error) or error.code
+        reply.error_message = client_message(error) or error.code
         self._call.send(reply.SerializeToString())
 
 

@@ -1,141 +1,155 @@
 """The /v2 routes."""
 
 from contextlib import aclosing
-from itertools import starmap
-from typing import Any
 
-from despina.api.bodies import encode_json, json_object, json_reply
-from despina.api.http import JSON, Reply, Request, Response, Route, Router
+from aiohttp import web
+
+from despina.api.bodies import encode_json, event_stream, json_object, json_reply, read_body
+from despina.api.errors import client_message
+from despina.api.http_server import Api
 from despina.api.kserve import descriptions, generate_format, infer_format
-from despina.api.kserve.descriptions import Site
-from despina.api.refusals import wording
+from despina.api.kserve.descriptions import Service
 from despina.errors import InvalidRequest
 from despina.repository.config import plain
 from despina.repository.model import LONE_FINAL
 from despina.repository.served import ServedModel
 
 
-def add_routes(router: Router, site: Site) -> None:
-    routes, model, region = _Routes(site), "/v2/models/{name}", "/v2/systemsharedmemory"
-    table: list[tuple[str, str, Any]] = [
-        ("GET", "/v2", routes.server),
-        ("POST", "/v2/repository/index", routes.index),
-        ("POST", "/v2/repository/models/{name}/{action:load|unload}", routes.manage),
-        ("POST", region + "/region/{name}/register", routes.register_region),
-        ("GET", "/v2/models/stats", routes.statistics),
+def api(service: Service) -> Api:
+    routes, name = _Routes(service), "{name:[^/]+}"
+    system, cuda = "/v2/systemsharedmemory", "/v2/cudasharedmemory"
+    table = [
+        web.get("/v2", routes.server),
+        web.get("/v2/health/live", routes.live),
+        web.get("/v2/health/ready", routes.ready),
+        web.get("/v2/models/stats", routes.statistics),
+        web.post("/v2/repository/index", routes.index),
+        web.post(f"/v2/repository/models/{name}/{{action:load|unload}}", routes.manage),
+        web.post(f"{system}/region/{name}/register", routes.register_region),
     ]
-    for path in (region, region + "/region/{name}"):
-        table.append(("GET", f"{path}/status", routes.region_status))
-        table.append(("POST", f"{path}/unregister", routes.unregister_region))
-    table += [
-        (method, f"/v2/cudasharedmemory/{{_:(?:region/[^/]+/)?}}{{action:{actions}}}", routes.cuda)
-        for method, actions in (("GET", "status"), ("POST", "register|unregister"))
-    ]
-    for path in (model, model + "/versions/{version}"):
+    for region in ("", f"/region/{name}"):
         table += [
-            ("POST", f"{path}/infer", routes.infer),
-            ("POST", f"{path}/generate", routes.generate),
-            ("POST", f"{path}/generate_stream", routes.generate_stream),
-            ("GET", path, routes.metadata),
-            ("GET", f"{path}/ready", routes.model_ready),
-            ("GET", f"{path}/config", routes.config),
-            ("GET", f"{path}/stats", routes.statistics),
+            web.get(f"{system}{region}/status", routes.region_status),
+            web.post(f"{system}{region}/unregister", routes.unregister_region),
+            web.get(f"{cuda}{region}/{{action:status}}", routes.cuda),
+            web.post(f"{cuda}{region}/{{action:register|unregister}}", routes.cuda),
         ]
-    router.add(starmap(Route, table))
-    for name, handler in ("live", routes.live), ("ready", routes.ready):
-        router.add([Route("GET", f"/v2/health/{name}", handler, needs_key=False)])
+    for model in (f"/v2/models/{name}", f"/v2/models/{name}/versions/{{version}}"):
+        table += [
+            web.post(f"{model}/infer", routes.infer),
+            web.post(f"{model}/generate", routes.generate),
+            web.post(f"{model}/generate_stream", routes.generate_stream),
+            web.get(model, routes.metadata),
+            web.get(f"{model}/ready", routes.model_ready),
+            web.get(f"{model}/config", routes.config),
+            web.get(f"{model}/stats", routes.statistics),
+        ]
+    return Api(table, public_paths={"/v2/health/live", "/v2/health/ready"})
 
 
 class _Routes:
-    def __init__(self, site: Site) -> None:
-        self._site, self._repository, self._regions = site, site.repository, site.regions
+    def __init__(self, service: Service) -> None:
+        self._service, self._repository, self._regions = (
+            service,
+            service.repository,
+            service.regions,
+        )
 
-    async def server(self, _: Request) -> Response:
-        return json_reply(self._site.metadata())
+    async def server(self, _: web.Request) -> web.Response:
+        return json_reply(self._service.metadata())
 
-    async def live(self, _: Request) -> Response:
-        return Response()
+    async def live(self, _: web.Request) -> web.Response:
+        return web.Response()
 
-    async def ready(self, _: Request) -> Response:
-        return Response(status=200 if self._repository.ready else 400)
+    async def ready(self, _: web.Request) -> web.Response:
+        return web.Response(status=200 if self._repository.ready else 400)
 
-    async def model_ready(self, request: Request) -> Response:
+    async def model_ready(self, request: web.Request) -> web.Response:
         ready = self._repository.is_ready(*_named(request))
-        return Response(status=200 if ready else 400)
+        return web.Response(status=200 if ready else 400)
 
-    async def index(self, request: Request) -> Response:
-        fields = json_object(await request.read() or b"{}")
+    async def index(self, request: web.Request) -> web.Response:
+        fields = json_object(await read_body(request) or b"{}")
         return json_reply(descriptions.index(self._repository, bool(fields.get("ready"))))
 
-    async def manage(self, request: Request) -> Response:
-        parameters = json_object(await request.read() or b"{}").get("parameters", {})
+    async def manage(self, request: web.Request) -> web.Response:
+        parameters = json_object(await read_body(request) or b"{}").get("parameters", {})
         if not isinstance(parameters, dict):
             raise InvalidRequest("must be a JSON object.", param="parameters")
-        act = self._site.load if request.names["action"] == "load" else self._site.unload
-        await act(request.names["name"], parameters)
-        return Response()
+        act = self._service.load if request.match_info["action"] == "load" else self._service.unload
+        await act(request.match_info["name"], parameters)
+        return web.Response()
 
-    async def region_status(self, request: Request) -> Response:
-        return json_reply(self._regions.status(request.names.get("name", "")))
+    async def region_status(self, request: web.Request) -> web.Response:
+        return json_reply(self._regions.status(request.match_info.get("name", "")))
 
-    async def register_region(self, request: Request) -> Response:
-        fields = json_object(await request.read())
+    async def register_region(self, request: web.Request) -> web.Response:
+        fields = json_object(await read_body(request))
         place = fields.get("key"), fields.get("offset", 0), fields.get("byte_size")
-        self._regions.register(request.names["name"], *place)
-        return Response()
+        self._regions.register(request.match_info["name"], *place)
+        return web.Response()
 
-    async def unregister_region(self, request: Request) -> Response:
-        self._regions.unregister(request.names.get("name", ""))
-        return Response()
+    async def unregister_region(self, request: web.Request) -> web.Response:
+        self._regions.unregister(request.match_info.get("name", ""))
+        return web.Response()
 
-    async def cuda(self, request: Request) -> Response:
+    async def cuda(self, request: web.Request) -> web.Response:
         """No region is ever registered."""
-        if request.names["action"] == "register":
-            self._site.refuse_cuda_memory()
-        return json_reply([]) if request.names["action"] == "status" else Response()
+        if request.match_info["action"] == "register":
+            self._service.refuse_cuda_memory()
+        return json_reply([]) if request.match_info["action"] == "status" else web.Response()
 
-    async def metadata(self, request: Request) -> Response:
+    async def metadata(self, request: web.Request) -> web.Response:
         return json_reply(descriptions.metadata(self._repository, *_named(request)))
 
-    async def config(self, request: Request) -> Response:
+    async def config(self, request: web.Request) -> web.Response:
         return json_reply(plain(self._repository.find(*_named(request)).model.config))
 
-    async def statistics(self, request: Request) -> Response:
+    async def statistics(self, request: web.Request) -> web.Response:
         return json_reply(descriptions.statistics(self._repository, *_named(request)))
 
-    async def infer(self, request: Request) -> Response:
+    async def infer(self, request: web.Request) -> web.Response:
         served = self._served(request)
         served.require_unary()
-        exchange = infer_format.Exchange(await request.read(), request.headers, self._regions)
-        reply = exchange.reply(served, await served.infer_once(self._site.note(exchange.request)))
-        return await request.compressed(reply) if "accept-encoding" in request.headers else reply
+        exchange = infer_format.Exchange(await read_body(request), request.headers, self._regions)
+        reply = exchange.reply(
+            served, await served.infer_once(self._service.log_prompt(exchange.request))
+        )
+        reply.enable_compression()  # If the client accepts any.
+        return reply
 
-    async def generate(self, request: Request) -> Response:
+    async def generate(self, request: web.Request) -> web.Response:
         served = self._served(request)
-        asked = self._site.note(generate_format.read_request(await request.read(), served))
+        asked = self._service.log_prompt(
+            generate_format.read_request(await read_body(request), served)
+        )
         body = generate_format.write_response(served, asked, await served.infer_once(asked))
-        return Response(body, headers=JSON)
+        return json_reply(body)
 
-    async def generate_stream(self, request: Request) -> Reply:
+    async def generate_stream(self, request: web.Request) -> web.StreamResponse:
         """The first response settles the status. Later errors are events."""
         served = self._served(request)
-        asked = self._site.note(generate_format.read_request(await request.read(), served))
+        asked = self._service.log_prompt(
+            generate_format.read_request(await read_body(request), served)
+        )
+        events = event_stream()
         async with aclosing(served.infer(asked)) as responses:
             async for response in responses:
                 if response.error:
-                    if not request.events.begun:
+                    if not events.prepared:
                         raise response.error
-                    event = encode_json({"error": wording(response.error)})
+                    event = {"error": client_message(response.error)}
                 elif response is LONE_FINAL:
                     break
                 else:
                     event = generate_format.write_response(served, asked, response)
-                await request.events.write(b"data: %b\n\n" % event)
-        return request.events
+                await events.prepare(request)
+                await events.write(b"data: %b\n\n" % encode_json(event))
+        return events
 
-    def _served(self, request: Request) -> ServedModel:
+    def _served(self, request: web.Request) -> ServedModel:
         return self._repository.admit(*_named(request))
 
 
-def _named(request: Request) -> tuple[str, str]:
-    return request.names.get("name", ""), request.names.get("version", "")
+def _named(request: web.Request) -> tuple[str, str]:
+    return request.match_info.get("name", ""), request.match_info.get("version", "")

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import msgspec
+from aiohttp import web
 
 from despina.api.bodies import bounded_json, encode_json, json_reply
-from despina.api.http import Response
 from despina.api.kserve.shared_memory import IN_REGION, Regions
 from despina.errors import InvalidRequest
 from despina.protocol import tensors
@@ -74,7 +74,7 @@ class Exchange:
                 regions.locate(name, parameters)
         self.request = InferRequest(inputs, list(self._outputs), header.id, header.parameters)
 
-    def reply(self, served: ServedModel, response: InferResponse) -> Response:
+    def reply(self, served: ServedModel, response: InferResponse) -> web.Response:
         outputs, raw = [], []
         for name, tensor in response.outputs.items():
             asked = self._outputs.get(name, {})
@@ -95,7 +95,7 @@ class Exchange:
             return json_reply(header)
         encoded = encode_json(header)
         headers = {"Content-Type": "application/octet-stream", JSON_LENGTH: str(len(encoded))}
-        return Response(b"".join([encoded, *raw]), headers=headers)
+        return web.Response(body=b"".join([encoded, *raw]), headers=headers)
 
     def _read(self, given: _Input) -> tensors.Array:
         name, parameters, layout = given.name, given.parameters, (given.datatype, given.shape)

@@ -1,5 +1,5 @@
 """The OpenAI-compatible routes."""
 
-from despina.api.openai.routes import add_routes
+from despina.api.openai.routes import api
 
-__all__ = ["add_routes"]
+__all__ = ["api"]

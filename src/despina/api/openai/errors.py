@@ -2,16 +2,16 @@
 
 from typing import Any
 
+from aiohttp import web
+
 from despina.api.bodies import json_reply
-from despina.api.http import Response
-from despina.api.inflating import TooLarge
-from despina.api.refusals import headers_for, wording
+from despina.api.errors import BodyTooLarge, client_message, error_headers
 from despina.errors import DespinaError, NotFound, Overloaded, Unauthenticated, Unavailable
 
 
-def error_reply(error: DespinaError) -> Response:
+def error_reply(error: DespinaError) -> web.Response:
     body = error_body(error)
-    return json_reply(body, body["code"], **headers_for(error))
+    return json_reply(body, body["code"], **error_headers(error))
 
 
 def error_body(error: DespinaError) -> dict[str, Any]:
@@ -25,9 +25,9 @@ def error_body(error: DespinaError) -> dict[str, Any]:
     elif isinstance(error, Unavailable):
         kind, code = "ServiceUnavailableError", 503
     else:
-        kind, code = "BadRequestError", 413 if isinstance(error, TooLarge) else 400
+        kind, code = "BadRequestError", 413 if isinstance(error, BodyTooLarge) else 400
     fields = {
-        "message": wording(error),
+        "message": client_message(error),
         "type": kind,
         "param": getattr(error, "param", None),
         "code": code,

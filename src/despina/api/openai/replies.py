@@ -4,8 +4,9 @@ import secrets
 import time
 from typing import Any
 
-from despina.api.bodies import encode_json, json_reply
-from despina.api.http import EventStream, Response
+from aiohttp import web
+
+from despina.api.bodies import encode_json, event_stream, json_reply
 from despina.api.openai.choices import Choice, Choices
 from despina.api.openai.errors import error_body
 from despina.api.openai.requests import StreamOptions
@@ -22,7 +23,7 @@ _USAGE = b'],"usage":{"prompt_tokens":%d,"completion_tokens":%d,"total_tokens":%
 
 async def whole_reply(
     model: str, choices: Choices, requests: list[GenerateRequest], batch: Batch[TextDelta]
-) -> Response:
+) -> web.Response:
     samples = await collect(batch)
     prompt_tokens = sum(map(len, choices.prompts))
     completion_tokens = sum(choices.count(delta) for _, delta in samples)
@@ -49,25 +50,26 @@ async def whole_reply(
 
 
 async def streamed_reply(
-    stream: EventStream,
+    request: web.Request,
     model: str,
     choices: Choices,
     batch: Batch[TextDelta],
     options: StreamOptions | None,
-) -> EventStream:
+) -> web.StreamResponse:
     """The server's hot loop. While a write waits for a slow client, its tokens merge."""
-    events = _Events(model, choices, options)
+    events, stream = _Events(model, choices, options), event_stream()
+    await stream.prepare(request)
     await stream.write(b"".join(map(events.of_choice, choices.opening())))
     n, unfinished = choices.n, len(choices.prompts) * choices.n
     try:
         async for row, delta in batch:
             event = events.of_delta(row * n + delta.sample, delta)
             if delta.finish_reason and not (unfinished := unfinished - 1):
-                stream.finish(event + events.closing())
+                await stream.write_eof(event + events.closing())
             else:
                 await stream.write(event)
     except DespinaError as error:
-        stream.finish(b"data: %b\n\n%b" % (encode_json(error_body(error)), _DONE))
+        await stream.write_eof(b"data: %b\n\n%b" % (encode_json(error_body(error)), _DONE))
     return stream
 
 

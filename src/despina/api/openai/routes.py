@@ -5,13 +5,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from despina.api import http, journal
-from despina.api.bodies import json_reply
-from despina.api.http.router import Handler
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from despina.api import request_log
+from despina.api.bodies import json_reply, read_body
+from despina.api.http_server import Api
 from despina.api.openai.choices import ChatChoices, Choices, CompletionChoices
 from despina.api.openai.errors import error_reply
 from despina.api.openai.replies import streamed_reply, whole_reply
 from despina.api.openai.requests import ChatRequest, CompletionRequest, HandOff, Request, parse
+from despina.api.settings import ApiSettings
 from despina.errors import InvalidRequest, NotFound, Unavailable, naming_fields
 from despina.protocol.generation import GenerateRequest
 from despina.repository.registry import Repository
@@ -25,17 +29,17 @@ from despina.version import __version__
 MAX_CHOICES = 4096  # Prompts times samples, in one request.
 
 
-def add_routes(router: http.Router, repository: Repository) -> None:
-    routes = _Routes(repository, router.policy.log_prompts)
+def api(repository: Repository, settings: ApiSettings) -> Api:
+    routes = _Routes(repository, settings.log_prompts)
     table = [
-        http.Route("POST", "/v1/completions", partial(routes.counted, routes.complete)),
-        http.Route("POST", "/v1/chat/completions", partial(routes.counted, routes.chat)),
-        http.Route("GET", "/v1/models", routes.models),
-        http.Route("GET", "/v1/models/{name:.+}", routes.model),
-        http.Route("GET", "/health", routes.health, needs_key=False),
-        http.Route("GET", "/version", routes.version),
+        web.post("/v1/completions", partial(routes.counted, routes.complete)),
+        web.post("/v1/chat/completions", partial(routes.counted, routes.chat)),
+        web.get("/v1/models", routes.models),
+        web.get("/v1/models/{name:.+}", routes.model),
+        web.get("/health", routes.health),
+        web.get("/version", routes.version),
     ]
-    router.add(table, error_reply)
+    return Api(table, error_reply, public_paths={"/health"})
 
 
 class _Routes:
@@ -43,7 +47,7 @@ class _Routes:
         self._repository, self._llms, self._log_prompts = repository, repository.llms, log_prompts
         self._created = int(time.time())
 
-    async def counted(self, handler: Handler, request: http.Request) -> http.Reply:
+    async def counted(self, handler: Handler, request: web.Request) -> web.StreamResponse:
         self._repository.check_open()
         self._repository.open_completions += 1
         try:
@@ -51,10 +55,10 @@ class _Routes:
         finally:
             self._repository.open_completions -= 1
 
-    async def complete(self, request: http.Request) -> http.Reply:
-        body = parse(await request.read(), CompletionRequest)
+    async def complete(self, request: web.Request) -> web.StreamResponse:
+        body = parse(await read_body(request), CompletionRequest)
         if self._log_prompts:
-            journal.note_prompt(body["prompt"])
+            request_log.log_prompt(body["prompt"])
         name, llm = self._choose(body.get("model"))
         sent, n = split_prompts(body["prompt"]), completion.num_samples(body)
         if len(sent) > 1 and len(sent) * n > MAX_CHOICES:
@@ -84,10 +88,10 @@ class _Routes:
         started = await completion.start(llm, prompts, body, context)
         return await _reply(request, body, name, choices, *started)
 
-    async def chat(self, request: http.Request) -> http.Reply:
-        body = parse(await request.read(), ChatRequest)
+    async def chat(self, request: web.Request) -> web.StreamResponse:
+        body = parse(await read_body(request), ChatRequest)
         if self._log_prompts:
-            journal.note_prompt(body["messages"])
+            request_log.log_prompt(body["messages"])
         name, llm = self._choose(body.get("model"))
         names = {
             "prompt": "prompt_token_ids" if "prompt_token_ids" in body else "messages",
@@ -112,21 +116,21 @@ class _Routes:
         choices = ChatChoices(vocabulary, prompt, n, logprobs=logprobs is not None)
         return await _reply(request, body, name, choices, *started)
 
-    async def models(self, _: http.Request) -> http.Response:
+    async def models(self, _: web.Request) -> web.Response:
         return json_reply({"object": "list", "data": [self._card(name) for name in self._named]})
 
-    async def model(self, request: http.Request) -> http.Response:
-        if (name := request.names["name"]) not in self._named:
+    async def model(self, request: web.Request) -> web.Response:
+        if (name := request.match_info["name"]) not in self._named:
             raise self._not_found(name)
         return json_reply(self._card(name))
 
-    async def health(self, _: http.Request) -> http.Response:
+    async def health(self, _: web.Request) -> web.Response:
         self._repository.check_open()
         if not all(llm.tokens.ready for llm in self._llms.values()):
             raise Unavailable("The engine has stopped. See the server's log.")
-        return http.Response()
+        return web.Response()
 
-    async def version(self, _: http.Request) -> http.Response:
+    async def version(self, _: web.Request) -> web.Response:
         return json_reply({"version": __version__})
 
     @property
@@ -162,15 +166,15 @@ def _phase(body: Request) -> Callable[[GenerateRequest], GenerateRequest]:
 
 
 async def _reply(
-    request: http.Request,
+    request: web.Request,
     body: Request,
     model: str,
     choices: Choices,
     requests: list[GenerateRequest],
     batch: Batch[TextDelta],
-) -> http.Reply:
+) -> web.StreamResponse:
     with batch:
         if body.get("stream"):
             options = body.get("stream_options")
-            return await streamed_reply(request.events, model, choices, batch, options)
+            return await streamed_reply(request, model, choices, batch, options)
         return await whole_reply(model, choices, requests, batch)

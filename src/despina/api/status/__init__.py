@@ -1,5 +1,5 @@
 """The status page, and the figures that it asks for."""
 
-from despina.api.status.routes import add_routes
+from despina.api.status.routes import apis
 
-__all__ = ["add_routes"]
+__all__ = ["apis"]

@@ -3,39 +3,40 @@
 import base64
 import hashlib
 import time
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from importlib.resources import files
 from typing import Any
 
 import msgspec
+from aiohttp import web
 
 from despina.api.bodies import json_reply
-from despina.api.http import Request, Response, Route, Router
-from despina.api.refusals import headers_for
+from despina.api.errors import error_headers
+from despina.api.http_server import Api
+from despina.errors import DespinaError
 from despina.protocol.generation import TokenGenerator
 from despina.repository.ensemble.model import Ensemble
 from despina.repository.registry import Listing, Repository
 from despina.version import __version__
 
 
-def add_routes(router: Router, repository: Repository) -> None:
-    page = _page()
+def apis(repository: Repository) -> list[Api]:
+    html, headers = _page()
 
-    async def show(_: Request) -> Response:
-        return page
+    async def show(_: web.Request) -> web.Response:
+        return web.Response(body=html, headers=headers)
 
-    async def report(_: Request) -> Response:
+    def ask_for_key(error: DespinaError) -> web.Response:
+        """The page holds no data, so it comes without the key too, as a 401."""
+        return web.Response(body=html, status=401, headers=headers | error_headers(error))
+
+    async def report(_: web.Request) -> web.Response:
         return json_reply(_status(repository), 200, **{"Cache-Control": "no-store"})
 
-    # It holds no data. Without the key it comes as a 401, and asks for one.
-    router.add(
-        [Route("GET", "/", show)],
-        lambda error: replace(page, status=401, headers={**page.headers, **headers_for(error)}),
-    )
-    router.add([Route("GET", "/despina/status", report)])
+    return [Api([web.get("/", show)], ask_for_key), Api([web.get("/despina/status", report)])]
 
 
-def _page() -> Response:
+def _page() -> tuple[bytes, dict[str, str]]:
     def read(*names: str) -> str:
         return "".join(files(__package__).joinpath(name).read_text("utf-8") for name in names)
 
@@ -46,7 +47,7 @@ def _page() -> Response:
         allowed += f"; {tag}-src 'sha256-{digest}'"
     policy = f"{allowed}; frame-ancestors 'none'; form-action 'none'"
     headers = {"Content-Type": "text/html; charset=utf-8", "Content-Security-Policy": policy}
-    return Response(html.encode(), headers=headers)
+    return html.encode(), headers
 
 
 def _status(repository: Repository) -> dict[str, Any]:

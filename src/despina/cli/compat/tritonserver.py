@@ -4,8 +4,8 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from despina.api.policy import tls_context
 from despina.api.ports import Endpoint, Endpoints
+from despina.api.settings import tls_context
 from despina.cli.banner import say
 from despina.cli.compat.parser import Parser, boolean
 from despina.cli.lifecycle import ServerSettings
@@ -126,7 +126,7 @@ def read_settings(arguments: list[str]) -> ServerSettings:
         endpoints=Endpoints(**endpoints),
         options=options,
         log_level=logging.INFO if quiet else logging.DEBUG,
-        own_policy={"name": given.id} | _grpc_tls(given),
+        api_overrides={"name": given.id} | _grpc_tls(given),
         announce_as_triton=True,
     )
 

@@ -1,13 +1,12 @@
 """A worker that some other process keeps running."""
 
-import asyncio
-import http.client
 import json
 import socket
-import ssl
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager
 from itertools import count
+
+import aiohttp
 
 from despina.cluster.launch import wire
 from despina.cluster.routing.client import EngineClient
@@ -41,7 +40,7 @@ class Remote:
             try:
                 connection, engine = await self._attach()
                 break
-            except (OSError, http.client.HTTPException):
+            except (OSError, aiohttp.ClientError):
                 await wire.pause(attempt)
         client = EngineClient(engine, self._watchdog_s)
         try:
@@ -53,7 +52,7 @@ class Remote:
     async def _attach(self) -> tuple[socket.socket, Address]:
         host, port = self._address
         if self._is_url:
-            port = await asyncio.to_thread(self._rendezvous_port)
+            port = await self._rendezvous_port()
         with await wire.dial(Address(host, port)) as rendezvous:
             await wire.send(rendezvous, wire.Ask(self._wants_tokenizer and not self._met))
             info = await wire.receive(rendezvous, wire.WorkerInfo)
@@ -63,16 +62,11 @@ class Remote:
         await wire.send(connection, Attach())
         return connection, engine
 
-    def _rendezvous_port(self) -> int:
+    async def _rendezvous_port(self) -> int:
         try:
-            body = _ask_for_rendezvous(http.client.HTTPConnection(*self._address, timeout=10))
-        except (ConnectionResetError, http.client.BadStatusLine):
-            # The certificate is not checked: the rendezvous must prove that it has the secret.
-            tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-            tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
-            body = _ask_for_rendezvous(
-                http.client.HTTPSConnection(*self._address, timeout=10, context=tls)
-            )
+            body = await self._ask_for_rendezvous("http")
+        except aiohttp.ClientError:
+            body = await self._ask_for_rendezvous("https")
         try:
             return range(2**16)[json.loads(body)["port"]]  # type: ignore[no-any-return]
         except (ValueError, LookupError, TypeError):
@@ -81,10 +75,12 @@ class Remote:
                 "trtllm-serve MODEL` and the same cluster secret, or correct the url."
             ) from None
 
-
-def _ask_for_rendezvous(connection: http.client.HTTPConnection) -> bytes:
-    with closing(connection):
-        connection.request(
-            "GET", RENDEZVOUS_ROUTE, headers={"Authorization": f"Bearer {rendezvous_key()}"}
-        )
-        return connection.getresponse().read(1024)
+    async def _ask_for_rendezvous(self, scheme: str) -> bytes:
+        """The certificate is not checked: the rendezvous must prove that it has the secret."""
+        url = f"{scheme}://{self._address}{RENDEZVOUS_ROUTE}"
+        headers = {"Authorization": f"Bearer {rendezvous_key()}"}
+        async with (
+            aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(10)) as http,
+            http.get(url, ssl=False, allow_redirects=False) as reply,
+        ):
+            return await reply.content.read(1024)

@@ -5,7 +5,7 @@ import re
 from functools import cache
 from pathlib import Path
 
-from despina.errors import DespinaError, Unauthenticated, Unavailable, last_message
+from despina.errors import DespinaError, InvalidRequest, Unauthenticated, Unavailable, last_message
 
 logger = logging.getLogger(__name__)
 
@@ -13,7 +13,12 @@ _TRACEBACK = re.compile(r"Traceback \(most recent call last\):\n(?:[ \t].*\n)+")
 _PATH = re.compile(r"(?<![\w/:.~-])/(?P<top>[^\s/'\"]+)/(?:[^\s/'\"]+/)*(?=[^\s/])")
 
 
-def wording(error: DespinaError) -> str:
+class BodyTooLarge(InvalidRequest):
+    def __init__(self, limit: int, what: str = "The body is") -> None:
+        super().__init__(f"{what} over {limit} bytes. Send less, or raise --max-body-bytes.")
+
+
+def client_message(error: DespinaError) -> str:
     """With no traceback and no folder of this machine. Those, and all failures, go to the log."""
     whole = last_message(error)
     told = _TRACEBACK.sub("", whole).strip()
@@ -23,7 +28,7 @@ def wording(error: DespinaError) -> str:
     return told
 
 
-def headers_for(error: DespinaError) -> dict[str, str]:
+def error_headers(error: DespinaError) -> dict[str, str]:
     if isinstance(error, Unauthenticated):
         return {"WWW-Authenticate": "Bearer"}
     return {"Retry-After": "1"} if isinstance(error, Unavailable) else {}

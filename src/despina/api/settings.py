@@ -1,4 +1,4 @@
-"""Whom the server admits, how much it takes from them, and what it notes about them."""
+"""The settings that HTTP and gRPC share: the API key, TLS, limits and logging."""
 
 import hmac
 import ssl
@@ -8,11 +8,13 @@ from pathlib import Path
 from despina.errors import StartupError, Unauthenticated
 
 MAX_BODY_BYTES = 64 * 2**20
+MAX_HEADER_BYTES = 2**16
 CLIENT_TIMEOUT_S = 60.0
+SHUTDOWN_GRACE_S = 0.25  # Enough to send what is already answered. The rest is cancelled.
 
 
 @dataclass(frozen=True, kw_only=True)
-class Policy:
+class ApiSettings:
     name: str = "triton"  # In the server's metadata, where clients look for this.
     api_key: str | None = field(default=None, repr=False)
     http_tls: ssl.SSLContext | None = None
@@ -28,7 +30,7 @@ class Policy:
         if self.api_key is None:
             return
         scheme, _, key = authorization.partition(" ")
-        given, keys = key.strip().encode(), filter(None, (self.api_key, also))
+        given, keys = key.strip().encode(errors="replace"), filter(None, (self.api_key, also))
         if scheme.lower() != "bearer" or not any(
             hmac.compare_digest(given, x.encode()) for x in keys
         ):

@@ -18,22 +18,21 @@ _PREFIX, _numbers = secrets.token_hex(4), count(1)
 _LOGGED_CHARS = 2**16
 
 
-def begin(given_id: str | None) -> str:
+def set_id(given_id: str) -> None:
     """The client's own id, if it is fit for a header and a log, or else a new one."""
-    chosen = given_id if given_id and _ID.fullmatch(given_id) else f"{_PREFIX}-{next(_numbers)}"
-    request_id.set(chosen)
-    return chosen
+    is_fit = _ID.fullmatch(given_id)
+    request_id.set(given_id if is_fit else f"{_PREFIX}-{next(_numbers)}")
 
 
-def note_end(route: str, status: int | str, began: float) -> None:
+def log_end(route: str, status: int | str, began: float) -> None:
     milliseconds = round((time.monotonic() - began) * 1000, 1)
     fields = {"route": route[:300], "status": status, "duration_ms": milliseconds}
     logger.info("%s: %s in %s ms", *fields.values(), extra={"fields": fields})
 
 
-def note_prompt(prompt: Any) -> None:
+def log_prompt(prompt: Any) -> None:
     logger.info("Prompt: %s", repr(prompt)[:_LOGGED_CHARS])
 
 
-def note_texts(inputs: Mapping[str, Array]) -> None:
-    note_prompt({name: x.ravel().tolist() for name, x in inputs.items() if x.dtype.kind == "O"})
+def log_texts(inputs: Mapping[str, Array]) -> None:
+    log_prompt({name: x.ravel().tolist() for name, x in inputs.items() if x.dtype.kind == "O"})
