@@ -119,10 +119,16 @@ def test_small_messages_count_towards_the_bytes_in_flight(server, stub):
         url = f"{server.url}/v2/models/echo/generate"
         return web.post(url, content=b'{"x": 1}'.ljust(2**20)).status_code
 
-    responses = stub.ModelStreamInfer(iter([zeros("stuck", 2**17)] * 513), timeout=60)
-    assert "Unanswered requests would hold over" in next(responses).error_message
-    assert status_over_http() == 503 and server.is_ready()
-    responses.cancel()
+    calls = [stub.ModelInfer.future(zeros("stuck", 2**17)) for _ in range(513)]  # 512 KiB each.
+    wait_until(lambda: any(call.done() for call in calls))
+    refused = next(call for call in calls if call.done())
+    assert "Unanswered requests would hold over" in refused.details()
+    while status_over_http() != 503:  # Those that were refused halfway may have left some room.
+        calls.append(stub.ModelInfer.future(zeros("stuck", 2**17)))
+        assert len(calls) < 1000
+    assert server.is_ready()
+    for call in calls:
+        call.cancel()
     wait_until(lambda: status_over_http() == 200)
 
 
