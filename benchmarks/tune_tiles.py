@@ -109,7 +109,7 @@ class Layers:
                 queries = ops.qkv(stream, qkv, None, heads, self.rope, pages, batch)
                 attended = ops.attend(queries, heads, pages, batch)
                 stream = ops.project_add(attended, out, stream, norm)
-                stream = ops.project_add(ops.swiglu(stream, gate_up), down, stream, norm)
+                stream = ops.project_add(ops.glu(stream, gate_up), down, stream, norm)
         return used
 
     def microseconds(self, changes: dict[tuple[int, int], Choice]) -> float:

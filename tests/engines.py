@@ -21,9 +21,9 @@ def engine_for(folder, device="cpu", group=None, **settings):
     return startup.engine(startup.runner(group or Group()))
 
 
-def run(engine, requests):
+def run(engine, requests, submitted=0):
     """Submit all at once, and give each sample's output, in order."""
-    outputs, first_id = defaultdict(Output), 0
+    outputs, first_id = defaultdict(Output), submitted
     for request in requests:
         engine.submit(0, first_id, request)
         first_id += request.num_samples

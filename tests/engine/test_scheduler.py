@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
+from despina.engine.cache.groups import CacheGroups
 from despina.engine.engine import Engine
 from despina.engine.schedule.pacing import StepCost
 from despina.engine.schedule.scheduler import Scheduler
@@ -27,6 +28,17 @@ def info(**limits):
     return EngineInfo(vocab_size=VOCAB_SIZE, block_size=BLOCK, **fixed, **limits)
 
 
+def groups_of(limits, windows=(None,), snapshot_blocks=0):
+    return CacheGroups(BLOCK, limits.max_num_tokens, windows, snapshot_blocks)
+
+
+def with_room(limits, kinds):
+    """As many spare blocks as the limits give a plain model, beyond what one sequence needs."""
+    groups = groups_of(limits, *kinds)
+    spare = limits.num_blocks - groups_of(limits).least_pool(limits.max_seq_len)
+    return replace(limits, num_blocks=groups.least_pool(limits.max_seq_len) + spare), groups
+
+
 def next_token(tokens, seed):
     return zlib.crc32(repr((tokens, seed)).encode()) % VOCAB_SIZE
 
@@ -37,32 +49,47 @@ def ranking(tokens):
 
 
 class Device:
-    """What a position caches is the whole prefix that ends there, so any mix-up shows."""
+    """What a position or a state holds is the whole prefix that ends there, so any mix-up shows."""
 
-    def __init__(self, limits):
-        self.limits, self.cache, self.slots = limits, defaultdict(dict), {}
+    def __init__(self, limits, groups=None):
+        self.limits, self.groups = limits, groups or groups_of(limits)
+        self.cache, self.slots, self.states = defaultdict(dict), {}, {}
+
+    def change(self, changes):
+        for each in changes.arrivals:
+            self.slots[each.slot] = each.tokens.tolist(), [[*x] for x in each.tables], each.seed
+        for group, slot, index, block in changes.new_blocks:
+            assert index == len(self.slots[slot][1][group])
+            self.slots[slot][1][group].append(block)
+        for slot, blocks in changes.saves:
+            self.cache |= {block: {part: self.states[slot]} for part, block in enumerate(blocks)}
+        for slot, blocks in changes.restores:
+            parts = {tuple(self.cache[block][part]) for part, block in enumerate(blocks)}
+            (self.states[slot],) = map(list, parts or [()])
+        for sources, targets in changes.copies:
+            self.cache |= zip(targets, [dict(self.cache[each]) for each in sources], strict=True)
+        for slot, position, draft_ids in changes.drafts:
+            self.slots[slot][0][position:] = draft_ids
 
     def run(self, step):
-        assert 0 < step.spans.counts.sum() <= self.limits.max_num_tokens
-        for each in step.changes.arrivals:
-            self.slots[each.slot] = each.tokens.tolist(), list(each.blocks), each.seed
-        for slot, index, block in step.changes.new_blocks:
-            assert index == len(self.slots[slot][1])
-            self.slots[slot][1].append(block)
-        for source, target in step.changes.copies:
-            self.cache[target] = dict(self.cache[source])
-        for slot, position, draft_ids in step.changes.drafts:
-            self.slots[slot][0][position:] = draft_ids
+        assert (not step.changes.saves) <= step.spans.counts.sum() <= self.limits.max_num_tokens
+        self.change(step.changes)
         spans, prefixes = np.array(step.spans).T.tolist(), []
         for slot, start, count in spans:
-            tokens, blocks, _ = self.slots[slot]
+            tokens, tables, _ = self.slots[slot]
             for at in range(start, start + count):
                 prefixes.append(tokens[: at + 1])
-                self.cache[blocks[at // BLOCK]][at % BLOCK] = prefixes[-1]
+                for group, blocks in enumerate(tables):
+                    self.cache[blocks[at // BLOCK]][at % BLOCK] = group, prefixes[-1]
+            if self.groups.snapshot_blocks:
+                assert self.states[slot] == tokens[:start]
+                self.states[slot] = prefixes[-1]
         for slot, start, count in spans:
-            tokens, blocks, _ = self.slots[slot]
-            for at in range(start + count):
-                assert self.cache[blocks[at // BLOCK]][at % BLOCK] == tokens[: at + 1]
+            tokens, tables, _ = self.slots[slot]
+            for group, window in enumerate(self.groups.windows):
+                for at in range(max(start + 1 - window, 0) if window else 0, start + count):
+                    held = self.cache[tables[group][at // BLOCK]][at % BLOCK]
+                    assert held == (group, tokens[: at + 1])
         ends = [(spans[each][0], spans[each][1] + spans[each][2]) for each in step.sampled]
         sampled = [next_token(self.slots[at][0][:end], self.slots[at][2]) for at, end in ends]
         reports = {
@@ -129,6 +156,11 @@ searches = st.builds(
 )
 drafts = st.none() | st.lists(st.integers(0, 4), max_size=3)
 featured = searches | st.builds(GenerateRequest, prompts, samplings, adapter=adapters, draft=drafts)
+PLAIN = (None,), 0
+mixed_groups = st.tuples(
+    st.sampled_from([(None,), (1,), (6,), (None, 4), (5, None, 5), (None, None, 3, 9)]),
+    st.sampled_from([0, 0, 1, 3]),
+)
 events = st.one_of(
     st.tuples(st.just("submit"), st.builds(GenerateRequest, prompts, samplings, st.integers(1, 3))),
     st.tuples(st.just("cancel"), st.integers(0, 100)),
@@ -146,9 +178,10 @@ events = st.one_of(
     st.fixed_dictionaries(
         dict.fromkeys(["reuse_prefixes", "may_preempt", "speculate"], st.booleans())
     ),
+    st.just(PLAIN) | mixed_groups,
 )
 def test_no_block_or_request_is_lost(
-    script, num_blocks, max_batch_size, max_num_tokens, depth, policy
+    script, num_blocks, max_batch_size, max_num_tokens, depth, policy, kinds
 ):
     limits = info(
         max_seq_len=32,
@@ -157,7 +190,11 @@ def test_no_block_or_request_is_lost(
         num_blocks=num_blocks,
         max_lora_rank=4,
     )
-    scheduler, device = Scheduler(limits, COST, **policy), Device(limits)
+    limits, groups = with_room(limits, kinds)
+    if groups.snapshot_blocks:  # A recurrent state takes no drafts.
+        policy = policy | {"speculate": False}
+        script = [(what, replace(x, draft=None) if what == "submit" else x) for what, x in script]
+    scheduler, device = Scheduler(limits, COST, groups, **policy), Device(limits, groups)
     lazy = SimpleNamespace(depth=depth, launch=lambda step, _: partial(device.run, step))
     engine, drafted = Engine(limits, scheduler, lazy), set()
     owed, unscored = {}, {}  # By client and id: tokens still to come; the request.
@@ -209,11 +246,13 @@ def test_no_block_or_request_is_lost(
     st.integers(8, 24),
     st.integers(1, 3),
     st.fixed_dictionaries({"reuse_prefixes": st.booleans(), "may_preempt": st.booleans()}),
+    st.just(PLAIN) | mixed_groups,
 )
-def test_a_late_fetch_harms_nobody(script, num_blocks, depth, policy):
+def test_a_late_fetch_harms_nobody(script, num_blocks, depth, policy, kinds):
     """Steps run only when they are waited for, and fetches write at any time after they are due."""
     limits = info(max_seq_len=32, max_batch_size=4, max_num_tokens=12, num_blocks=num_blocks)
-    scheduler, device = Scheduler(limits, COST, **policy), Device(limits)
+    limits, groups = with_room(limits, kinds)
+    scheduler, device = Scheduler(limits, COST, groups, **policy), Device(limits, groups)
     lazy = SimpleNamespace(depth=depth, launch=lambda step, _: partial(device.run, step))
     engine, owed, prompts, returned = Engine(limits, scheduler, lazy), {}, {}, []
 
@@ -227,9 +266,14 @@ def test_a_late_fetch_harms_nobody(script, num_blocks, depth, policy):
     def end_fetch(index, works):
         fetch = engine.due_fetches.pop(index % len(engine.due_fetches))
         returned.append(fetch.ticket.lease)
-        for at in range(fetch.num_found * BLOCK, len(fetch.blocks) * BLOCK):
-            prefix = prompts[fetch.ticket.lease][: at + 1] if works else "junk"
-            device.cache[fetch.blocks[at // BLOCK]][at % BLOCK] = prefix
+        prefix, leased = prompts[fetch.ticket.lease][:-1], []
+        for group, window in enumerate(groups.windows):
+            for index in range(groups.first_block(window, len(prefix)), -(-len(prefix) // BLOCK)):
+                ends = range(index * BLOCK + 1, (index + 1) * BLOCK + 1)
+                leased.append(dict(enumerate((group, prefix[:end]) for end in ends)))
+        leased += [{part: prefix} for part in range(groups.snapshot_blocks)]
+        for at in fetch.missing:
+            device.cache[fetch.blocks[at]] = leased[at] if works else {}
         scheduler.finish_fetch(fetch, 0.0 if works else None)
 
     for number, (kind, detail) in enumerate(script):
@@ -262,7 +306,7 @@ def drain(scheduler, device):
 
 def test_a_full_cache_preempts_and_resumes():
     limits = info(max_seq_len=32, max_batch_size=4, max_num_tokens=32, num_blocks=10)
-    scheduler = Scheduler(limits, COST)
+    scheduler = Scheduler(limits, COST, groups_of(limits))
     scheduler.submit(0, 0, GenerateRequest([1, 2], Sampling(max_tokens=30, seed=0), 3))
     drain(scheduler, Device(limits))
     assert scheduler.stats.preemptions > 0 and scheduler.stats.generated_tokens == 90
@@ -270,13 +314,39 @@ def test_a_full_cache_preempts_and_resumes():
 
 def test_a_conversation_reuses_its_own_output():
     limits = info(max_seq_len=64, max_batch_size=4, max_num_tokens=32, num_blocks=20)
-    scheduler, device = Scheduler(limits, COST), Device(limits)
+    scheduler, device = Scheduler(limits, COST, groups_of(limits)), Device(limits)
     first = GenerateRequest([1, 2, 3], Sampling(max_tokens=14, seed=0))
     scheduler.submit(0, 0, first)
     drain(scheduler, device)
     prompt = [*first.prompt, *expected_output(first, 0, 64), 0, 0]
     scheduler.submit(0, 1, GenerateRequest(prompt, Sampling(max_tokens=1)))
     assert drain(scheduler, device) == [3]
+
+
+def test_a_window_holds_only_its_own_blocks():
+    limits = info(max_seq_len=400, max_batch_size=4, max_num_tokens=16, num_blocks=20)
+    groups = groups_of(limits, (8,))
+    scheduler, device = Scheduler(limits, COST, groups), Device(limits, groups)
+    scheduler.submit(0, 0, GenerateRequest([1, 2] * 100, Sampling(max_tokens=150, seed=0), 3))
+    drain(scheduler, device)
+    assert (scheduler.stats.preemptions, scheduler.stats.generated_tokens) == (0, 450)
+
+
+def test_states_are_saved_near_the_ends_and_where_prompts_part():
+    limits = info(max_seq_len=99, max_batch_size=4, max_num_tokens=64, num_blocks=99)
+    groups = groups_of(limits, snapshot_blocks=2)
+    scheduler, device = Scheduler(limits, COST, groups), Device(limits, groups)
+
+    def rows(prompt, max_tokens=1):
+        scheduler.submit(0, 0, GenerateRequest(prompt, Sampling(max_tokens=max_tokens, seed=0)))
+        return [each for each in drain(scheduler, device) if each]
+
+    first = GenerateRequest([1] * 17 + [2] * 14, Sampling(max_tokens=12, seed=0))
+    assert rows(first.prompt, 12) == [28, 3] + [1] * 11
+    assert rows(first.prompt) == [3]
+    assert rows([*first.prompt, *expected_output(first, 0, 99), 0]) == [2]
+    assert rows([1] * 17 + [3] * 3) == [16, 4]
+    assert rows([1] * 17 + [4] * 3) == [4]
 
 
 def test_the_budget_is_time():

@@ -19,7 +19,7 @@ EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
 ARCHITECTURES = {
     "gemma": {"head_dim": 32},
     "gemma2": WINDOW | {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 9},
-    "gemma3_text": WINDOW | {"layer_types": ["sliding_attention", "full_attention"]},
+    "cohere2": WINDOW | {"layer_types": ["sliding_attention", "full_attention"]},
     "phi": {},
     "phi3": {"pad_token_id": 0, "sliding_window": 30},
     "qwen3_moe": EXPERTS | {"num_experts": 4},

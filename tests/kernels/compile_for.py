@@ -37,7 +37,7 @@ def launch_a_step(backend, rows, kind=None):
         backend.qkv(stream, qkv, None, HEADS, rope, cache, batch), HEADS, cache, batch
     )
     stream = backend.project_add(attended, projection(HIDDEN, HIDDEN), stream, norm)
-    inner = backend.swiglu(stream, projection(2 * INNER, HIDDEN))
+    inner = backend.glu(stream, projection(2 * INNER, HIDDEN))
     stream = backend.project_add(inner, projection(HIDDEN, INNER), stream, norm)
     if rows <= SLOTS:
         logits = backend.logits(stream, numbers, projection(VOCAB_SIZE, HIDDEN))
@@ -52,7 +52,7 @@ def launch_a_small_weight(backend):
     norm = Norm(torch.empty(512, device="meta"), 1e-5)
     batch = Batch(rows, rows, rows, False, rows[None], rows[None])
     stream = backend.embed(batch, backend.projection(x, None), norm)
-    backend.swiglu(stream, backend.projection(quantise(x, "int4"), None))
+    backend.glu(stream, backend.projection(quantise(x, "int4"), None))
 
 
 def main(card):

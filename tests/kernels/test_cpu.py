@@ -48,7 +48,7 @@ def gemms(backend, x, weight, bias, residual):
         backend.logits(Residual(x, x), ints(range(len(x))), projection),
         added.values,
         added.normed,
-        backend.swiglu(Residual(x, x), gate_up),
+        backend.glu(Residual(x, x), gate_up),
     ]
 
 
@@ -90,7 +90,7 @@ def test_swiglu_is_accurate_for_gates_of_any_size():
     gates = torch.cat([torch.linspace(-80, 80, 4001), torch.tensor([-1e4, -89, 89, 1e4, 1e30])])
     weight = torch.stack([gates, torch.ones_like(gates)], dim=1).view(-1, 1)
     one = torch.ones(1, 1)
-    got = CPU.swiglu(Residual(one, one), CPU.projection(weight, None))[0]
+    got = CPU.glu(Residual(one, one), CPU.projection(weight, None))[0]
     want = torch.nn.functional.silu(gates.double()).float()
     torch.testing.assert_close(got, want, rtol=4e-7, atol=1e-30)
 

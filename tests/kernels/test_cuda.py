@@ -68,7 +68,7 @@ def feed_forward(backend, rows, hidden, inner, vocab_size, form=None):
 
     stream, results = stream_of(backend, normal(rows, hidden) * 30, normal(hidden) * 3), []
     for biased in (True, False):
-        results.append(backend.swiglu(stream, projection(2 * inner, hidden, biased)))
+        results.append(backend.glu(stream, projection(2 * inner, hidden, biased)))
         norm = backend.norm(given_to(backend, normal(hidden) / 5), 1e-5)
         stream = backend.project_add(results[-1], projection(hidden, inner, biased), stream, norm)
         results.append(stream.values.clone())

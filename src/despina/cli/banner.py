@@ -47,7 +47,7 @@ def of_checkpoint(
         f"Serving {name} ({info.architecture}, {precision}) on {info.device}, ready in "
         f"{elapsed_s:.1f} s.\nUp to {info.max_seq_len:,} tokens a sequence and "
         f"{info.max_batch_size:,} sequences at once, in a KV cache of "
-        f"{info.num_blocks * info.block_size:,} tokens."
+        f"{info.kv_cache_tokens:,} tokens."
     )
     if len(workers) > 1 or workers[0].url:
         heading += "\n"
@@ -67,7 +67,7 @@ def of_repository(repository: "Repository", elapsed_s: float) -> Banner:
             notes += ["decoupled"] * model.needs_stream
             if model.engine:
                 info = model.engine.info
-                notes.append(f"{info.num_blocks * info.block_size:,} KV tokens on {info.device}")
+                notes.append(f"{info.kv_cache_tokens:,} KV tokens on {info.device}")
             detail = ", ".join(notes)
         rows.append((each.name, each.version, detail))
     width = max((len(name) for name, _, _ in rows), default=0)

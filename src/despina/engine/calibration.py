@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Sequence
 
+from despina.engine.cache.groups import CacheGroups
 from despina.engine.engine import Engine, Launcher
 from despina.engine.schedule.pacing import StepCost
 from despina.engine.schedule.scheduler import Scheduler
@@ -19,6 +20,7 @@ _ATTENTION_EFFICIENCY = 0.6  # Its FLOP/s, as a share of those of the projection
 
 def calibrate(
     info: EngineInfo,
+    groups: CacheGroups,
     runner: Launcher,
     spec: ModelSpec,
     context_share: float,
@@ -32,7 +34,7 @@ def calibrate(
     """
 
     def seconds(prompt_len: int, sampling: Sampling, num_samples: int = 1) -> float:
-        scheduler = Scheduler(info, StepCost(least_s=1, row_s=1, pair_s=0, context_s=0))
+        scheduler = Scheduler(info, StepCost(least_s=1, row_s=1, pair_s=0, context_s=0), groups)
         engine = Engine(info, scheduler, runner)
         prompt = [token % info.vocab_size for token in range(min(prompt_len, info.max_seq_len - 1))]
         engine.submit(0, 0, GenerateRequest(prompt, sampling, num_samples))
@@ -48,14 +50,14 @@ def calibrate(
     for _ in range(2):
         least_s = min(least_s, seconds(1, Sampling(max_tokens=_DECODE_STEPS)) / _DECODE_STEPS)
         row_s = min(row_s, seconds(rows, Sampling(max_tokens=1)) / rows)
-    head_values = sum(x.num_heads * x.head_dim for x in spec.attention) / spec.num_parameters
+    attention_share = sum(each.attention_width for each in spec.blocks) / spec.num_active
     if info.quantization == "fp8" and info.kernels == "cuda":
-        head_values *= _FP8_SPEED_UP
+        attention_share *= _FP8_SPEED_UP
     efficient_rows = _GPU_ROW_MULTIPLE * (8 if unpacks else 2)
     return StepCost(
         least_s=least_s,
         row_s=row_s,
-        pair_s=row_s * 2 * head_values / _ATTENTION_EFFICIENCY,
+        pair_s=row_s * attention_share / _ATTENTION_EFFICIENCY,
         context_s=least_s * context_share,
         efficient_rows=efficient_rows if sizes else 0,
         sizes=[size for size in sizes if size < _GPU_ROW_MULTIPLE or size % _GPU_ROW_MULTIPLE == 0],

@@ -1,17 +1,20 @@
 """From a user's settings and the machine's memory to the engine's limits."""
 
+import bisect
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
 
+from despina.engine.cache.groups import CacheGroups
 from despina.errors import StartupError
-from despina.models.sizes import GIB, in_gib, weight_bytes
+from despina.models.sizes import GIB, in_gib, state_bytes, weight_bytes
 from despina.models.specs import ModelSpec
 from despina.protocol.settings import EngineSettings
 
 _CONTEXT_BYTES = GIB  # What a process takes of a GPU beside its tensors.
+_STATES_SHARE = 0.3  # Of the memory beside the weights, unless --max-batch-size is given.
 _CPU_CACHE_BYTES = GIB
 _CPU_CACHE_TOKENS = 4096  # At least, if half of the free memory holds them.
 
@@ -27,7 +30,7 @@ class Limits:
 def choose_limits(spec: ModelSpec, settings: EngineSettings, device: torch.device) -> Limits:
     trained = spec.max_position_embeddings
     # Some configs give only the length before RoPE was stretched.
-    scaled = [x.rope for x in spec.attention if x.rope.rope_type in ("yarn", "linear")]
+    scaled = [x for x in spec.ropes if x.rope_type in ("yarn", "linear")]
     allowed = max([trained, *(int(x.original_max_position_embeddings * x.factor) for x in scaled)])
     if settings.max_seq_len and settings.max_seq_len > allowed:
         raise StartupError(
@@ -38,6 +41,9 @@ def choose_limits(spec: ModelSpec, settings: EngineSettings, device: torch.devic
     if device.type == "cuda":
         large = torch.cuda.get_device_properties(device).total_memory > 30 * GIB
         batch, tokens = (512, 8192) if large else (128, 2048)
+    if state := state_bytes(spec, settings):  # Each slot has room for one, used or not.
+        spare = free_memory(device, settings) - weight_bytes(spec, settings)
+        batch = min(batch, max(int(spare * _STATES_SHARE) // state, 1))
     batch = settings.max_batch_size or batch
     tokens = settings.max_num_tokens or max(tokens, batch)
     limits = Limits(settings.max_seq_len or trained, min(batch, tokens), tokens)
@@ -65,18 +71,25 @@ def size_cache(
     settings: EngineSettings,
     limits: Limits,
     device: torch.device,
-    block_size: int,
-    token_bytes: int,
+    groups: CacheGroups,
+    block_bytes: int,
     free: int,
 ) -> int:
-    """The number of KV blocks. Lowers `limits.max_seq_len` to what they hold, unless it was set."""
+    """The number of KV blocks. Lowers `limits.max_seq_len` to what they hold, unless it was set.
+
+    A setting in tokens stands for the memory in which every layer keeps that many.
+    """
+
+    def holding(num_tokens: int) -> int:
+        return groups.blocks_for(num_tokens) * len(groups.windows) + groups.snapshot_blocks
+
     wanted, option = settings.kv_cache_tokens, "--kv-cache-tokens"
     if wanted is None:
-        wanted, option = settings.max_seq_len or block_size, "--max-seq-len"
-    blocks = -(-wanted // block_size)
-    if blocks * block_size * token_bytes > free:
+        wanted, option = settings.max_seq_len or groups.block_size, "--max-seq-len"
+    blocks = holding(wanted) if settings.kv_cache_tokens else groups.least_pool(wanted)
+    if blocks * block_bytes > free:
         raise StartupError(
-            f"The KV cache does not fit: {wanted} tokens take {in_gib(wanted * token_bytes)}, and "
+            f"The KV cache does not fit: {wanted} tokens take {in_gib(blocks * block_bytes)}, and "
             f"{device} has {in_gib(max(free, 0))} free beside the model. Lower {option}, "
             "--max-batch-size or --max-num-tokens, or serve a smaller model."
         )
@@ -86,13 +99,14 @@ def size_cache(
             free // 2 // settings.cpu_sharers,
         )
         if device.type == "cpu":
-            room = min(max(_CPU_CACHE_BYTES, _CPU_CACHE_TOKENS * token_bytes), most_on_cpu)
-        useful = limits.max_batch_size * -(-limits.max_seq_len // block_size)
+            room = min(max(_CPU_CACHE_BYTES, holding(_CPU_CACHE_TOKENS) * block_bytes), most_on_cpu)
+        useful = limits.max_batch_size * groups.least_pool(limits.max_seq_len)
         if ceiling := settings.max_kv_cache_tokens:
-            useful = -(-ceiling // block_size)
+            useful = holding(ceiling)
             room = room if device.type == "cuda" else most_on_cpu
-        blocks = max(blocks, min(room // (block_size * token_bytes), useful))
-    if (held := blocks * block_size) < limits.max_seq_len:
+        blocks = max(blocks, min(room // block_bytes, useful))
+    held = bisect.bisect_right(range(1, limits.max_seq_len + 1), blocks, key=groups.least_pool)
+    if held < limits.max_seq_len:
         capped = settings.max_kv_cache_tokens and not settings.kv_cache_tokens
         option = "max_tokens_in_paged_kv_cache" if capped else "--kv-cache-tokens"
         if settings.max_seq_len:

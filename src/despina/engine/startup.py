@@ -1,7 +1,6 @@
 """From a checkpoint's folder to an engine that is ready to step."""
 
 import hashlib
-import math
 from collections.abc import Callable
 from pathlib import Path
 
@@ -9,8 +8,10 @@ import numpy as np
 import torch
 
 from despina.engine import devices, sizing
+from despina.engine.cache.groups import CacheGroups
 from despina.engine.cache.handoff.memory import CacheMemory, GpuMemory, HostMemory
 from despina.engine.cache.handoff.site import Site
+from despina.engine.cache.layout import CacheLayout
 from despina.engine.calibration import calibrate
 from despina.engine.engine import Engine, Launcher
 from despina.engine.execute.graphs import Eager, Graphs, Recordings
@@ -44,9 +45,15 @@ class Startup:
     def __init__(self, checkpoint: Path, settings: EngineSettings) -> None:
         self._checkpoint, self._settings = checkpoint, settings
         self.on_progress: Callable[[Progress], None] = lambda _: None
-        self.spec = read_config(checkpoint)
+        needs_family = settings.tp_size > 1 or settings.quantization or settings.lora_modules
+        self.spec = read_config(checkpoint, own_code=not needs_family)
         check_divisible(self.spec, settings.tp_size)
-        self._warnings: list[str] = []
+        if settings.speculate and self.spec.is_recurrent:
+            raise StartupError(
+                "--speculate does not work with recurrent layers, whose state cannot take back a "
+                "rejected draft. Leave it out."
+            )
+        self._warnings = [*self.spec.warnings]
         self.device = devices.take_device(settings, self._warnings)
         self._dtype = devices.choose_dtype(self.spec, settings, self.device)
         self._limits = sizing.choose_limits(self.spec, settings, self.device)
@@ -79,10 +86,13 @@ class Startup:
         itemsize = self._model.backend.dtype.itemsize
         read = weight_bytes(self.spec, settings, self._dtype.itemsize)
         context_share = token_bytes(self.spec, settings, itemsize) / read
-        cost = calibrate(info, runner, self.spec, context_share, self._graph_sizes, self._unpacks)
+        cost = calibrate(
+            info, self._groups, runner, self.spec, context_share, self._graph_sizes, self._unpacks
+        )
         scheduler = Scheduler(
             info,
             cost,
+            self._groups,
             reuse_prefixes=settings.reuse_prefixes,
             may_preempt=settings.may_preempt,
             speculate=settings.speculate,
@@ -90,27 +100,33 @@ class Startup:
         return Engine(info, scheduler, runner)
 
     def kv_heads(self, rank: int) -> range:
-        """Which of the model's KV heads that rank holds."""
-        if self._group.alone:
-            return range(self._model.attention.num_kv_heads)
-        return split_heads(self.spec.attention[0], rank, self._group.size)[1]
+        """Which of the model's KV heads that rank holds, as a hand-off counts them."""
+        if not self._pages:
+            return range(rank, rank + 1)
+        return split_heads(self._pages.num_heads, rank, self._group.size)
 
     def site(self) -> Site:
-        model, dummy = self._model, self._settings.load_format == "dummy"
-        layout = model.backend.name, model.backend.block_size, self._memory.cache.dtype
+        backend, dummy = self._model.backend, self._settings.load_format == "dummy"
+        ranks = None if self._pages else self._group.size
+        layout = backend.name, backend.block_size, self._kv_dtype, ranks
         weights = b"" if dummy else weights_digest(self._checkpoint)
         identity = hashlib.sha256(repr((self.spec, layout, weights)).encode()).digest()
         heads = self.kv_heads(self._group.rank)
         return Site(self._memory, heads, identity, self._settings.kv_transport)
 
+    def _pool_shape(self, num_blocks: int) -> tuple[int, ...]:
+        parts, heads = (self._pages.parts, len(self._pages.heads)) if self._pages else (1, 1)
+        layout = self._layout
+        return layout.planes, num_blocks, parts, heads, layout.page_bytes // (parts * heads)
+
     def _on_cpu(self) -> Runner:
         model = self._load(devices.cpu_backend(self._settings, self._warnings))
         num_blocks = self._num_blocks()
-        self._memory: CacheMemory = HostMemory(model.cache_shape(num_blocks), self._kv_dtype)
+        self._memory: CacheMemory = HostMemory(self._pool_shape(num_blocks))
         self.on_progress(Progress("Preparing kernels"))
         records = model.backend.name == "cpu" and self._group.alone and model.replayable
         mode = Recordings() if records else Eager()
-        return Runner(model, self._info(num_blocks), mode, self._memory.cache)
+        return Runner(model, self._info(num_blocks), mode, self._layout, self._memory.cache)
 
     def _on_gpu(self) -> Runner:
         from despina.kernels.cuda import CudaBackend, compiling_ahead
@@ -125,9 +141,10 @@ class Startup:
         steps += [(rows, True) for rows in reversed(graphs.sequence_sizes)]
 
         self.on_progress(Progress("Preparing kernels"))
-        shallow = model.first_layers(2)  # The last takes a way of its own.
-        memory = GpuMemory(shallow.cache_shape(1), self._kv_dtype, device)
-        trial = Runner(shallow, self._info(num_blocks=1), graphs, memory.cache)
+        memory = GpuMemory(self._pool_shape(1), device)
+        trial = Runner(
+            model.abridged(), self._info(num_blocks=1), graphs, self._layout, memory.cache
+        )
         with compiling_ahead():
             for rows, decode_only in steps:
                 trial.warm_up(rows, decode_only=decode_only)
@@ -141,8 +158,8 @@ class Startup:
         del trial
         torch.cuda.empty_cache()
 
-        self._memory = GpuMemory(model.cache_shape(num_blocks), self._kv_dtype, device)
-        runner = Runner(model, self._info(num_blocks), graphs, self._memory.cache)
+        self._memory = GpuMemory(self._pool_shape(num_blocks), device)
+        runner = Runner(model, self._info(num_blocks), graphs, self._layout, self._memory.cache)
         self._graph_sizes, self._unpacks = graphs.token_sizes, backend.has_unpacked
         if not self._group.capturable:
             self._warnings.append(
@@ -161,6 +178,11 @@ class Startup:
         self._kv_dtype = FP8 if self._settings.kv_cache_dtype == "fp8" else backend.dtype
         load = self._load_from_transformers if self.spec.not_native else self._load_native
         self._model = load(backend)
+        self._layout = layout = CacheLayout(self._model.keeps, backend.block_size, self._kv_dtype)
+        sizes = backend.block_size, self._limits.max_num_tokens
+        self._groups = CacheGroups(*sizes, layout.windows, layout.snapshot_blocks)
+        # Pages of one kind are handed off head by head. Others go whole, from rank to rank.
+        self._pages = layout.uniform if self.spec.has_uniform_cache else None
         return self._model
 
     def _load_from_transformers(self, backend: Backend) -> Decoder:
@@ -189,6 +211,12 @@ class Startup:
             rounding = None if spec.quantization else rounding
         loader = Loader(spec, weights, backend, self._group, rounding, self._limits.max_seq_len)
         model = NativeDecoder(loader, report)
+        if unused := [name for name in weights.unused() if not name.startswith(spec.skipped)]:
+            self._warnings.append(
+                f"{len(unused)} of the checkpoint's tensors are not used, such as "
+                f"{', '.join(unused[:3])}. Answers may be wrong: check that config.json belongs "
+                "to these weights."
+            )
         if loader.dequantised:
             self._warnings.append(
                 f"{len(loader.dequantised)} quantised weights, such as {loader.dequantised[0]}, "
@@ -198,12 +226,9 @@ class Startup:
         return model
 
     def _num_blocks(self) -> int:
-        backend, settings = self._model.backend, self._settings
-        free = self._group.least(sizing.free_memory(self.device, settings))
-        each = math.prod(self._model.cache_shape(1)) // backend.block_size * self._kv_dtype.itemsize
-        return sizing.size_cache(
-            settings, self._limits, self.device, backend.block_size, each, free
-        )
+        settings, device, block_bytes = self._settings, self.device, self._layout.block_bytes
+        free = self._group.least(sizing.free_memory(device, settings))
+        return sizing.size_cache(settings, self._limits, device, self._groups, block_bytes, free)
 
     def _info(self, num_blocks: int) -> EngineInfo:
         backend = self._model.backend
@@ -219,6 +244,8 @@ class Startup:
             max_num_tokens=self._limits.max_num_tokens,
             block_size=backend.block_size,
             num_blocks=num_blocks,
+            num_cache_groups=len(self._groups.windows),
+            is_recurrent=self.spec.is_recurrent,
             hidden_size=self._model.embedding_size,
             num_layers=len(self.spec.layers),
             lora_shapes={

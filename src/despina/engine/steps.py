@@ -23,7 +23,7 @@ class Arrival(NamedTuple):
     prompt_len: int
     seed: int
     tokens: Int32Array
-    blocks: list[int]
+    tables: list[list[int]]  # Its blocks, by group.
     adapter: int  # The number under which it was loaded, or 0.
 
 
@@ -60,12 +60,16 @@ class Report(NamedTuple):
 
 @dataclass(slots=True)
 class Changes:
-    """To be made on the device before a step runs."""
+    """To be made on the device before a step runs, in this order."""
 
     arrivals: list[Arrival] = field(default_factory=list)
-    new_blocks: list[tuple[int, int, int]] = field(default_factory=list)  # Slot, index, block.
-    copies: list[tuple[int, int]] = field(default_factory=list)  # From and to a block, in order.
+    new_blocks: list[tuple[int, ...]] = field(default_factory=list)  # Group, slot, index, block.
     drafts: list[tuple[int, int, list[int]]] = field(default_factory=list)  # Slot, position, ids.
+    # A slot's recurrent states, to a snapshot's blocks and from them. No blocks stand for zeros.
+    saves: list[tuple[int, list[int]]] = field(default_factory=list)
+    restores: list[tuple[int, list[int]]] = field(default_factory=list)
+    # From some blocks to as many others, at once.
+    copies: list[tuple[list[int], list[int]]] = field(default_factory=list)
     adapters: list[AdapterLoad] = field(default_factory=list)
     prompt_embeddings: list[PromptEmbeddings] = field(default_factory=list)
 
@@ -73,7 +77,7 @@ class Changes:
 @dataclass(slots=True)
 class Step:
     changes: Changes
-    spans: Spans
+    spans: Spans  # None of them, if the step is only for its changes.
     sampled: Int32Array  # The spans after which a token is sampled.
     reports: list[Report]
     scorings: list[Scoring]

@@ -6,6 +6,7 @@ Two layouts are fixed when weights are loaded, so that values which are combined
 RoPE rotates the pairs (0, 1), (2, 3), ... of a head, and gate/up rows alternate gate, up, gate, up.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
@@ -54,6 +55,22 @@ class Norm:
     weight: Tensor
     eps: float
     gain: float = 1.0
+
+
+class Activation(NamedTuple):
+    """gate * sigmoid(gate * (slope + cubic * gate**2)) * (up + shift). The default is SwiGLU.
+
+    With a limit, the gate is first held below it, and up within it.
+    """
+
+    slope: float = 1.0
+    cubic: float = 0.0
+    shift: float = 0.0
+    limit: float = 0.0
+
+
+SWIGLU = Activation()
+GEGLU = Activation(math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715)  # GELU by tanh.
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,8 +137,14 @@ class Backend(Protocol):
     def attention_work(self, spans: Spans, params: AttentionParams) -> Int32Array:
         """Divide a step's attention into work items."""
 
-    def embed(self, batch: Batch, table: Projection, norm: Norm) -> Residual:
-        """Start the stream from `batch.tokens[slots, positions]`."""
+    def embed(self, batch: Batch, table: Projection, norm: Norm, scale: float = 1.0) -> Residual:
+        """Start the stream from `batch.tokens[slots, positions]`. `scale` is for the table."""
+
+    def normed(self, stream: Residual) -> Tensor:
+        """The stream's norm. Only a backend may read `stream.normed`, which can lack a factor."""
+
+    def project(self, x: Tensor | Residual, projection: Projection) -> Tensor:
+        """A new tensor, with the bias, and reduced. A stream is read through its norm."""
 
     def qkv(
         self,
@@ -136,8 +159,8 @@ class Backend(Protocol):
         """Project, norm each query and key head, rotate them, and store the keys and values.
 
         rope: fp32 [position, dim / 2, (cos, sin)].
-        cache: one layer's [block, (key, value), kv head, block_size * dim], zero at first. The
-        order within the last dimension is the backend's own.
+        cache: one layer's [block, (key, value), kv head, block_size * dim], perhaps with gaps
+        between blocks. The order within the last dimension is the backend's own.
         Returns the queries, [rows, num_heads * head_dim].
         """
 
@@ -151,16 +174,18 @@ class Backend(Protocol):
     ) -> Tensor:
         """Causal attention over the cache. The result lasts until the next call."""
 
-    def swiglu(self, stream: Residual, gate_up: Projection) -> Tensor:
-        """silu(gate) * up, [rows, gate_up.out_features / 2]."""
+    def glu(self, stream: Residual, gate_up: Projection, activation: Activation = SWIGLU) -> Tensor:
+        """[rows, gate_up.out_features / 2]"""
+
+    def add(
+        self, x: Tensor, stream: Residual, norm: Norm, post_norm: Norm | None = None
+    ) -> Residual:
+        """Add x, or its `post_norm`, to the stream, and norm the sum. Both are used up."""
 
     def project_add(
         self, x: Tensor, projection: Projection, stream: Residual, norm: Norm
     ) -> Residual:
-        """Add the projection of x to the stream, which is used up, and norm the sum.
-
-        This alone heeds `projection.reduce`.
-        """
+        """`project` and `add` in one."""
 
     def pick(self, stream: Residual, x: Tensor, rows: Tensor) -> tuple[Residual, Tensor]:
         """Copies of those rows (int32) of both, for `project_add`. They have no norm yet."""

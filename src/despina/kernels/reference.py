@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from despina.kernels.interface import (
+    SWIGLU,
+    Activation,
     AttentionParams,
     Batch,
     Int32Array,
@@ -48,9 +50,16 @@ class ReferenceBackend:
     def attention_work(self, spans: Spans, params: AttentionParams) -> Int32Array:
         return np.stack(spans, axis=1).ravel()
 
-    def embed(self, batch: Batch, table: Projection, norm: Norm) -> Residual:
-        values = embedded(batch, table, lambda token_ids: table.weight[token_ids])
+    def embed(self, batch: Batch, table: Projection, norm: Norm, scale: float = 1.0) -> Residual:
+        values = embedded(batch, table, lambda token_ids: table.weight[token_ids] * scale)
         return Residual(values, _rms_norm(values, norm))
+
+    def normed(self, stream: Residual) -> Tensor:
+        return stream.normed
+
+    def project(self, x: Tensor | Residual, projection: Projection) -> Tensor:
+        projected = _project(x.normed if isinstance(x, Residual) else x, projection)
+        return projection.reduce(projected) if projection.reduce else projected
 
     def qkv(
         self,
@@ -95,35 +104,35 @@ class ReferenceBackend:
         results = []
         for (slot, start, count), q in zip(spans, by_span, strict=True):
             end = start + count
-            blocks = batch.block_tables[slot, : -(-end // self.block_size)]
-            # [block, 2, head, token * dim] -> two of [head, position, dim]
-            k, v = (
-                cache[blocks]
-                .float()
-                .permute(1, 2, 0, 3)
-                .reshape(2, params.num_kv_heads, -1, params.head_dim)
-            )
-            positions = torch.arange(end, device=self.device)
-            distance = positions[start:, None] - positions
+            first = max(start + 1 - (params.window or end), 0)  # Older blocks may be given away.
+            positions = torch.arange(first, end, device=self.device)
+            blocks = batch.block_tables[slot, positions // self.block_size]
+            pages = cache.unflatten(-1, (self.block_size, params.head_dim))
+            # [position, 2, head, dim] -> two of [head, position, dim]
+            k, v = pages[blocks, :, :, positions % self.block_size].float().permute(1, 2, 0, 3)
+            distance = positions[-count:, None] - positions
             visible = (distance >= 0) & (distance < (params.window or end))
             grouped = q.transpose(0, 1).unflatten(0, (params.num_kv_heads, -1))
-            scores = grouped @ k[:, None, :end].mT * params.softmax_scale
+            scores = grouped @ k[:, None].mT * params.softmax_scale
             if params.cap:
                 scores = params.cap * (scores / params.cap).tanh()
-            attended = scores.masked_fill(~visible, -torch.inf).softmax(-1) @ v[:, None, :end]
+            attended = scores.masked_fill(~visible, -torch.inf).softmax(-1) @ v[:, None]
             results.append(attended.permute(2, 0, 1, 3).flatten(1))
         return torch.cat(results)
 
-    def swiglu(self, stream: Residual, gate_up: Projection) -> Tensor:
-        both = _project(stream.normed, gate_up)
-        return F.silu(both[:, 0::2]) * both[:, 1::2]
+    def glu(self, stream: Residual, gate_up: Projection, activation: Activation = SWIGLU) -> Tensor:
+        return activated(_project(stream.normed, gate_up), activation)
+
+    def add(
+        self, x: Tensor, stream: Residual, norm: Norm, post_norm: Norm | None = None
+    ) -> Residual:
+        values = stream.values + (_rms_norm(x, post_norm) if post_norm else x)
+        return Residual(values, _rms_norm(values, norm))
 
     def project_add(
         self, x: Tensor, projection: Projection, stream: Residual, norm: Norm
     ) -> Residual:
-        projected = _project(x, projection)
-        values = stream.values + (projection.reduce(projected) if projection.reduce else projected)
-        return Residual(values, _rms_norm(values, norm))
+        return self.add(self.project(x, projection), stream, norm)
 
     def pick(self, stream: Residual, x: Tensor, rows: Tensor) -> tuple[Residual, Tensor]:
         return picked(stream, x, rows)
@@ -145,6 +154,14 @@ class ReferenceBackend:
         result = torch.tensor(chosen, dtype=torch.int32, device=self.device)
         tokens[slots, positions] = result
         return result
+
+
+def activated(gate_up: Tensor, activation: Activation) -> Tensor:
+    gate, up = gate_up[..., 0::2], gate_up[..., 1::2]
+    if limit := activation.limit:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    weight = (gate * (activation.slope + activation.cubic * gate * gate)).sigmoid()
+    return gate * weight * (up + activation.shift)
 
 
 def picked(stream: Residual, x: Tensor, rows: Tensor) -> tuple[Residual, Tensor]:

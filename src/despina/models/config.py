@@ -12,9 +12,18 @@ from despina.models.families import FAMILIES
 from despina.models.families.base import Family, Unsupported
 from despina.models.specs import ModelSpec
 from despina.models.weights.quantization_config import read_quantization_config
+from despina.system import trust
+from despina.system.spelling import quoted
+
+_GENERATING = "ForCausalLM", "ForConditionalGeneration"
+_OWN_CODE = (
+    "The checkpoint has its own class {}, but runs as a plain {} model, whose answers may differ. "
+    "Its own code needs --trust-remote-code, with no quantisation, adapters or tensor parallelism."
+)
 
 
-def read_config(folder: Path) -> ModelSpec:
+def read_config(folder: Path, *, own_code: bool = False) -> ModelSpec:
+    """`own_code` prefers the checkpoint's class in `auto_map`, if it is trusted, to a family."""
     path = folder / "config.json"
     config = read_json(path)
     if "pretrained_config" in config or "build_config" in config or "mapping" in config:
@@ -28,7 +37,13 @@ def read_config(folder: Path) -> ModelSpec:
             "checkpoint that it was made from, with --quantization."
         ) from None
     try:
-        return replace(_described(path, _family_of(config), config), quantization=quantization)
+        family = _family_of(config)
+        spec = replace(_described(path, family, config), quantization=quantization)
+        if not (own_class := own_class_of(config)) or family.is_published_with_code:
+            return spec
+        if own_code and trust.trusts_remote_code() and not quantization:
+            raise Unsupported(f"the checkpoint's own class {quoted(own_class)}")
+        return replace(spec, warnings=(_OWN_CODE.format(quoted(own_class), spec.model_type),))
     except Unsupported as missing:
         reason = f"despina has no code for {missing}"
     from despina.models.transformers_backend.config import common_fields
@@ -41,11 +56,15 @@ def read_config(folder: Path) -> ModelSpec:
     return replace(_described(path, Family, fields), not_native=reason, stored_values=stored_values)
 
 
+def own_class_of(config: dict[str, Any]) -> str | None:
+    classes = config.get("auto_map")
+    return classes.get("AutoModelForCausalLM") if isinstance(classes, dict) else None
+
+
 def _family_of(config: dict[str, Any]) -> type[Family]:
     model_type, architectures = config.get("model_type"), config.get("architectures")
-    if f"{model_type}" not in FAMILIES or (
-        architectures and "ForCausalLM" not in f"{architectures}"
-    ):
+    generates = not architectures or any(each in f"{architectures}" for each in _GENERATING)
+    if f"{model_type}" not in FAMILIES or not generates:
         raise Unsupported(model_type)
     return FAMILIES[f"{model_type}"]
 

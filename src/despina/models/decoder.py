@@ -1,11 +1,13 @@
 """What the engine asks of a model."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple, Self
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple, Self
 
+import torch
 from torch import Tensor
 
-from despina.kernels.interface import AttentionParams, Backend, Batch, Residual
+from despina.kernels.interface import Backend, Batch, Int32Array, Residual, Spans
 from despina.models.group import Group
 from despina.models.weights.linear import Linear
 
@@ -20,35 +22,57 @@ class Unfinished(NamedTuple):
 Hidden = Residual | Unfinished
 
 
+class PagedCache(NamedTuple):
+    """Some values for each position, as [block, part, head, block_size * width]."""
+
+    parts: int  # Keys and values, or a latent.
+    num_heads: int  # The whole model's.
+    heads: range  # This rank's.
+    width: int
+    window: int | None = None  # Older positions may be given away.
+
+
+class StateCache(NamedTuple):
+    """Tensors of a fixed size for each sequence, as [slot, *shape]. They are zero at position 0."""
+
+    tensors: tuple[tuple[tuple[int, ...], torch.dtype], ...]
+
+
+class SharedCache(NamedTuple):
+    """An earlier layer's pages."""
+
+    layer: int
+
+
+Keeps = PagedCache | StateCache | SharedCache
+LayerCache = tuple[Tensor, ...]  # Only the first dimension of each may have gaps.
+# A function from spans to `Batch.work`, and its other argument. Equal planners share a plan.
+Planner = tuple[Callable[[Spans, Any], Int32Array], Hashable]
+
+
 class Decoder(ABC):
     """One rank's share of it. Each rank has all of the stream, and gets all of the logits."""
 
     backend: Backend
     group: Group
-    attention: AttentionParams
+    keeps: list[Keeps]  # By layer, as are the planners.
+    planners: list[Planner]
     embedding_size: int
+    input_scale = 1.0  # Prompt embeddings are to be multiplied by it.
     replayable: bool  # Whether a step can be recorded or captured.
-
-    @property
-    @abstractmethod
-    def num_layers(self) -> int: ...
 
     @property
     def linears(self) -> list[Linear]:
         """The projections that LoRA can adapt."""
         return []
 
-    def first_layers(self, count: int) -> Self:
-        """A model on the same weights that launches the same kernels, and may be shallower."""
+    def abridged(self) -> Self:
+        """A model on the same weights that launches the same kernels, and may skip layers."""
         return self
 
-    def cache_shape(self, num_blocks: int) -> tuple[int, ...]:
-        """[layer, block, (key, value), kv head, block_size * dim]"""
-        page = self.backend.block_size * self.attention.head_dim
-        return self.num_layers, num_blocks, 2, self.attention.num_kv_heads, page
-
     @abstractmethod
-    def forward(self, batch: Batch, cache: Tensor) -> Hidden: ...
+    def forward(self, batches: Sequence[Batch], caches: Sequence[LayerCache]) -> Hidden:
+        """Each has an entry for each layer."""
 
     @abstractmethod
     def logits(self, hidden: Hidden, rows: Tensor) -> Tensor: ...

@@ -1,16 +1,16 @@
 """The decoder of every family that despina has a file for, built from its `ModelSpec`."""
 
 import copy
-from collections.abc import Callable
-from typing import Any, NamedTuple, Self, cast
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from despina.kernels.interface import Batch, LowRank, Residual
-from despina.models.decoder import Decoder, Hidden, Unfinished
+from despina.kernels.interface import Batch, LowRank, Norm, Residual
+from despina.models.decoder import Decoder, Hidden, LayerCache, Unfinished
 from despina.models.layers.attention import Attention
-from despina.models.layers.block import FeedForward, Mixer
+from despina.models.layers.block import Block, FeedForward, Mixer
 from despina.models.layers.mlp import Mlp
 from despina.models.specs import AttentionSpec, BlockSpec, MlpSpec
 from despina.models.weights.linear import Linear
@@ -21,15 +21,21 @@ _BLOCKS: dict[type[BlockSpec], Any] = {AttentionSpec: Attention, MlpSpec: Mlp}
 
 class Layer(NamedTuple):
     mixer: Mixer
-    feed_forward: FeedForward
+    feed_forward: FeedForward | None
 
     def finish(self, stream: Residual, mixed: Tensor) -> Residual:
         """The rest of the layer, in which each row stands alone."""
-        return self.feed_forward.forward(self.mixer.output(mixed, stream))
+        stream = self.mixer.output(mixed, stream)
+        return self.feed_forward.forward(stream) if self.feed_forward else stream
+
+    def with_lora(self, low_ranks: dict[Linear, LowRank]) -> "Layer":
+        feed_forward = self.feed_forward and self.feed_forward.with_lora(low_ranks)
+        return Layer(self.mixer.with_lora(low_ranks), feed_forward)
 
 
 class NativeDecoder(Decoder):
-    replayable = True
+    """Its stream is the model's divided by `residual_scale`, which no norm of it can tell."""
+
     adapted = False  # Adapters go by a row's place in the step, so rows cannot be picked early.
 
     def __init__(self, load: Loader, on_layer: Callable[[int], None] = lambda _: None) -> None:
@@ -39,41 +45,44 @@ class NativeDecoder(Decoder):
         self._head = load.head(self._embedding)
         # Kept from step to step, since graphs need fixed addresses.
         self._logits = torch.empty(0, spec.vocab_size, device=self.backend.device)
-        names = [*(block.norm for block in spec.blocks), "norm"]
-        norms = (load.norm(name, spec.hidden_size) for name in names)
+        self.input_scale, self._spec = spec.input_scale / spec.residual_scale, spec
+        norms = _stream_norms(load)
         self._first_norm = next(norms)
         self.layers: list[Layer] = []
         for layer in spec.layers:
-            self.layers.append(Layer(*(_BLOCKS[type(x)](x, load, next(norms)) for x in layer)))
+            blocks: list[Any] = [x and _BLOCKS[type(x)](x, load, next(norms)) for x in layer]
+            self.layers.append(Layer(*blocks))
             on_layer(len(self.layers))
-        self.attention = cast(Attention, self.layers[0].mixer).params
+        self.replayable = self.backend.name == "cuda" or all(x.replayable for x in self.blocks)
+        self.keeps = [layer.mixer.keeps for layer in self.layers]
+        self.planners = [layer.mixer.planner for layer in self.layers]
+        self._running = [*range(len(self.layers))]  # The layers that `forward` runs.
 
     @property
-    def num_layers(self) -> int:
-        return len(self.layers)
+    def blocks(self) -> list[Block]:
+        return [block for layer in self.layers for block in layer if block]
 
     @property
     def linears(self) -> list[Linear]:
-        return [x for layer in self.layers for block in layer for x in block.linears.values()]
+        return [x for block in self.blocks for x in block.linears.values()]
 
-    def with_layers(self, layers: list[Layer]) -> Self:
+    def abridged(self) -> Self:
+        *inner, _ = self._spec.layers  # The last is finished in a way of its own.
         model = copy.copy(self)
-        model.layers = layers
+        model._running = [*sorted({inner.index(each) for each in inner}), len(inner)]
         return model
-
-    def first_layers(self, count: int) -> Self:
-        return self.with_layers(self.layers[:count])
 
     def with_lora(self, low_ranks: dict[Linear, LowRank]) -> Self:
-        layers = [Layer(a.with_lora(low_ranks), b.with_lora(low_ranks)) for a, b in self.layers]
-        model = self.with_layers(layers)
-        model.adapted = True
+        model = copy.copy(self)
+        model.adapted, model.layers = True, [each.with_lora(low_ranks) for each in self.layers]
         return model
 
-    def forward(self, batch: Batch, cache: Tensor) -> Hidden:
-        stream = self.backend.embed(batch, self._embedding, self._first_norm)
-        for layer, pages in zip(self.layers, cache, strict=True):
-            mixed = layer.mixer.mix(stream, batch, pages)
+    def forward(self, batches: Sequence[Batch], caches: Sequence[LayerCache]) -> Hidden:
+        scale = self._spec.embedding_scale * self.input_scale
+        stream = self.backend.embed(batches[0], self._embedding, self._first_norm, scale)
+        for index in self._running:
+            layer, batch = self.layers[index], batches[index]
+            mixed = layer.mixer.mix(stream, batch, caches[index])
             if layer is self.layers[-1] and not (batch.decode_only or self.adapted):
                 return Unfinished(stream, mixed)
             stream = layer.finish(stream, mixed)
@@ -85,6 +94,8 @@ class NativeDecoder(Decoder):
             picked = self.backend.pick(*hidden, rows)
             hidden, rows = self.layers[-1].finish(*picked), every
         logits = self.backend.logits(hidden, rows, self._head)
+        if cap := self._spec.logit_cap:
+            logits.div_(cap).tanh_().mul_(cap)
         if self.group.alone:
             return logits
         if len(self._logits) < len(rows):
@@ -94,3 +105,12 @@ class NativeDecoder(Decoder):
         for columns, part in zip(whole.split(logits.shape[1], 1), parts, strict=False):
             columns.copy_(part[:, : columns.shape[1]])
         return whole
+
+
+def _stream_norms(load: Loader) -> Iterator[Norm]:
+    """Each block's, and then the head's."""
+    spec = load.spec
+    eps = spec.norm_eps / spec.residual_scale**2
+    for block in spec.blocks:
+        yield load.norm(block.norm, spec.hidden_size, eps=eps)
+    yield load.norm(spec.final_norm, spec.hidden_size, lambda x: x * spec.logit_scale, eps)

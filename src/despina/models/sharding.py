@@ -1,8 +1,9 @@
 """Which part of a model each rank of a tensor-parallel engine holds."""
 
 from despina.errors import StartupError
-from despina.models.specs import AttentionSpec, ModelSpec
+from despina.models.specs import ModelSpec
 
+_MOST_RANKS = 128  # That an error suggests.
 _UNITS = 128, 64, 8, 1  # A width is cut at multiples of the first that fits.
 
 
@@ -12,20 +13,27 @@ def check_divisible(spec: ModelSpec, size: int) -> None:
             f"{spec.not_native}, and so no tensor parallelism for this model. Use a "
             "tensor-parallel size of 1, with replicas."
         )
-    for queries, kv in {(each.num_heads, each.num_kv_heads) for each in spec.attention}:
-        sizes = [n for n in range(1, queries + 1) if queries % n == 0 and not (kv % n and n % kv)]
-        if size not in sizes:
-            raise StartupError(
-                f"A tensor-parallel size of {size} does not divide this model's {queries} query "
-                f"and {kv} KV heads. Use one of {', '.join(map(str, sizes))}."
-            )
+    if fault := _indivisible(spec, size):
+        sizes = [str(each) for each in range(1, _MOST_RANKS + 1) if not _indivisible(spec, each)]
+        raise StartupError(
+            f"A tensor-parallel size of {size} does not divide this model's {fault}. Use one of "
+            f"{', '.join(sizes)}."
+        )
 
 
-def split_heads(spec: AttentionSpec, rank: int, size: int) -> tuple[range, range]:
-    """Query heads and KV heads. With more ranks than KV heads, several hold the same one."""
-    queries, first_kv = spec.num_heads // size, rank * spec.num_kv_heads // size
-    kv_heads = range(first_kv, first_kv + max(spec.num_kv_heads // size, 1))
-    return range(rank * queries, (rank + 1) * queries), kv_heads
+def _indivisible(spec: ModelSpec, size: int) -> ValueError | None:
+    try:
+        for block in spec.blocks:
+            block.check_divisible(size)
+    except ValueError as fault:
+        return fault
+    return None
+
+
+def split_heads(num_heads: int, rank: int, size: int) -> range:
+    """With more ranks than heads, several hold the same one."""
+    first = rank * num_heads // size
+    return range(first, first + max(num_heads // size, 1))
 
 
 def split_width(width: int, rank: int, size: int) -> range:

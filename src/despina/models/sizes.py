@@ -23,9 +23,14 @@ def weight_bytes(spec: ModelSpec, settings: EngineSettings, itemsize: int = 2) -
 
 def token_bytes(spec: ModelSpec, settings: EngineSettings, itemsize: int = 2) -> int:
     """Of the KV cache."""
-    values = sum(max(x.num_kv_heads // settings.tp_size, 1) * x.head_dim for x in spec.attention)
+    values = sum(each.cached_values(settings.tp_size) for each in spec.blocks)
     itemsize = 1 if settings.kv_cache_dtype == "fp8" else itemsize
-    return 2 * values * itemsize
+    return values * itemsize
+
+
+def state_bytes(spec: ModelSpec, settings: EngineSettings) -> int:
+    """Of one sequence's recurrent states."""
+    return sum(each.state_bytes(settings.tp_size) for each in spec.blocks)
 
 
 def in_gib(num_bytes: int) -> str:

@@ -7,7 +7,7 @@ feed-forward. Both are *blocks*: they read the normed residual stream, and add t
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Annotated, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 
@@ -24,7 +24,7 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
 
     rope_type: str = "default"
     rope_theta: Positive = 10000.0
-    partial_rotary_factor: float = 1.0
+    partial_rotary_factor: Annotated[float, msgspec.Meta(ge=0, le=1)] = 1.0
     factor: Positive = 1.0
     original_max_position_embeddings: Size
     # llama3
@@ -34,9 +34,14 @@ class Rope(msgspec.Struct, frozen=True, kw_only=True):
     attention_factor: float | None = None
     mscale: float = 0.0
     mscale_all_dim: float = 0.0
-    beta_fast: Positive = 32.0
-    beta_slow: Positive = 1.0
+    beta_fast: Annotated[float, msgspec.Meta(ge=0)] = 0.0  # 0 stands for 32,
+    beta_slow: Annotated[float, msgspec.Meta(ge=0)] = 0.0  # and here for 1.
     truncate: bool = True
+
+    def rotary_dim(self, head_dim: int) -> int:
+        """How many of a head's first values form pairs. The others are not rotated."""
+        is_whole = self.rope_type == "proportional"  # Its last pairs stand still instead.
+        return head_dim if is_whole else int(head_dim * self.partial_rotary_factor) // 2 * 2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,12 +50,35 @@ class BlockSpec(ABC):
 
     module: str = field(compare=False)  # Such as "layers.3.self_attn".
     norm: str = field(compare=False)  # The module that norms its input.
+    post_norm: str | None = field(default=None, compare=False)  # And its output, if any does.
     hidden_size: int
 
     @property
     @abstractmethod
     def num_parameters(self) -> int:
         """Those of its matrices. Norms and biases add next to nothing."""
+
+    @property
+    def num_active(self) -> int:
+        """The parameters that one token is multiplied by."""
+        return self.num_parameters
+
+    @property
+    def attention_width(self) -> int:
+        """The multiplications with which a token attends to one position."""
+        return 0
+
+    def cached_values(self, ranks: int) -> int:
+        """What one rank keeps for each position."""
+        return 0
+
+    def state_bytes(self, ranks: int) -> int:
+        """What one rank keeps for each sequence."""
+        return 0
+
+    def check_divisible(self, ranks: int) -> None:
+        """Raises `ValueError`, with what that many ranks do not divide."""
+        return
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,8 +87,9 @@ class AttentionSpec(BlockSpec):
     num_kv_heads: int
     head_dim: int
     scale: float  # Of the scores.
-    rope: Rope
+    rope: Rope | None
     window: int | None = None  # How many positions a token attends to. None is all.
+    cap: float = 0.0  # Unless it is 0, a score becomes cap * tanh(score / cap).
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm: bool = False
@@ -77,10 +106,22 @@ class AttentionSpec(BlockSpec):
     def num_parameters(self) -> int:
         return 2 * (self.num_heads + self.num_kv_heads) * self.head_dim * self.hidden_size
 
+    @property
+    def attention_width(self) -> int:
+        return 2 * self.num_heads * self.head_dim
+
+    def cached_values(self, ranks: int) -> int:
+        return 2 * max(self.num_kv_heads // ranks, 1) * self.head_dim
+
+    def check_divisible(self, ranks: int) -> None:
+        if self.num_heads % ranks or (self.num_kv_heads % ranks and ranks % self.num_kv_heads):
+            raise ValueError(f"{self.num_heads} query and {self.num_kv_heads} KV heads")
+
 
 @dataclass(frozen=True, kw_only=True)
 class MlpSpec(BlockSpec):
     width: int
+    activation: Literal["silu", "gelu_tanh"] = "silu"
     bias: bool = False
 
     @property
@@ -89,8 +130,8 @@ class MlpSpec(BlockSpec):
 
 
 class LayerSpec(NamedTuple):
-    mixer: AttentionSpec
-    feed_forward: MlpSpec
+    mixer: BlockSpec
+    feed_forward: BlockSpec | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,6 +144,17 @@ class ModelSpec:
     norm_eps: float
     tie_word_embeddings: bool
     dtype: str
+    # Tensors are named without the prefix of the text model, such as "model.".
+    embedding: str = "embed_tokens"
+    final_norm: str = "norm"
+    skipped: tuple[str, ...] = ()  # Prefixes of layers that are stored, and rightly not used.
+    norm_offset: float = 0.0  # It is added to the stored weight of a norm.
+    embedding_scale: float = 1.0  # Of the table alone.
+    input_scale: float = 1.0  # Of the table, and of prompt embeddings.
+    residual_scale: float = 1.0  # Of what each block adds to the stream.
+    logit_scale: float = 1.0
+    logit_cap: float | None = None  # A logit becomes cap * tanh(logit / cap).
+    warnings: tuple[str, ...] = ()
     quantization: QuantizationConfig | None = None  # If the checkpoint is quantised.
     # A model that runs through `transformers` has layers here only for estimates of its size.
     not_native: str | None = None  # Why it does.
@@ -110,13 +162,26 @@ class ModelSpec:
 
     @property
     def blocks(self) -> Iterator[BlockSpec]:
-        return (block for layer in self.layers for block in layer)
+        return (block for layer in self.layers for block in layer if block)
 
     @property
-    def attention(self) -> list[AttentionSpec]:
-        return [layer.mixer for layer in self.layers]
+    def ropes(self) -> set[Rope]:
+        return {rope for block in self.blocks if (rope := getattr(block, "rope", None))}
+
+    @property
+    def is_recurrent(self) -> bool:
+        return any(block.state_bytes(1) for block in self.blocks)
+
+    @property
+    def has_uniform_cache(self) -> bool:
+        """If so, a hand-off goes head by head, between any two tensor-parallel sizes."""
+        return not self.is_recurrent and len({x.cached_values(1) for x in self.blocks} - {0}) == 1
 
     @property
     def num_parameters(self) -> int:
         tables = self.vocab_size * self.hidden_size * (1 if self.tie_word_embeddings else 2)
         return self.stored_values or tables + sum(each.num_parameters for each in self.blocks)
+
+    @property
+    def num_active(self) -> int:
+        return self.num_parameters - sum(x.num_parameters - x.num_active for x in self.blocks)

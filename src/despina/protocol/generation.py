@@ -154,11 +154,18 @@ class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
     max_num_tokens: int
     block_size: int
     num_blocks: int
+    num_cache_groups: int = 1  # Each has its own block for a position, while it keeps that.
+    is_recurrent: bool = False
     hidden_size: int = 0
     num_layers: int = 0
     lora_shapes: dict[str, tuple[int, int]] = {}  # By module: inputs and outputs.
     max_lora_rank: int = 0
     warnings: list[str] = []
+
+    @property
+    def kv_cache_tokens(self) -> int:
+        """At least: layers with a window hold more of longer sequences."""
+        return self.num_blocks // self.num_cache_groups * self.block_size
 
 
 class EngineStats(msgspec.Struct, array_like=True, gc=False):

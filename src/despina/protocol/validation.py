@@ -49,6 +49,8 @@ def validate(request: GenerateRequest, info: EngineInfo) -> None:
     _check_words("stop_sequences", sampling.stop_sequences, info.vocab_size)
     _check_words("bad_sequences", sampling.bad_sequences, info.vocab_size)
     _check_ids("draft", request.draft or (), info.vocab_size)
+    if request.draft and info.is_recurrent:
+        raise InvalidRequest("cannot be verified by recurrent layers. Leave it out.", param="draft")
     if request.beams:
         _check_beams(request, request.beams)
     if sampling.logits or sampling.prompt_logits:

@@ -56,7 +56,7 @@ class PrefixAware(Router):
         for key in reversed(self._keys(prompt)):  # A chunk is of no use without those before it.
             seen[key] = None
             seen.move_to_end(key)
-        while len(seen) * _CHUNK > info.num_blocks * info.block_size:
+        while len(seen) * _CHUNK > info.kv_cache_tokens:
             seen.popitem(last=False)
 
     def cached_tokens(self, worker: Worker, prompt: list[int]) -> int:

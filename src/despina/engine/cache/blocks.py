@@ -1,7 +1,7 @@
 """Who holds each KV block, and which blocks can be found again by their contents."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
 
@@ -23,7 +23,7 @@ class BlockPool:
     def find(self, key: bytes) -> int | None:
         return self._by_key.get(key)
 
-    def find_leading(self, keys: Sequence[bytes]) -> list[int]:
+    def find_leading(self, keys: Iterable[bytes]) -> list[int]:
         """The blocks of the keys, up to the first that is not found."""
         return [self._by_key[key] for key in takewhile(self._by_key.__contains__, keys)]
 
@@ -54,7 +54,10 @@ class BlockPool:
             self._evictable.pop(block, None)
             self._holders[block] += 1
 
-    def take(self) -> int:
+    def take(self, count: int) -> list[int]:
+        return [self._take() for _ in range(count)]
+
+    def _take(self) -> int:
         if self._blank:
             block = self._blank.pop()
         else:

@@ -25,11 +25,10 @@ class BlockKeys:
             keys.append(_chained(keys[-1] if keys else self.salt, prefix[index * size :][:size]))
         return keys[:count]
 
-    def tail(self, prefix: Int32Array) -> bytes | None:
-        """For the part-filled block in which the prefix ends, if there is one."""
-        if not (rest := len(prefix) % self.block_size):
-            return None
-        return _chained([self.salt, *self.full(prefix)][-1], prefix[-rest:])
+    def last(self, prefix: Int32Array) -> bytes:
+        """For the block in which the prefix ends, full or not."""
+        key, rest = [self.salt, *self.full(prefix)][-1], len(prefix) % self.block_size
+        return _chained(key, prefix[-rest:]) if rest else key
 
     def copy(self) -> Self:
         return type(self)(self.block_size, self.salt, [*self._known])

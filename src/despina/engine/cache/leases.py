@@ -16,12 +16,8 @@ class Fetch:
     """Its blocks are held until the copy has ended, even if nobody waits for them any more."""
 
     ticket: Ticket
-    blocks: list[int]  # Of the prompt, from its first.
-    keys: list[bytes]  # For the last of `blocks`, which are the ones to be copied.
-
-    @property
-    def num_found(self) -> int:
-        return len(self.blocks) - len(self.keys)
+    blocks: list[int]  # One for each of the lease's.
+    missing: dict[int, bytes]  # By their index: the names of the blocks that are to be copied.
 
 
 class Leases:

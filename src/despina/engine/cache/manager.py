@@ -1,18 +1,27 @@
-"""The KV cache's accounts. Plain data, no tensors.
+"""The cache's accounts, for all groups at once. Plain data, no tensors.
 
 The scheduler asks how much of a prompt is here, and whether some growth fits. It takes the blocks
-in a call of its own, and releases them in another.
+in a call of its own, and releases them in another. What the device must do is added to `changes`.
+
+A group with a window takes its blocks chunk by chunk, and releases those that it has passed. A
+recurrent state lives in the sequence's slot, and is reused through snapshots in the pool.
 """
 
+import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from itertools import chain
 
 from despina.engine.cache.blocks import BlockPool
+from despina.engine.cache.groups import CacheGroups
 from despina.engine.cache.keys import BlockKeys
 from despina.engine.cache.leases import Fetch, Leases
+from despina.engine.cache.prefixes import PrefixCache, PrefixHit
 from despina.engine.steps import Changes
 from despina.kernels.interface import Int32Array
 from despina.protocol.generation import Ticket
+
+# A snapshot is as large as a thousand tokens' KV, so it must spare this many blocks of tokens.
+_SNAPSHOT_WORTH_BLOCKS = 2
 
 
 @dataclass(eq=False, slots=True)
@@ -20,94 +29,213 @@ class Allocation:
     """What one sequence holds. Its keys outlast its blocks, when it is preempted."""
 
     keys: BlockKeys
-    blocks: list[int] = field(default_factory=list)
+    slot: int = -1
+    tables: list[list[int]] = field(default_factory=list)  # By group.
+    firsts: list[int] = field(default_factory=list)  # By group. Earlier entries are not held.
+    num_tokens: int = 0  # When it was admitted.
+    num_reused: int = 0
+    cuts: list[int] = field(default_factory=list)  # Where its chunks must end, for snapshots.
+    saved_at: int = 0  # The position of its latest snapshot.
+    snapshot: list[int] = field(default_factory=list)  # Held for a hand-off.
 
-
-class PrefixHit(NamedTuple):
-    num_tokens: int
-    blocks: list[int]  # Full ones, which are shared.
-    tail: int | None  # A part-filled one, which is copied.
+    @property
+    def blocks(self) -> list[int]:
+        held = (table[first:] for table, first in zip(self.tables, self.firsts, strict=True))
+        return [*chain(*held), *self.snapshot]
 
 
 class CacheManager:
-    def __init__(self, num_blocks: int, block_size: int) -> None:
-        self.block_size = block_size
+    def __init__(self, num_blocks: int, groups: CacheGroups, *, saves_states: bool = True) -> None:
+        self.groups, self.changes = groups, Changes()
         self._pool = BlockPool(num_blocks)
+        self._prefixes = PrefixCache(self._pool, groups)
         self.leases = Leases(self._pool)
-        self._pending_tails: set[bytes] = set()  # The step being planned has yet to fill these.
+        self._size, self._is_recurrent = groups.block_size, groups.snapshot_blocks > 0
+        self._windows = [(group, x) for group, x in enumerate(groups.windows) if x is not None]
+        saves_states &= self._is_recurrent
+        self._snapshot_worth = _SNAPSHOT_WORTH_BLOCKS * self._size if saves_states else math.inf
+        # Free blocks that the windows of one long prompt will need. Nothing is admitted meanwhile,
+        # so none of the blocks that they pass is shared, and each is free again.
+        self._reserved: dict[Allocation, int] = {}
+        # The last step's chunks: the tokens up to the end of each, and whether that is a cut.
+        self._chunks: dict[Allocation, tuple[Int32Array, bool]] = {}
 
     @property
     def num_free(self) -> int:
-        return self._pool.num_free
-
-    def blocks_for(self, num_tokens: int) -> int:
-        return -(-num_tokens // self.block_size)
+        return self._pool.num_free - sum(self._reserved.values())
 
     def begin_step(self) -> None:
-        self._pending_tails.clear()
+        self._prefixes.pending.clear()
+        for allocation, (computed, is_cut) in self._chunks.items():
+            if is_cut:
+                self.checkpoint(allocation, computed, always=True)
+            self._slide(allocation, len(computed))
+            self._reserve(allocation)
+        self._chunks.clear()
+
+    def take_changes(self) -> Changes:
+        changes, self.changes = self.changes, Changes()
+        return changes
 
     def find(self, allocation: Allocation, prefix: Int32Array) -> PrefixHit | None:
-        """How much of the prefix is here. None says that all of it will be, after this step."""
-        blocks = self._pool.find_leading(allocation.keys.full(prefix))
-        num_tokens = len(blocks) * self.block_size
-        if len(prefix) - num_tokens < self.block_size and (key := allocation.keys.tail(prefix)):
-            if key in self._pending_tails:
-                return None
-            if (tail := self._pool.find(key)) is not None:
-                return PrefixHit(len(prefix), blocks, tail)
-        return PrefixHit(num_tokens, blocks, None)
+        """How much of the prefix is here. None says that more of it will be, after this step."""
+        return self._prefixes.find(allocation.keys, prefix)
 
     def fits(self, hit: PrefixHit, num_tokens: int, headroom: int) -> bool:
-        """Whether a sequence of that length would leave `headroom` blocks free."""
-        missing = self.blocks_for(num_tokens) - len(hit.blocks)
-        return missing + self._pool.count_unheld(hit.blocks) + headroom <= self.num_free
+        """Whether a sequence that grows to that length would leave `headroom` blocks free."""
+        needed = self.groups.growth(hit.num_tokens // self._size, num_tokens)
+        needed += sum(map(self._pool.count_unheld, hit.blocks))
+        return not self._reserved and needed + headroom <= self.num_free
 
     def allocate(
-        self, allocation: Allocation, hit: PrefixHit, num_tokens: int, changes: Changes
+        self, allocation: Allocation, slot: int, hit: PrefixHit, num_tokens: int, *, hands_off: bool
     ) -> None:
-        allocation.blocks = self._extended(hit, self.blocks_for(num_tokens))
-        if hit.tail is not None:
-            changes.copies.append((hit.tail, allocation.blocks[len(hit.blocks)]))
+        """With `hands_off`, it also holds a snapshot, of the state before its last token."""
+        pool, count = self._pool, hit.num_tokens // self._size
+        allocation.slot, allocation.num_tokens = slot, num_tokens
+        allocation.num_reused = allocation.saved_at = hit.num_tokens
+        allocation.firsts = [count - len(blocks) for blocks in hit.blocks]
+        allocation.tables = [[0] * (count - len(blocks)) + blocks for blocks in hit.blocks]
+        pool.share([*allocation.blocks, *hit.snapshot])
+        if hands_off and hit.num_tokens == num_tokens - 1:
+            allocation.snapshot = hit.snapshot
+        else:
+            pool.release(hit.snapshot)  # It is now the last to be evicted.
+            allocation.snapshot = pool.take(self.groups.snapshot_blocks * hands_off)
+        for table, window in zip(allocation.tables, self.groups.windows, strict=True):
+            covered = num_tokens if window is None else hit.num_tokens
+            table += pool.take(self.groups.blocks_for(covered) - count)
+        if hit.tails:
+            self.changes.copies.append((hit.tails, [table[count] for table in allocation.tables]))
+        if self._is_recurrent:
+            self.changes.restores.append((slot, hit.snapshot))
+            allocation.cuts = self._cuts(hit, num_tokens, hands_off)
+        self._reserve(allocation)
 
-    def grow(self, allocation: Allocation, slot: int, changes: Changes) -> None:
-        """By one block, which is free."""
-        allocation.blocks.append(block := self._pool.take())
-        changes.new_blocks.append((slot, len(allocation.blocks) - 1, block))
+    def prefill(self, allocation: Allocation, tokens: Int32Array, start: int, end: int) -> int:
+        """Prepare for a chunk of the admitted tokens. Gives its end, which may be sooner."""
+        if is_cut := bool(allocation.cuts) and allocation.cuts[0] <= end:
+            end = allocation.cuts.pop(0)
+            self._prefixes.pending.add(allocation.keys.last(tokens[:end]))
+        for group, _ in self._windows:
+            self._extend(allocation, group, self.groups.blocks_for(end))
+        self._reserve(allocation)
+        self.cache_blocks(allocation, tokens[:end], since=start)
+        if end == len(tokens) and not self._is_recurrent:
+            # So the same prompt, or its next sample, computes only the last token.
+            self.checkpoint(allocation, tokens[:-1], always=True, pending=True)
+        self._chunks[allocation] = tokens[:end], is_cut
+        return end
 
-    def release(self, allocation: Allocation) -> None:
-        self._pool.release(allocation.blocks)
-        allocation.blocks = []
+    def grow(self, allocation: Allocation, position: int) -> None:
+        """By a block in each group. They are free, and the step has a row at `position`."""
+        if allocation not in self._chunks:  # Or else it has earlier rows too.
+            self._slide(allocation, position)
+        for group, table in enumerate(allocation.tables):
+            self._extend(allocation, group, len(table) + 1)
 
     def cache_blocks(self, allocation: Allocation, computed: Int32Array, since: int) -> None:
         """Offer for reuse the blocks that `computed` fills after its first `since` tokens."""
         keys = allocation.keys.full(computed)
-        for index in range(since // self.block_size, len(keys)):
-            self._pool.name(allocation.blocks[index], keys[index])
+        for group, table in enumerate(allocation.tables):
+            for index in range(max(since // self._size, allocation.firsts[group]), len(keys)):
+                self._prefixes.name(group, table[index], keys[index])
 
-    def cache_tail(self, allocation: Allocation, computed: Int32Array) -> None:
-        """Offer the part-filled block in which `computed` ends."""
-        key = allocation.keys.tail(computed)
-        if key and self._pool.name(allocation.blocks[len(computed) // self.block_size], key):
-            self._pending_tails.add(key)
+    def checkpoint(
+        self, allocation: Allocation, computed: Int32Array, *, always: bool, pending: bool = False
+    ) -> None:
+        """Let others resume just where `computed` ends: `always`, or if a snapshot pays.
 
-    def evict(self, keys: list[bytes]) -> None:
-        for key in keys:
-            self._pool.forget(key)
+        A recurrent state must be at that position when the next step begins.
+        """
+        is_worth = always or len(computed) - allocation.saved_at >= self._snapshot_worth
+        if not (is_worth and len(computed)):
+            return
+        key, (index, rest) = allocation.keys.last(computed), divmod(len(computed), self._size)
+        for group, table in enumerate(allocation.tables if rest else ()):
+            is_held = index >= allocation.firsts[group]
+            if is_held and self._prefixes.name(group, table[index], key) and pending:
+                self._prefixes.pending.add(key)
+        if self._is_recurrent:
+            self._save_state(allocation, key, len(computed))
 
-    def begin_fetch(
-        self, ticket: Ticket, allocation: Allocation, hit: PrefixHit, prefix: Int32Array
-    ) -> Fetch:
-        """Take the blocks into which the rest of the prefix is to be copied."""
-        keys = allocation.keys.full(prefix)[len(hit.blocks) :]
-        keys += filter(None, [allocation.keys.tail(prefix)])
-        return Fetch(ticket, self._extended(hit, self.blocks_for(len(prefix))), keys)
+    def release(self, allocation: Allocation) -> None:
+        self._pool.release(allocation.blocks)
+        self._chunks.pop(allocation, None)
+        self._reserved.pop(allocation, None)
+        allocation.tables, allocation.firsts, allocation.snapshot = [], [], []
+
+    def evict(self, key: bytes) -> None:
+        self._prefixes.evict(key)
+
+    def grant(self, client: int, first_id: int, allocation: Allocation) -> bytes:
+        """A lease on all but the last of its admitted tokens, in the order of a fetch's blocks."""
+        position, blocks = allocation.num_tokens - 1, []
+        for table, window in zip(allocation.tables, self.groups.windows, strict=True):
+            first = self.groups.first_block(window, position)
+            blocks += table[first : self.groups.blocks_for(position)]
+        return self.leases.grant(client, first_id, blocks + allocation.snapshot)
+
+    def begin_fetch(self, ticket: Ticket, keys: BlockKeys, prefix: Int32Array) -> Fetch | None:
+        """Hold the blocks that resuming the prefix takes, found or blank, if there is room."""
+        pool, names = self._pool, self._prefixes.names(keys, prefix)
+        found = [pool.find(name) for name in names]
+        held = [block for block in found if block is not None]
+        missing = {at: names[at] for at, block in enumerate(found) if block is None}
+        if len(missing) + pool.count_unheld(held) > self.num_free:
+            return None
+        pool.share(held)
+        blank = iter(pool.take(len(missing)))
+        return Fetch(ticket, [next(blank) if x is None else x for x in found], missing)
 
     def end_fetch(self, fetch: Fetch, *, arrived: bool) -> None:
-        if arrived:
-            for block, key in zip(fetch.blocks[fetch.num_found :], fetch.keys, strict=True):
-                self._pool.name(block, key)
+        for at, name in fetch.missing.items() if arrived else ():
+            self._pool.name(fetch.blocks[at], name)
         self._pool.release(fetch.blocks)
 
-    def _extended(self, hit: PrefixHit, num_blocks: int) -> list[int]:
-        self._pool.share(hit.blocks)
-        return hit.blocks + [self._pool.take() for _ in range(num_blocks - len(hit.blocks))]
+    def _cuts(self, hit: PrefixHit, num_tokens: int, hands_off: bool) -> list[int]:
+        """Where this prompt parts from earlier ones, and the last block boundary within it."""
+        last, cuts = num_tokens - 1, [hit.num_tokens]
+        for cut in (hit.num_matched, last if hands_off else last - last % self._size):
+            if cut - cuts[-1] >= (1 if hands_off and cut == last else self._snapshot_worth):
+                cuts.append(cut)
+        return cuts[1:]
+
+    def _save_state(self, allocation: Allocation, key: bytes, position: int) -> None:
+        count = self.groups.snapshot_blocks
+        if allocation.snapshot and position == allocation.num_tokens - 1:
+            self._pool.share(blocks := allocation.snapshot)
+        elif self._prefixes.find_snapshot(key) is None and count <= self.num_free:
+            blocks = self._pool.take(count)
+        else:
+            return
+        self._prefixes.name_snapshot(blocks, key)
+        self._pool.release(blocks)
+        self.changes.saves.append((allocation.slot, blocks))
+        allocation.saved_at = position
+
+    def _extend(self, allocation: Allocation, group: int, length: int) -> None:
+        table = allocation.tables[group]
+        for block in self._pool.take(length - len(table)):
+            self.changes.new_blocks.append((group, allocation.slot, len(table), block))
+            table.append(block)
+
+    def _slide(self, allocation: Allocation, position: int) -> None:
+        """One position more is kept than the next row needs, since a hand-off ends one short."""
+        for group, window in self._windows:
+            first = max(self.groups.first_block(window, position - 1), allocation.firsts[group])
+            self._pool.release(allocation.tables[group][allocation.firsts[group] : first])
+            allocation.firsts[group] = first
+
+    def _reserve(self, allocation: Allocation) -> None:
+        reserved, unfinished = 0, False
+        for group, window in self._windows:
+            length = len(allocation.tables[group])
+            own = length - max(allocation.firsts[group], allocation.num_reused // self._size)
+            missing = self.groups.blocks_for(allocation.num_tokens) - length
+            reserved += min(missing, self.groups.most_held(window) - own)
+            unfinished |= missing > 0
+        if unfinished:
+            self._reserved[allocation] = reserved
+        else:
+            self._reserved.pop(allocation, None)

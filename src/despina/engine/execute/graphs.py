@@ -1,6 +1,7 @@
 """Running the parts of a step: as they are, or by replaying recordings or CUDA graphs."""
 
 import bisect
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, TypeVar
 
@@ -17,7 +18,7 @@ _SIZES = [1, 2, 4, 8, 16, 32, 64, 128, 160, 192, 256, 320, 384, 512, 640]
 _SIZES += [*range(768, 2048, 256), *range(2048, 4097, 512)]
 _MOST_RECORDED_ROWS = 32
 _PLAN_WORDS_PER_ROW = 16
-_PLAN_WORDS_BESIDES = 2**16
+_PLAN_WORDS_FIXED = 2**16
 
 
 class Key(NamedTuple):
@@ -32,8 +33,8 @@ class Eager:
         """The rows to run. `one_each` says that there is one for each sequence."""
         return rows
 
-    def place(self, plan: Int32Array) -> Tensor:
-        """The step's plan, on the device."""
+    def place(self, plan: Int32Array, index: int = 0) -> Tensor:
+        """One of the step's plans, on the device."""
         return torch.from_numpy(plan)
 
     def run(self, key: Key, work: Callable[[], Result]) -> Result:
@@ -47,15 +48,15 @@ class Recordings(Eager):
     """For the CPU's kernels, when no other rank takes part. Only decoding is worth recording."""
 
     def __init__(self) -> None:
-        self._plan = torch.zeros(0, dtype=torch.int32)
+        self._plans: dict[int, Tensor] = {}
         self._recorded: dict[Key, tuple[Callable[[], None], Any]] = {}
 
-    def place(self, plan: Int32Array) -> Tensor:
-        if len(plan) > len(self._plan):
-            self._plan = torch.zeros(2 * len(plan), dtype=torch.int32)
+    def place(self, plan: Int32Array, index: int = 0) -> Tensor:
+        if index not in self._plans or len(plan) > len(self._plans[index]):
+            self._plans[index] = torch.zeros(2 * len(plan), dtype=torch.int32)
             self._recorded.clear()
-        self._plan.numpy()[: len(plan)] = plan
-        return self._plan
+        self._plans[index].numpy()[: len(plan)] = plan
+        return self._plans[index]
 
     def run(self, key: Key, work: Callable[[], Result]) -> Result:
         from despina.kernels.cpu.recording import recording
@@ -88,8 +89,10 @@ class Graphs(Eager):
         self.sequence_sizes = _sizes(1, max_batch_size)
         self.token_sizes = _sizes(16, max_num_tokens)
         self.capturing = False  # Until it is set, work runs eagerly, at the padded sizes.
-        words = _PLAN_WORDS_PER_ROW * (max_batch_size + max_num_tokens) + _PLAN_WORDS_BESIDES
-        self._plan = torch.zeros(words, dtype=torch.int32, device=device)
+        words = _PLAN_WORDS_PER_ROW * (max_batch_size + max_num_tokens) + _PLAN_WORDS_FIXED
+        self._plans = defaultdict[int, Tensor](
+            lambda: torch.zeros(words, dtype=torch.int32, device=device)
+        )
         self._pool = torch.cuda.graph_pool_handle()
         self._captured: dict[Key, tuple[torch.cuda.CUDAGraph, Any]] = {}
 
@@ -97,9 +100,9 @@ class Graphs(Eager):
         sizes = self.sequence_sizes if one_each else self.token_sizes
         return sizes[bisect.bisect_left(sizes, rows)]
 
-    def place(self, plan: Int32Array) -> Tensor:
+    def place(self, plan: Int32Array, index: int = 0) -> Tensor:
         staged = torch.from_numpy(plan).pin_memory()
-        return self._plan[: len(plan)].copy_(staged, non_blocking=True)
+        return self._plans[index][: len(plan)].copy_(staged, non_blocking=True)
 
     def run(self, key: Key, work: Callable[[], Result]) -> Result:
         if key in self._captured:

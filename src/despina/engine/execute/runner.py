@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from despina.engine.cache.layout import CacheLayout
 from despina.engine.execute.graphs import Eager, Key
 from despina.engine.execute.logprobs import Logprobs, Reporting, pick_logprobs
 from despina.engine.execute.slot_state import DeviceSlotState, upload
@@ -23,15 +24,26 @@ class Runner:
 
     - for each span that samples, its last row, its slot and the position of the new token
     - for each row, its slot and its position
-    - the work of attention
+    - the work of the first layer's mixer
+
+    Mixers that divide their work differently have a plan each, in a copy of its own.
     """
 
-    def __init__(self, model: Decoder, info: EngineInfo, mode: Eager, cache: Tensor) -> None:
-        self._model, self._mode, self._cache = model, mode, cache
+    def __init__(
+        self, model: Decoder, info: EngineInfo, mode: Eager, layout: CacheLayout, pool: Tensor
+    ) -> None:
+        self._model, self._mode = model, mode
         self._device = device = model.backend.device
-        self._slots = DeviceSlotState(
-            info.max_batch_size, info.max_seq_len, info.block_size, info.vocab_size, device
-        )
+        self._slots = DeviceSlotState(info, len(layout.windows), device)
+        states = layout.new_states(info.max_batch_size, device)
+        self._caches = layout.views(pool, states)
+        self._pool, self._states = pool.view(torch.int64), states.view(torch.int64)  # For copies.
+        self._planners = [*dict.fromkeys(model.planners)]
+        # For each layer, which plan and which block table it reads.
+        self._sources = [
+            (self._planners.index(planner), layout.group(layer))
+            for layer, planner in enumerate(model.planners)
+        ]
         shape = info.max_num_tokens, info.hidden_size
         self._prompt_embeddings = torch.empty(shape, dtype=model.backend.dtype, device=device)
         self._lora = LoraWeights(model, info.max_num_tokens)
@@ -43,6 +55,8 @@ class Runner:
     def launch(self, step: Step, masks: Masks) -> Callable[[], StepResult]:
         """Queue the step. The function that is returned waits for its result."""
         self._apply(step.changes)
+        if not len(step.spans.slots):
+            return self._finished(torch.empty(0, dtype=torch.int32), None, [])
         num_rows, num_sampled = int(step.spans.counts.sum()), len(step.sampled)
         decode_only = num_rows == len(step.spans.slots)
         rows = self._mode.padded(num_rows, one_each=decode_only)
@@ -60,6 +74,11 @@ class Runner:
                 self._agree(plan, token_ids[:num_sampled])
             if reporting:
                 reporting.pick(token_ids)
+        return self._finished(token_ids[:num_sampled], reporting, scores)
+
+    def _finished(
+        self, token_ids: Tensor, reporting: Reporting | None, scores: list[list[Logprobs]]
+    ) -> Callable[[], StepResult]:
         token_ids = token_ids.to("cpu", non_blocking=True)
         done = torch.cuda.current_stream().record_event() if self.depth > 1 else None
 
@@ -67,7 +86,7 @@ class Runner:
             if done:
                 done.synchronize()
             return StepResult(
-                token_ids.numpy()[:num_sampled],
+                token_ids.numpy(),
                 reporting.read() if reporting else {},
                 [[each for piece in pieces for each in piece.read()] for pieces in scores],
             )
@@ -87,13 +106,25 @@ class Runner:
 
     def _apply(self, changes: Changes) -> None:
         self._slots.apply(changes)
-        for source, target in changes.copies:
-            self._cache[:, target].copy_(self._cache[:, source])
+        pool, states = self._pool, self._states
+        for slot, blocks in changes.saves:
+            pool.index_copy_(1, upload(np.array(blocks), self._device), states[slot])
+        for slot, blocks in changes.restores:
+            if blocks:
+                torch.index_select(
+                    pool, 1, upload(np.array(blocks), self._device), out=states[slot]
+                )
+            else:
+                states[slot].zero_()
+        for sources, targets in changes.copies:
+            for target, pages in zip(targets, [pool[:, x].clone() for x in sources], strict=True):
+                pool[:, target] = pages
         for load in changes.adapters:
             if self._lora.load(*load):
                 self._mode.forget_adapted()
         for rows, values in changes.prompt_embeddings:
             embedded = upload(values, self._device).view(-1, self._prompt_embeddings.shape[1])
+            embedded = embedded.float() * self._model.input_scale
             self._prompt_embeddings[upload(rows, self._device)] = embedded.to(
                 self._prompt_embeddings.dtype
             )
@@ -107,18 +138,23 @@ class Runner:
             (spans.starts + spans.counts)[sampled],
         )
         places = _row_places(spans, _aligned(rows))
-        work = self._model.backend.attention_work(spans, self._model.attention)
+        work, *others = (planner(spans, params) for planner, params in self._planners)
+        other_plans = [self._mode.place(each, index) for index, each in enumerate(others, 1)]
         plan = self._mode.place(np.concatenate([samples.ravel(), places.ravel(), work]))
 
         def forward() -> Hidden:
             slots, positions = plan[samples.size :][: places.size].view(2, -1)[:, :rows]
-            work = plan[samples.size + places.size :]
-            state = self._slots
-            tables = state.tokens, state.block_tables, self._prompt_embeddings
+            works, state = [plan[samples.size + places.size :], *other_plans], self._slots
+            batches = {
+                (work, group): Batch(
+                    *(slots, positions, works[work], key.decode_only, state.tokens),
+                    state.block_tables[group],
+                    self._prompt_embeddings,
+                )
+                for work, group in set(self._sources)
+            }
             model = self._lora.applied(state.adapters[slots]) if key.adapted else self._model
-            return model.forward(
-                Batch(slots, positions, work, key.decode_only, *tables), self._cache
-            )
+            return model.forward([batches[each] for each in self._sources], self._caches)
 
         return plan, self._mode.run(key, forward)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from despina.engine.steps import Arrival, Changes
 from despina.kernels.interface import Int32Array
 from despina.kernels.sampling import RULE, RULE_WORDS, SETTINGS, SETTINGS_WORDS, SamplingState
-from despina.protocol.generation import Sampling
+from despina.protocol.generation import EngineInfo, Sampling
 
 _FOREVER = 2**31 - 1
 
@@ -18,14 +18,13 @@ _FOREVER = 2**31 - 1
 class DeviceSlotState:
     """The tables share one buffer, so that any changes take one upload and one kernel."""
 
-    def __init__(
-        self, count: int, max_seq_len: int, block_size: int, vocab_size: int, device: torch.device
-    ) -> None:
-        self._vocab_size, self._device = vocab_size, device
-        widths = [SETTINGS_WORDS, -(-max_seq_len // block_size), max_seq_len, 1]
-        sizes = [count * width for width in widths]
+    def __init__(self, info: EngineInfo, num_groups: int, device: torch.device) -> None:
+        count, self._vocab_size, self._device = info.max_batch_size, info.vocab_size, device
+        # A multiple of 16 bytes, so that each group's table needs the same compiled kernels.
+        blocks = -(-info.max_seq_len // (4 * info.block_size)) * 4
+        sizes = [count * x for x in (*[blocks] * num_groups, SETTINGS_WORDS, info.max_seq_len, 1)]
         self._words = torch.zeros(sum(sizes), dtype=torch.int32, device=device)
-        settings, self.block_tables, self.tokens, self.adapters = (
+        *self.block_tables, settings, self.tokens, self.adapters = (
             part.view(count, -1) for part in self._words.split(sizes)
         )
         self.sampling = SamplingState(settings, [None] * count)
@@ -35,16 +34,17 @@ class DeviceSlotState:
         for arrival in changes.arrivals:
             runs += [
                 (_address(self.sampling.settings, arrival.slot), self._settings(arrival)),
-                (_address(self.block_tables, arrival.slot), arrival.blocks),
                 (_address(self.tokens, arrival.slot), arrival.tokens),
                 (_address(self.adapters, arrival.slot), [arrival.adapter]),
             ]
+            for table, blocks in zip(self.block_tables, arrival.tables, strict=True):
+                runs += [(_address(table, arrival.slot), blocks)] * bool(blocks)
         runs += [(_address(self.tokens, slot) + at, ids) for slot, at, ids in changes.drafts if ids]
         patches = [np.stack([np.arange(at, at + len(words)), words]) for at, words in runs]
         if changes.new_blocks:
-            slots, indices, blocks = np.array(changes.new_blocks).T
-            rows = slots * self.block_tables.shape[1]
-            patches.append(np.stack([_address(self.block_tables, 0) + rows + indices, blocks]))
+            groups, slots, indices, blocks = np.array(changes.new_blocks).T
+            count, width = self.block_tables[0].shape  # The tables come first in the buffer.
+            patches.append(np.stack([(groups * count + slots) * width + indices, blocks]))
         if patches:
             addresses, words = upload(np.concatenate(patches, axis=1), self._device)
             self._words.index_copy_(0, addresses, words.int())

@@ -143,9 +143,14 @@ class BeamSearches:
             search.prompt_logprobs = ours.prompt_logprobs.get(each, search.prompt_logprobs)
             if len(search.choices) < len(search.beams):
                 continue
-            self._scheduler.cache.evict(search.tails)  # Or they would push out all else.
-            tails = (x.sequence.allocation.keys.tail(x.sequence.tokens[:-1]) for x in search.beams)
-            search.tails = [key for key in tails if key]
+            for key in search.tails:  # Or they would push all else out of the cache.
+                self._scheduler.cache.evict(key)
+            parents = (x.sequence for x in search.beams)
+            search.tails = [
+                each.allocation.keys.last(each.tokens[:-1])
+                for each in parents
+                if (len(each.tokens) - 1) % self._scheduler.cache.groups.block_size
+            ]
             search.advance(self._ids)
             self._by_beam |= {beam.sequence.id: search for beam in search.beams}
             self._scheduler.put_first([beam.sequence for beam in search.beams])

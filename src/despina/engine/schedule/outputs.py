@@ -6,7 +6,7 @@ from collections import defaultdict
 import numpy as np
 from numpy.typing import NDArray
 
-from despina.engine.cache.leases import Leases
+from despina.engine.cache.manager import CacheManager
 from despina.engine.schedule.grammar import GrammarError
 from despina.engine.schedule.sequences import Sequence
 from despina.engine.schedule.slot_state import HostSlotState
@@ -17,8 +17,8 @@ from despina.protocol.messages import StepOutput
 
 
 class OutputProcessor:
-    def __init__(self, table: HostSlotState, leases: Leases, stats: EngineStats) -> None:
-        self._table, self._leases, self._stats = table, leases, stats
+    def __init__(self, table: HostSlotState, cache: CacheManager, stats: EngineStats) -> None:
+        self._table, self._cache, self._stats = table, cache, stats
         self.by_client: dict[int, StepOutput] = defaultdict(lambda: StepOutput(stats))
 
     def confirm(
@@ -55,7 +55,7 @@ class OutputProcessor:
             measures.first_token_time_ns = (
                 measures.first_token_time_ns or measures.last_token_time_ns
             )
-            measures.kv_cache_alloc_total_blocks = len(sequence.allocation.blocks)
+            measures.kv_cache_alloc_total_blocks = len(sequence.allocation.tables[0])
             output.measures[sequence.id] = measures
         try:
             reason = sequence.matcher.advance(int(tokens[-1])) if sequence.matcher else None
@@ -72,6 +72,6 @@ class OutputProcessor:
         """All samples of a request share one. The client fills in the engine's address."""
         request = sequence.request
         if request.granted is None:
-            lease = self._leases.grant(request.client, request.first_id, sequence.allocation.blocks)
+            lease = self._cache.grant(request.client, request.first_id, sequence.allocation)
             request.granted = Ticket("", 0, lease, request.seed)
         return request.granted

@@ -12,15 +12,16 @@ import secrets
 import time
 from collections import OrderedDict
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import takewhile
 
 import numpy as np
 from numpy.typing import NDArray
 
+from despina.engine.cache.groups import CacheGroups
 from despina.engine.cache.keys import BlockKeys
 from despina.engine.cache.leases import Fetch
-from despina.engine.cache.manager import CacheManager, PrefixHit
+from despina.engine.cache.manager import CacheManager
+from despina.engine.cache.prefixes import PrefixHit
 from despina.engine.schedule.grammar import GrammarMatcher
 from despina.engine.schedule.lora_slots import LoraSlots
 from despina.engine.schedule.outputs import OutputProcessor
@@ -29,7 +30,7 @@ from despina.engine.schedule.prompts import embedded_rows, take_scoring
 from despina.engine.schedule.sequences import Request, Sequence, new_sequences
 from despina.engine.schedule.slot_state import HostSlotState
 from despina.engine.schedule.speculation import Draft, Speculator
-from despina.engine.steps import Arrival, Changes, Masks, Scoring, Step, StepResult
+from despina.engine.steps import Arrival, Masks, Scoring, Step, StepResult
 from despina.kernels.interface import Int32Array, Spans
 from despina.protocol.generation import EngineInfo, EngineStats, GenerateRequest, Ticket
 from despina.protocol.messages import StepOutput
@@ -48,8 +49,10 @@ class Planned:
 
 
 @dataclass(slots=True)
-class _Planning:
-    changes: Changes = field(default_factory=Changes)
+class _Prompts:
+    """What the prompts in a step add to it."""
+
+    sampled: list[int] = field(default_factory=list)  # The spans that end their prompts.
     scorings: list[Scoring] = field(default_factory=list)
     scored: list[Request] = field(default_factory=list)
 
@@ -59,6 +62,7 @@ class Scheduler:
         self,
         info: EngineInfo,
         cost: StepCost,
+        groups: CacheGroups,
         *,
         reuse_prefixes: bool = True,
         may_preempt: bool = True,
@@ -67,7 +71,8 @@ class Scheduler:
         self._info, self._cost = info, cost
         self._reuse_prefixes, self._may_preempt = reuse_prefixes, may_preempt
         self._slots, self._stats = HostSlotState(info), EngineStats()
-        self.cache = CacheManager(info.num_blocks, info.block_size)
+        self.cache = CacheManager(info.num_blocks, groups, saves_states=reuse_prefixes)
+        self._num_groups = len(groups.windows)
         self._speculator = Speculator(self._slots, cost, self._stats, looks_up=speculate)
         self._lora_slots = LoraSlots(info.max_lora_rank)
         self._fetches: dict[Fetch, list[Sequence]] = {}  # Each has a claim on a slot.
@@ -77,7 +82,7 @@ class Scheduler:
         self._waiting_tokens = 0
         self._preempted: set[Sequence] = set()
         self._running = self._slots.running
-        self._prefilling: Sequence | None = None  # The one whose prompt is partly computed.
+        self._prefilling: list[Sequence] = []  # Their prompts are partly computed.
 
     @property
     def needs_outputs(self) -> bool:
@@ -137,55 +142,51 @@ class Scheduler:
             self._stats.failed_fetches += bool(waiting)
         else:
             self._stats.fetches += 1
-            self._stats.fetched_blocks += len(fetch.keys)
+            self._stats.fetched_blocks += len(fetch.missing)
             self._stats.fetch_s += seconds
         self.cache.end_fetch(fetch, arrived=seconds is not None)
         self.put_first(waiting)
 
     def schedule(self) -> Planned | None:
         """The next step, or None if all wait for an earlier one, or for a hand-off to end."""
-        table, stats, planning = self._slots, self._stats, _Planning()
-        changes, preemptions = planning.changes, stats.preemptions
+        table, stats, prompts = self._slots, self._stats, _Prompts()
+        preemptions = stats.preemptions
         self.cache.begin_step()
-        if not self._grow_streams(changes):
+        if not self._grow_streams():
             return None
         streams = table.decoding.nonzero()[0].astype(np.int32)
         spans = Spans(streams, table.computed[streams], np.ones(len(streams), np.int32))
         if self._prefilling or (self._waiting and preemptions == stats.preemptions):
-            spans = self._with_prompts(spans, planning)
-        if not (count := len(spans.slots)):
+            spans = self._with_prompts(spans, prompts)
+        if not ((count := len(spans.slots)) or self.cache.changes.saves):
             return None
         table.computed[spans.slots] += spans.counts
-        stats.steps, stats.scheduled, stats.prefilling = (
-            stats.steps + 1,
-            count,
-            count - len(streams),
-        )
-        unfinished = self._prefilling is not None and spans.slots[-1] == self._prefilling.slot
-        sampled = np.arange(count - int(unfinished), dtype=np.int32)
-        slots = spans.slots[: len(sampled)]
+        stats.steps += count > 0
+        stats.scheduled, stats.prefilling = count, count - len(streams)
+        sampled = np.arange(len(streams) + len(prompts.sampled), dtype=np.int32)
+        sampled[len(streams) :] = prompts.sampled
+        slots = spans.slots[sampled]
         table.decoding[slots] = table.computed[slots] + 1 < table.limit[slots]
         masks = table.masks(slots)
 
-        if drafts := self._propose(spans, slots, changes) if self.needs_outputs else []:
+        drafts = self._propose(spans, slots) if self.needs_outputs else []
+        changes = self.cache.take_changes()
+        if drafts:
             changes.drafts = [(x.slot, int(table.computed[x.slot]), x.tokens) for x in drafts]
             rows = [(slot, at + i, 1) for slot, at, ids in changes.drafts for i in range(len(ids))]
             spans = _extended(spans, rows)
             sampled = np.append(sampled, np.arange(count, len(spans.slots), dtype=np.int32))
             slots = spans.slots[sampled]
         adapted = self._lora_slots.users > 0
-        step = Step(changes, spans, sampled, table.reports(slots), planning.scorings, adapted)
-        return Planned(step, masks, slots, table.serial[slots], planning.scored, drafts)
+        step = Step(changes, spans, sampled, table.reports(slots), prompts.scorings, adapted)
+        return Planned(step, masks, slots, table.serial[slots], prompts.scored, drafts)
 
     def retire(self, planned: Planned, result: StepResult) -> dict[int, StepOutput]:
         """Take in the oldest step's tokens. Returns the outputs for each client that has any."""
         for request, scores in zip(planned.scored, result.scores, strict=True):
             assert request.prompt_logprobs is not None
             request.prompt_logprobs += scores
-        serials, outputs = (
-            self._slots.serial,
-            OutputProcessor(self._slots, self.cache.leases, self._stats),
-        )
+        serials, outputs = self._slots.serial, OutputProcessor(self._slots, self.cache, self._stats)
         rounds = [np.arange(planned.drafts[0].first if planned.drafts else len(planned.slots))]
         if planned.drafts:
             live = [x for x in planned.drafts if serials[x.slot] == planned.serials[x.base]]
@@ -197,11 +198,11 @@ class Scheduler:
         self._speculator.look_ahead()
         return outputs.by_client
 
-    def _grow_streams(self, changes: Changes) -> bool:
-        """Give a block to each stream that needs one. False if a lone one must wait for it."""
+    def _grow_streams(self) -> bool:
+        """Give blocks to each stream that needs them. False if a lone one must wait for them."""
         table = self._slots
         full = (table.decoding & (table.computed == table.room)).nonzero()[0].tolist()
-        while len(full) > self.cache.num_free:
+        while len(full) * self._num_groups > self.cache.num_free:
             if len(self._running) == 1:  # The cache holds any one sequence, once hand-offs end.
                 return False
             slot, newest = next(reversed(self._running.items()))
@@ -211,106 +212,116 @@ class Scheduler:
             self._preempted.add(newest)
             self._stats.preemptions += 1
         for slot in full:
-            self._grow(changes, slot)
+            self._grow(slot, int(table.computed[slot]))
         return True
 
-    def _grow(self, changes: Changes, slot: int) -> None:
-        self.cache.grow(self._running[slot].allocation, slot, changes)
+    def _grow(self, slot: int, position: int) -> None:
+        self.cache.grow(self._running[slot].allocation, position)
         self._slots.room[slot] += self._info.block_size
 
-    def _propose(self, spans: Spans, sampling: Int32Array, changes: Changes) -> list[Draft]:
+    def _propose(self, spans: Spans, sampling: Int32Array) -> list[Draft]:
         spare_rows = min(
             self._info.max_batch_size - len(spans.slots),
             self._info.max_num_tokens - int(spans.counts.sum()),
         )
-        return self._speculator.propose(sampling, spare_rows, partial(self._reserve, changes))
+        return self._speculator.propose(sampling, spare_rows, self._reserve)
 
-    def _reserve(self, changes: Changes, slot: int, tokens: int) -> int:
-        """Blocks for draft tokens, while every stream could still get one."""
-        while self._slots.room[slot] < tokens and self.cache.num_free > len(self._running):
-            self._grow(changes, slot)
+    def _reserve(self, slot: int, tokens: int) -> int:
+        """Blocks for draft tokens, while every stream could still get its own."""
+        kept = (len(self._running) + 1) * self._num_groups
+        while self._slots.room[slot] < tokens and self.cache.num_free >= kept:
+            self._grow(slot, int(self._slots.computed[slot]) - 1)
         return int(self._slots.room[slot])
 
-    def _with_prompts(self, streams: Spans, planning: _Planning) -> Spans:
+    def _with_prompts(self, streams: Spans, prompts: _Prompts) -> Spans:
         """Add prompts to the step in their order of arrival, until its budget is spent."""
-        row, vocab_size, added = len(streams.slots), self._info.vocab_size, []
+        row, vocab_size = len(streams.slots), self._info.vocab_size
         end_row = min(row + self._prompt_budget(streams), self._info.max_num_tokens)
-        while row < end_row and (sequence := self._prefilling or self._admit(planning.changes)):
+        begun, added = iter([*self._prefilling]), list[tuple[int, int, int]]()
+        while row < end_row and (sequence := next(begun, None) or self._admit()):
             assert sequence.slot is not None
-            start = int(self._slots.computed[sequence.slot])
-            end = min(len(sequence.tokens), start + end_row - row)
+            tokens, start = sequence.tokens, int(self._slots.computed[sequence.slot])
+            end = min(len(tokens), start + end_row - row)
+            end = self.cache.prefill(sequence.allocation, tokens, start, end)
+            if end == len(tokens):
+                self._prefilling.remove(sequence)
+                prompts.sampled.append(len(streams.slots) + len(added))
             added.append((sequence.slot, start, end - start))
-            self.cache.cache_blocks(sequence.allocation, sequence.tokens[:end], since=start)
-            self._prefilling = sequence if end < len(sequence.tokens) else None
-            if (
-                not self._prefilling
-            ):  # So that the same prompt, or its next sample, computes one row.
-                self.cache.cache_tail(sequence.allocation, sequence.tokens[:-1])
             if scoring := take_scoring(sequence, range(start, end), row, vocab_size):
-                planning.scorings.append(scoring)
-                planning.scored.append(sequence.request)
+                prompts.scorings.append(scoring)
+                prompts.scored.append(sequence.request)
             if embeddings := sequence.request.embeddings:
-                piece = sequence.tokens[start:end]
-                planning.changes.prompt_embeddings.append(
-                    embedded_rows(embeddings, piece, row, vocab_size)
-                )
+                embedded = embedded_rows(embeddings, tokens[start:end], row, vocab_size)
+                self.cache.changes.prompt_embeddings.append(embedded)
             row += end - start
             self._stats.prompt_tokens += end - start
         return _extended(streams, added)
 
     def _prompt_budget(self, streams: Spans) -> int:
-        position, backlog = 0, self._waiting_tokens
-        if self._prefilling:
-            position = int(self._slots.computed[self._prefilling.slot])
-            backlog += len(self._prefilling.tokens) - position
-        context = int(streams.starts.sum())
+        computed = [int(self._slots.computed[each.slot]) for each in self._prefilling]
+        backlog = (
+            self._waiting_tokens + sum(len(x.tokens) for x in self._prefilling) - sum(computed)
+        )
+        context, position = int(streams.starts.sum()), max(computed, default=0)
         waiting = min(len(self._waiting), len(self._slots.free))
         return self._cost.prompt_rows(len(streams.slots), context, backlog, position, waiting)
 
-    def _admit(self, changes: Changes) -> Sequence | None:
-        """Give the first in line a slot and the blocks for all of its tokens, if it can start."""
+    def _admit(self) -> Sequence | None:
+        """Give the first in line a slot and the blocks for its tokens, if it can start."""
         while self._waiting and len(self._slots.free) > len(self._fetches):
             sequence = next(iter(self._waiting))
-            request, num_tokens = sequence.request, len(sequence.tokens)
+            request = sequence.request
             if not self._lora_slots.has_room(request.adapter):
                 return None
             hit = self.cache.find(sequence.allocation, sequence.reusable)
-            if not (hit and self.cache.fits(hit, num_tokens, self._headroom(sequence))):
+            length = len(sequence.tokens) if self._may_preempt else request.limit
+            if not (hit and self.cache.fits(hit, length, self._headroom(request))):
                 return None
-            if request.ticket and hit.num_tokens < len(sequence.reusable):
-                self._begin_fetch(sequence, request.ticket, hit)
-                continue
-            self._return_ticket(request)
-            self._dequeue(sequence)
-            self.cache.allocate(sequence.allocation, hit, num_tokens, changes)
-            self._occupy(sequence, hit.num_tokens, changes)
-            return sequence
+            if not (request.ticket and hit.num_tokens < len(sequence.reusable)):
+                self._return_ticket(request)
+                self._dequeue(sequence)
+                self._occupy(sequence, hit)
+                return sequence
+            if not self._begin_fetch(sequence, request.ticket):
+                return None
         return None
 
-    def _begin_fetch(self, first: Sequence, ticket: Ticket, hit: PrefixHit) -> None:
+    def _begin_fetch(self, first: Sequence, ticket: Ticket) -> bool:
         """All samples of the prompt step out of the line, until all but its last token is here."""
+        if not (fetch := self.cache.begin_fetch(ticket, first.allocation.keys, first.tokens[:-1])):
+            return False
         samples = list(takewhile(lambda each: each.request is first.request, self._waiting))
         for sample in samples:
             self._dequeue(sample)
-        fetch = self.cache.begin_fetch(ticket, first.allocation, hit, first.tokens[:-1])
         first.request.ticket = None
         self._fetches[fetch] = samples
         self._new_fetches.append(fetch)
+        return True
 
-    def _headroom(self, arriving: Sequence) -> int:
-        """The blocks to leave free for growth."""
+    def _headroom(self, arriving: Request) -> int:
+        """The blocks to leave free: for the streams' growth, and a hand-off's snapshot."""
+        table, groups = self._slots, self.cache.groups
+        snapshot = groups.snapshot_blocks if arriving.context_only else 0
         if self._may_preempt:
-            return min(len(self._running), self._info.num_blocks // 16)
-        table, blocks_for = self._slots, self.cache.blocks_for
-        theirs = sum(blocks_for(int(table.limit[x] - table.room[x])) for x in self._running)
-        return theirs + blocks_for(arriving.request.limit) - blocks_for(len(arriving.tokens))
+            return snapshot + min(
+                len(self._running) * self._num_groups, self._info.num_blocks // 16
+            )
+        return snapshot + sum(
+            groups.growth(groups.blocks_for(int(table.room[slot])), int(table.limit[slot]))
+            for slot in self._running
+        )
 
-    def _occupy(self, sequence: Sequence, computed: int, changes: Changes) -> None:
-        request, slot = sequence.request, self._slots.occupy(sequence, computed)
+    def _occupy(self, sequence: Sequence, hit: PrefixHit) -> None:
+        request, allocation, changes = sequence.request, sequence.allocation, self.cache.changes
+        slot = self._slots.occupy(sequence, hit.num_tokens)
+        self.cache.allocate(
+            allocation, slot, hit, len(sequence.tokens), hands_off=request.context_only
+        )
+        self._prefilling.append(sequence)
         adapter = self._lora_slots.take(request.adapter, changes.adapters)
-        state = sequence.seed, sequence.tokens, [*sequence.allocation.blocks], adapter
+        state = sequence.seed, sequence.tokens, [[*each] for each in allocation.tables], adapter
         changes.arrivals.append(Arrival(slot, request.sampling, request.prompt_len, *state))
-        reused = computed // self._info.block_size
+        reused = hit.num_tokens // self._info.block_size
         self._stats.reused_blocks += reused
         if (measures := sequence.measures) and not measures.first_scheduled_time_ns:
             measures.first_scheduled_time_ns = time.time_ns()
@@ -319,16 +330,18 @@ class Scheduler:
     def _vacate(self, sequence: Sequence) -> None:
         """Free its slot and blocks. A token that is sampled but not yet read is forgotten."""
         assert sequence.slot is not None
-        computed = int(self._slots.computed[sequence.slot])
+        allocation, computed = sequence.allocation, int(self._slots.computed[sequence.slot])
         named = min(len(sequence.tokens), computed)
         self._slots.vacate(sequence.slot)
-        self.cache.cache_blocks(sequence.allocation, sequence.tokens[:computed], since=named)
-        if sequence.request.is_beam and computed + 1 == len(sequence.tokens):
-            self.cache.cache_tail(sequence.allocation, sequence.tokens[:-1])
-        self.cache.release(sequence.allocation)
+        tokens = sequence.tokens
+        self.cache.cache_blocks(allocation, tokens[:computed], since=named)
+        if computed <= len(tokens):
+            has_children = sequence.request.is_beam and computed + 1 == len(tokens)
+            self.cache.checkpoint(allocation, tokens[:computed], always=has_children)
+        self.cache.release(allocation)
         self._lora_slots.release(sequence.request.adapter)
-        if sequence is self._prefilling:
-            self._prefilling = None
+        if sequence in self._prefilling:
+            self._prefilling.remove(sequence)
 
     def _end(self, sequence: Sequence) -> None:
         """The one way out, whether it finished or was cancelled."""
@@ -344,7 +357,7 @@ class Scheduler:
     def _return_ticket(self, request: Request) -> None:
         """Let the other side free its blocks."""
         if request.ticket:
-            self._new_fetches.append(Fetch(request.ticket, [], []))
+            self._new_fetches.append(Fetch(request.ticket, [], {}))
         request.ticket = None
 
     def _enqueue(self, sequence: Sequence) -> None:

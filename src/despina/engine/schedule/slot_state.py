@@ -35,10 +35,8 @@ class HostSlotState:
         self.running[slot] = sequence
         self.tokens[slot, : len(sequence.tokens)] = sequence.tokens
         self.confirmed[slot], self.computed[slot] = len(sequence.tokens), computed
-        self.limit[slot], self.room[slot] = (
-            request.limit,
-            len(sequence.allocation.blocks) * self._block_size,
-        )
+        self.limit[slot] = request.limit
+        self.room[slot] = -(-len(sequence.tokens) // self._block_size) * self._block_size
         self._reported[slot] = request.sampling.logprobs is not None
         owes_scores = request.prompt_logprobs is not None
         self.watched[slot] = bool(owes_scores or sequence.matcher or sequence.measures)

@@ -1,7 +1,6 @@
 """The `Backend` for CPUs."""
 
 import platform
-from functools import partial
 from typing import Literal
 
 import torch
@@ -12,10 +11,12 @@ from despina.kernels.cpu import attention, sampling
 from despina.kernels.cpu.gemm import Epilogue, project
 from despina.kernels.cpu.launch import openmp_parallel
 from despina.kernels.cpu.panels import pack, weight_rows
-from despina.kernels.cpu.recording import perform, scratch
+from despina.kernels.cpu.recording import fresh, perform, scratch
 from despina.kernels.cpu.rowwise import rms_norm, rope_and_cache
 from despina.kernels.cpu.vectors import CPU_FEATURES
 from despina.kernels.interface import (
+    SWIGLU,
+    Activation,
     AttentionParams,
     Batch,
     Int32Array,
@@ -61,12 +62,22 @@ class CpuBackend:
     def attention_work(self, spans: Spans, params: AttentionParams) -> Int32Array:
         return attention.plan(spans, params)
 
-    def embed(self, batch: Batch, table: Projection, norm: Norm) -> Residual:
+    def embed(self, batch: Batch, table: Projection, norm: Norm, scale: float = 1.0) -> Residual:
         assert batch.slots.is_contiguous() and batch.positions.is_contiguous()
         shape = len(batch.slots), table.in_features
         values, normed = scratch("values", *shape), scratch("normed", *shape)
-        perform(lambda: values.copy_(embedded(batch, table, partial(weight_rows, table))))
+        perform(
+            lambda: values.copy_(embedded(batch, table, lambda x: weight_rows(table, x) * scale))
+        )
         return Residual(values, rms_norm(values, norm, normed))
+
+    def normed(self, stream: Residual) -> Tensor:
+        return stream.normed
+
+    def project(self, x: Tensor | Residual, projection: Projection) -> Tensor:
+        x = x.normed if isinstance(x, Residual) else x
+        out = project(x, projection, fresh(len(x), projection.out_features), Epilogue.STORE)
+        return projection.reduce(out) if projection.reduce else out
 
     def qkv(
         self,
@@ -103,21 +114,25 @@ class CpuBackend:
         perform(lambda: attention.attend(queries, params, cache, batch, out))
         return out
 
-    def swiglu(self, stream: Residual, gate_up: Projection) -> Tensor:
-        x = stream.normed
-        return project(
-            x, gate_up, scratch("inner", len(x), gate_up.out_features // 2), Epilogue.SWIGLU
-        )
+    def glu(self, stream: Residual, gate_up: Projection, activation: Activation = SWIGLU) -> Tensor:
+        out = scratch("inner", len(stream.normed), gate_up.out_features // 2)
+        return project(stream.normed, gate_up, out, Epilogue.GLU, activation)
+
+    def add(
+        self, x: Tensor, stream: Residual, norm: Norm, post_norm: Norm | None = None
+    ) -> Residual:
+        if post_norm:
+            rms_norm(x, post_norm, x)
+        perform(lambda: stream.values.add_(x))
+        rms_norm(stream.values, norm, stream.normed)
+        return stream
 
     def project_add(
         self, x: Tensor, projection: Projection, stream: Residual, norm: Norm
     ) -> Residual:
         if projection.reduce:
-            stream.values.add_(
-                projection.reduce(project(x, projection, stream.normed, Epilogue.STORE))
-            )
-        else:
-            project(x, projection, stream.values, Epilogue.ADD)
+            return self.add(self.project(x, projection), stream, norm)
+        project(x, projection, stream.values, Epilogue.ADD)
         rms_norm(stream.values, norm, stream.normed)
         return stream
 

@@ -29,11 +29,13 @@ from despina.kernels.cpu.vectors import (
     is_null,
     load,
     load_first,
+    maximum,
     odd_lanes,
     stack_floats,
     store_first,
+    where,
 )
-from despina.kernels.interface import Projection
+from despina.kernels.interface import SWIGLU, Activation, Projection
 
 # A thread accumulates BLOCK_ROWS rows by PANELS_TOGETHER panels. K is blocked so that SLICE_FLOATS
 # of x stay in its L2 cache.
@@ -47,10 +49,16 @@ _MIN_PARALLEL_MACS = 1 << 15
 class Epilogue(IntEnum):
     STORE = 0
     ADD = 1  # To what the output holds.
-    SWIGLU = 2
+    GLU = 2
 
 
-def project(x: Tensor, projection: Projection, out: Tensor, epilogue: Epilogue) -> Tensor:
+def project(
+    x: Tensor,
+    projection: Projection,
+    out: Tensor,
+    epilogue: Epilogue,
+    activation: Activation = SWIGLU,
+) -> Tensor:
     """Write `epilogue(x @ weight.T + bias)` to `out`. Both are contiguous fp32."""
     rows, K = x.shape
     assert projection.in_features == K and x.is_contiguous()
@@ -77,6 +85,7 @@ def project(x: Tensor, projection: Projection, out: Tensor, epilogue: Epilogue) 
         K,
         columns,
         epilogue,
+        *activation,
         torch.get_num_threads(),
         parallel=rows * K * columns >= _MIN_PARALLEL_MACS,
     )
@@ -104,6 +113,10 @@ class GemmJob(NamedTuple):
     K: int
     columns: int
     epilogue: int
+    slope: float  # These four are the activation.
+    cubic: float
+    shift: float
+    limit: float
     shares: int  # A work item is a block of rows by one share of the panels.
 
 
@@ -216,9 +229,13 @@ def _epilogue(job: GemmJob, sums: Floats, row: int, column: int) -> None:
         bias = job.bias + (row * job.bias_stride + column)
         low, high = low + load(bias), high + load(bias + LANES)
     at, count = row * job.columns + column, job.columns - column
-    if job.epilogue == Epilogue.SWIGLU:
+    if job.epilogue == Epilogue.GLU:
         gate, up = even_lanes(low, high), odd_lanes(low, high)
-        store_first(job.out + at // 2, count // 2, gate / (1.0 + exp(0.0 - gate)) * up)
+        if job.limit:
+            gate = where(gate >= job.limit, job.limit, gate)
+            up = maximum(where(up >= job.limit, job.limit, up), -job.limit)
+        decay = exp(0.0 - gate * (gate * gate * job.cubic + job.slope))
+        store_first(job.out + at // 2, count // 2, gate / (1.0 + decay) * (up + job.shift))
     else:
         out = job.out + at
         if job.epilogue == Epilogue.ADD:

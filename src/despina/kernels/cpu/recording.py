@@ -54,3 +54,9 @@ def scratch(name: str, rows: int, width: int) -> Tensor:
     if (key := (name, rows, width)) not in recorded.buffers:
         recorded.buffers[key] = torch.empty(rows, width, dtype=torch.float32)
     return recorded.buffers[key]
+
+
+def fresh(rows: int, width: int) -> Tensor:
+    """Like `scratch`, but nothing else is given the same memory."""
+    recorded = _current.get()
+    return scratch(str(len(recorded.buffers)) if recorded else "", rows, width)

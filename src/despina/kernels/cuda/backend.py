@@ -10,14 +10,16 @@ from torch import Tensor
 
 from despina.kernels.cuda import epilogues
 from despina.kernels.cuda.attention import paged_attention, work
-from despina.kernels.cuda.epilogues import Epilogue, HeadNorms, ResidualAdd, RopeCache
+from despina.kernels.cuda.epilogues import Epilogue, HeadNorms, RopeCache
 from despina.kernels.cuda.launch import Card, Launcher
 from despina.kernels.cuda.linear import fp8, gemm, gemm_hopper, tiles, tiles_hopper
 from despina.kernels.cuda.linear.packed import Packed, pack, unpack
 from despina.kernels.cuda.linear.tiles_hopper import HopperTile
-from despina.kernels.cuda.residual import FusedResidual, RowScale, embed, gather_rows
+from despina.kernels.cuda.residual import FusedResidual, RowScale, add_normed, embed, gather_rows
 from despina.kernels.cuda.sampling import sampler
 from despina.kernels.interface import (
+    SWIGLU,
+    Activation,
     AttentionParams,
     Batch,
     Int32Array,
@@ -67,8 +69,22 @@ class CudaBackend:
     def attention_work(self, spans: Spans, params: AttentionParams) -> Int32Array:
         return work.plan(self._card, spans, params)
 
-    def embed(self, batch: Batch, table: Projection, norm: Norm) -> Residual:
-        return embed(self._launch, batch, table.weight, norm, self._max_rows)
+    def embed(self, batch: Batch, table: Projection, norm: Norm, scale: float = 1.0) -> Residual:
+        return embed(self._launch, batch, table.weight, norm, scale, self._max_rows)
+
+    def normed(self, stream: Residual) -> Tensor:
+        assert isinstance(stream, FusedResidual)
+        return gather_rows(self._launch, stream.normed, stream.scale, None)
+
+    def project(self, x: Tensor | Residual, projection: Projection) -> Tensor:
+        x, scale = (x.normed, x.scale) if isinstance(x, FusedResidual) else (x, None)
+        assert isinstance(x, Tensor)
+        out = x.new_empty(len(x), projection.out_features)
+        if scale is None and projection.bias is None:
+            self._gemm(x, projection, out)
+        else:
+            self._project(x, scale, projection, epilogues.store(out))
+        return projection.reduce(out) if projection.reduce else out
 
     def qkv(
         self,
@@ -107,26 +123,30 @@ class CudaBackend:
         paged_attention.attend(self._launch, queries, params, cache, batch, out)
         return out
 
-    def swiglu(self, stream: Residual, gate_up: Projection) -> Tensor:
+    def glu(self, stream: Residual, gate_up: Projection, activation: Activation = SWIGLU) -> Tensor:
         assert isinstance(stream, FusedResidual)
         out = stream.normed.new_empty(len(stream.normed), gate_up.out_features // 2)
-        self._project(stream.normed, stream.scale, gate_up, epilogues.swiglu(out))
+        self._project(stream.normed, stream.scale, gate_up, epilogues.glu(out, activation))
         return out
+
+    def add(
+        self, x: Tensor, stream: Residual, norm: Norm, post_norm: Norm | None = None
+    ) -> Residual:
+        assert isinstance(stream, FusedResidual)
+        if post_norm:
+            add_normed(self._launch, x, post_norm, stream, norm)
+        else:
+            gemm.apply_epilogue(self._launch, x, None, None, epilogues.residual_add(stream, norm))
+        return stream.after(norm)
 
     def project_add(
         self, x: Tensor, projection: Projection, stream: Residual, norm: Norm
     ) -> Residual:
         assert isinstance(stream, FusedResidual)
-        used, squares = stream.scale.squares, stream.spare
-        addition = ResidualAdd(stream.values, stream.normed, norm.weight, squares, used)
         if projection.reduce:
-            part = self._gemm(x, projection, torch.empty_like(stream.values))
-            total = projection.reduce(part if projection.bias is None else part + projection.bias)
-            gemm.apply_epilogue(self._launch, total, None, None, epilogues.residual_add(addition))
-        else:
-            self._project(x, None, projection, epilogues.residual_add(addition))
-        scale = RowScale(squares, stream.scale.width, norm.eps, norm.gain)
-        return FusedResidual(stream.values, stream.normed, scale, used)
+            return self.add(self.project(x, projection), stream, norm)
+        self._project(x, None, projection, epilogues.residual_add(stream, norm))
+        return stream.after(norm)
 
     def pick(self, stream: Residual, x: Tensor, rows: Tensor) -> tuple[Residual, Tensor]:
         assert isinstance(stream, FusedResidual)
@@ -169,9 +189,8 @@ class CudaBackend:
             query, key = qk_norms
             norms = HeadNorms(query.weight, key.weight, query.eps, query.gain, key.gain)
         tables = batch.block_tables
-        sizes = map(
-            tl.constexpr, (params.num_heads, params.num_kv_heads, params.head_dim, self.block_size)
-        )
+        heads = params.num_heads, params.num_kv_heads, params.head_dim
+        sizes = map(tl.constexpr, (*heads, self.block_size, cache.stride(0)))
         pointers = queries, cache, rope, batch.slots, batch.positions, tables, tables.stride(0)
         return queries, epilogues.rope_and_cache(RopeCache(*pointers, norms, *sizes))
 

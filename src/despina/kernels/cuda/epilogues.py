@@ -11,7 +11,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.experimental.gluon import language as gl
 
-from despina.kernels.cuda.residual import RowScale, row_factors
+from despina.kernels.cuda.residual import FusedResidual, RowScale, row_factors
+from despina.kernels.interface import Activation, Norm
 
 
 class Epilogue(NamedTuple):
@@ -77,22 +78,42 @@ def _store(x: tl.tensor, at: TileCoords, out: tl.tensor, preloaded: int) -> None
     tl.store(out + offsets(at), x, tile_mask(at))
 
 
-def swiglu(out: Tensor) -> Epilogue:
-    return Epilogue(_preload_nothing, _swiglu, out)
+class Glu(NamedTuple):
+    out: Tensor
+    SLOPE: tl.constexpr  # These four are an `Activation`.
+    CUBIC: tl.constexpr
+    SHIFT: tl.constexpr
+    LIMIT: tl.constexpr
+
+
+def glu(out: Tensor, activation: Activation) -> Epilogue:
+    return Epilogue(_preload_nothing, _glu, Glu(out, *map(tl.constexpr, activation)))
 
 
 @triton.jit
-def _swiglu(x: tl.tensor, at: TileCoords, out: tl.tensor, preloaded: int) -> None:
+def activated(x: tl.tensor, how: Glu) -> tl.tensor:
+    """Half as many columns as x has."""
     gate, up = _pairs(x)
-    if hasattr(gate.type, "layout"):  # In Gluon, indices need the same layout as the values.
-        m = gl.convert_layout(at.m, gl.SliceLayout(1, gate.type.layout), assert_trivial=True)
-        n = gl.arange(0, gate.shape[1], gl.SliceLayout(0, gate.type.layout))
+    if how.LIMIT > 0:
+        gate, up = tl.minimum(gate, how.LIMIT), tl.clamp(up, -how.LIMIT, how.LIMIT)
+    if how.SHIFT != 0:
+        up += how.SHIFT
+    slope = how.SLOPE if how.CUBIC == 0 else how.SLOPE + how.CUBIC * gate * gate
+    return gate * tl.sigmoid(gate * slope) * up
+
+
+@triton.jit
+def _glu(x: tl.tensor, at: TileCoords, to: Glu, preloaded: int) -> None:
+    y = activated(x, to)
+    if hasattr(y.type, "layout"):  # In Gluon, indices need the same layout as the values.
+        m = gl.convert_layout(at.m, gl.SliceLayout(1, y.type.layout), assert_trivial=True)
+        n = gl.arange(0, y.shape[1], gl.SliceLayout(0, y.type.layout))
     else:
-        m, n = at.m, tl.arange(0, gate.shape[1])
+        m, n = at.m, tl.arange(0, y.shape[1])
     m, n = m[:, None], (tl.multiple_of(at.first_n // 2, 8) + n)[None, :]
     N = at.N // 2
-    addresses = out + m.to(tl.int64) * N + n
-    tl.store(addresses, gate * tl.sigmoid(gate) * up, (m < at.M) & (n < N))
+    addresses = to.out + m.to(tl.int64) * N + n
+    tl.store(addresses, y, (m < at.M) & (n < N))
 
 
 class ResidualAdd(NamedTuple):
@@ -103,7 +124,10 @@ class ResidualAdd(NamedTuple):
     old_squares: Tensor  # To be zeroed for the next addition.
 
 
-def residual_add(arguments: ResidualAdd) -> Epilogue:
+def residual_add(stream: FusedResidual, norm: Norm) -> Epilogue:
+    """The result is `stream.after(norm)`."""
+    squares = stream.spare, stream.scale.squares
+    arguments = ResidualAdd(stream.values, stream.normed, norm.weight, *squares)
     return Epilogue(_preload_residual, _residual_add, arguments)
 
 
@@ -145,6 +169,7 @@ class RopeCache(NamedTuple):
     NUM_KV: tl.constexpr
     DIM: tl.constexpr
     BLOCK_SIZE: tl.constexpr
+    BLOCK_STRIDE: tl.constexpr
 
 
 def rope_and_cache(arguments: RopeCache) -> Epilogue:
@@ -185,8 +210,8 @@ def _rope_and_cache(x: tl.tensor, at: TileCoords, to: RopeCache, preloaded: tl.t
     queries = to.queries + at.m[:, None].to(tl.int64) * FIRST_KEY + at.n[None, :]
     tl.store(queries, x, tile_mask(at) & (at.n < FIRST_KEY)[None, :])
     page: tl.constexpr = to.BLOCK_SIZE * to.DIM
-    by_row = blocks.to(tl.int64) * (2 * to.NUM_KV * page) + block_offsets * to.DIM
-    load_columns = (at.n // to.DIM - to.NUM_QUERY) * page + at.n % to.DIM
+    by_row = blocks.to(tl.int64) * to.BLOCK_STRIDE + block_offsets * to.DIM
+    by_column = (at.n // to.DIM - to.NUM_QUERY) * page + at.n % to.DIM
     is_cached = (blocks >= 0)[:, None] & (at.mask_n & (at.n >= FIRST_KEY))[None, :]
     cached = x.to(to.cache.dtype.element_ty)  # To fp8, this saturates.
-    tl.store(to.cache + by_row[:, None] + load_columns[None, :], cached, is_cached)
+    tl.store(to.cache + by_row[:, None] + by_column[None, :], cached, is_cached)

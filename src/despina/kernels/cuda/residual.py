@@ -30,9 +30,14 @@ class FusedResidual(Residual):
     scale: RowScale
     spare: Tensor  # Zeros, in which the next writer adds up its squares.
 
+    def after(self, norm: Norm) -> "FusedResidual":
+        """Once a writer has filled `spare`, and zeroed the squares that were in use."""
+        scale = RowScale(self.spare, self.scale.width, norm.eps, norm.gain)
+        return FusedResidual(self.values, self.normed, scale, self.scale.squares)
+
 
 def embed(
-    launch: Launcher, batch: Batch, table: Tensor, norm: Norm, max_rows: int
+    launch: Launcher, batch: Batch, table: Tensor, norm: Norm, scale: float, max_rows: int
 ) -> FusedResidual:
     rows, width = len(batch.slots), table.shape[1]
     values = launch.buffer("values", table.dtype, max_rows, width)[:rows]
@@ -45,6 +50,7 @@ def embed(
         *(batch.slots, batch.positions, batch.tokens, batch.tokens.stride(0), table, norm.weight),
         *(values if batch.prompt_embeddings is None else batch.prompt_embeddings, len(table)),
         *(values, normed, squares, spare, width),
+        SCALE=scale,
         PADDED=triton.next_power_of_2(width),
     )
     return FusedResidual(
@@ -52,12 +58,27 @@ def embed(
     )
 
 
-def gather_rows(launch: Launcher, x: Tensor, scale: RowScale | None, rows: Tensor) -> Tensor:
-    """x[rows], multiplied by the scale's factors if there is one."""
-    width = x.shape[1]
-    out = x.new_empty(len(rows), width)
+def add_normed(
+    launch: Launcher, x: Tensor, post_norm: Norm, stream: FusedResidual, norm: Norm
+) -> None:
+    """Add the norm of x to the residual. That takes whole rows, so it is no epilogue."""
+    rows, width = x.shape
     launch(
-        _gather_rows, (len(rows),), x, scale, rows, out, width, PADDED=triton.next_power_of_2(width)
+        _add_normed,
+        (rows,),
+        *(x, post_norm.weight, post_norm.eps, post_norm.gain),
+        *(stream.values, stream.normed, norm.weight, stream.spare, stream.scale.squares, width),
+        PADDED=triton.next_power_of_2(width),
+        num_warps=8,
+    )
+
+
+def gather_rows(launch: Launcher, x: Tensor, scale: RowScale | None, rows: Tensor | None) -> Tensor:
+    """x[rows], or all of x, multiplied by the scale's factors if there is one."""
+    width = x.shape[1]
+    out = x.new_empty(len(x if rows is None else rows), width)
+    launch(
+        _gather_rows, (len(out),), x, scale, rows, out, width, PADDED=triton.next_power_of_2(width)
     )
     return out
 
@@ -82,6 +103,7 @@ def _embed(
     squares: tl.tensor,
     spare: tl.tensor,
     WIDTH: tl.constexpr,
+    SCALE: tl.constexpr,
     PADDED: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
@@ -91,10 +113,8 @@ def _embed(
     slot = tl.load(slots + row).to(tl.int64)
     token = tl.load(tokens + slot * tokens_stride + tl.load(positions + row), slot >= 0, 0)
     mask, in_vocab = (n < WIDTH) & (slot >= 0), token < vocab_size
-    x = tl.load(table + token.to(tl.int64) * WIDTH + n, mask & in_vocab, 0.0).to(tl.float32)
-    x += tl.load(prompt_embeddings + row * WIDTH + n, mask & (token >= vocab_size), 0.0).to(
-        tl.float32
-    )
+    x = tl.load(table + token.to(tl.int64) * WIDTH + n, mask & in_vocab, 0.0).to(tl.float32) * SCALE
+    x += tl.load(prompt_embeddings + row * WIDTH + n, mask & ~in_vocab, 0.0).to(tl.float32)
     tl.store(values + row * WIDTH + n, x, n < WIDTH)
     tl.store(normed + row * WIDTH + n, x * norm_weight, n < WIDTH)
     tl.store(squares + row, tl.sum(x * x))
@@ -102,10 +122,38 @@ def _embed(
 
 
 @triton.jit
+def _add_normed(
+    x: tl.tensor,
+    post_weight: tl.tensor,
+    eps: tl.tensor,
+    gain: tl.tensor,
+    values: tl.tensor,
+    normed: tl.tensor,
+    weight: tl.tensor,
+    squares: tl.tensor,
+    old_squares: tl.tensor,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    row, n = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+    at, mask = row * WIDTH + n, n < WIDTH
+    post_weights, weights = tl.load(post_weight + n, mask, 0.0), tl.load(weight + n, mask, 0.0)
+    pdl_sync(PDL)
+    update = tl.load(x + at, mask, 0.0).to(tl.float32)
+    update *= gain * tl.rsqrt(tl.sum(update * update) / WIDTH + eps) * post_weights
+    total = tl.load(values + at, mask, 0.0).to(tl.float32) + update
+    tl.store(values + at, total, mask)
+    tl.store(normed + at, total * weights, mask)
+    tl.store(squares + row, tl.sum(total * total))
+    tl.store(old_squares + row, 0.0)
+
+
+@triton.jit
 def _gather_rows(
     source: tl.tensor,
     scale: "RowScale | None",
-    rows: tl.tensor,
+    rows: "tl.tensor | None",
     out: tl.tensor,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
@@ -113,7 +161,7 @@ def _gather_rows(
 ) -> None:
     pdl_sync(PDL)
     index, n = tl.program_id(0), tl.arange(0, PADDED)
-    row = tl.load(rows + index).to(tl.int64)
+    row = (index if rows is None else tl.load(rows + index)).to(tl.int64)
     x = tl.load(source + row * WIDTH + n, n < WIDTH).to(tl.float32)
     if scale is not None:
         x *= row_factors(tl.load(scale.squares + row), scale)

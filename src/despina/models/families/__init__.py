@@ -1,11 +1,17 @@
 """The families that despina runs on its own kernels, by config.json's `model_type`."""
 
 from despina.models.families.base import Family
+from despina.models.families.gemma import Gemma3
+from despina.models.families.granite import Granite
 from despina.models.families.llama import Llama, Mistral
 from despina.models.families.qwen import Qwen2, Qwen3
 
 FAMILIES: dict[str, type[Family]] = {
+    "gemma3": Gemma3,
+    "gemma3_text": Gemma3,
+    "granite": Granite,
     "llama": Llama,
+    "ministral": Mistral,
     "mistral": Mistral,
     "qwen2": Qwen2,
     "qwen3": Qwen3,

@@ -1,17 +1,17 @@
 """Llama 2 and 3, and Mistral, which adds a sliding window."""
 
 from despina.models.families.base import Family
-from despina.models.specs import AttentionSpec, MlpSpec, Size
+from despina.models.specs import BlockSpec, Size
 
 
 class Llama(Family, kw_only=True):
     attention_bias: bool = False
     mlp_bias: bool = False
 
-    def mixer(self, index: int) -> AttentionSpec:
+    def mixer(self, index: int) -> BlockSpec:
         return self.attention(index, qkv_bias=self.attention_bias, out_bias=self.attention_bias)
 
-    def feed_forward(self, index: int) -> MlpSpec:
+    def feed_forward(self, index: int) -> BlockSpec:
         return self.mlp(index, bias=self.mlp_bias)
 
 
@@ -20,5 +20,6 @@ class Mistral(Family, kw_only=True):
     num_key_value_heads: Size | None = 8
     sliding_window: Size | None = 4096
 
-    def mixer(self, index: int) -> AttentionSpec:
-        return self.attention(index, window=self.sliding_window)
+    def mixer(self, index: int) -> BlockSpec:
+        slides = not self.layer_types or self.layer_types[index] == "sliding_attention"
+        return self.attention(index, window=self.sliding_window if slides else None)

@@ -1,7 +1,7 @@
 """Qwen2 and Qwen2.5, whose QKV projection has a bias, and Qwen3, which norms queries and keys."""
 
 from despina.models.families.base import Family
-from despina.models.specs import AttentionSpec, Size
+from despina.models.specs import BlockSpec, Size
 
 
 class Qwen2(Family, kw_only=True):
@@ -10,7 +10,7 @@ class Qwen2(Family, kw_only=True):
     sliding_window: Size | None = 4096
     max_window_layers: int = 28
 
-    def mixer(self, index: int) -> AttentionSpec:
+    def mixer(self, index: int) -> BlockSpec:
         return self.attention(index, window=self.window(index), qkv_bias=True)
 
     def window(self, index: int) -> int | None:
@@ -24,6 +24,6 @@ class Qwen3(Qwen2, kw_only=True):
     head_dim: Size | None = 128
     attention_bias: bool = False
 
-    def mixer(self, index: int) -> AttentionSpec:
+    def mixer(self, index: int) -> BlockSpec:
         bias, window = self.attention_bias, self.window(index)
         return self.attention(index, window=window, qkv_bias=bias, out_bias=bias, qk_norm=True)

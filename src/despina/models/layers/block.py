@@ -7,7 +7,9 @@ from typing import Self
 
 from torch import Tensor
 
-from despina.kernels.interface import Batch, LowRank, Norm, Residual
+from despina.kernels.interface import Batch, LowRank, Norm, Projection, Residual
+from despina.models.decoder import Keeps, LayerCache, Planner
+from despina.models.specs import BlockSpec
 from despina.models.weights.linear import Linear
 from despina.models.weights.loader import Loader
 
@@ -15,9 +17,17 @@ from despina.models.weights.loader import Loader
 class Block:
     """One rank's share. As it adds to the stream, it also norms that for the block after it."""
 
-    def __init__(self, load: Loader, next_norm: Norm, **linears: Linear) -> None:
+    replayable = True  # On the CPU: all of its work goes through the backend, which records it.
+
+    def __init__(self, spec: BlockSpec, load: Loader, next_norm: Norm, **linears: Linear) -> None:
         self.ops, self.next_norm, self.linears = load.backend, next_norm, linears
         self.projections = {name: load.projection(each) for name, each in linears.items()}
+        self.post_norm = load.norm(spec.post_norm, spec.hidden_size) if spec.post_norm else None
+
+    def project_add(self, x: Tensor, projection: Projection, stream: Residual) -> Residual:
+        if self.post_norm is None:
+            return self.ops.project_add(x, projection, stream, self.next_norm)
+        return self.ops.add(self.ops.project(x, projection), stream, self.next_norm, self.post_norm)
 
     def with_lora(self, low_ranks: dict[Linear, LowRank]) -> Self:
         block = copy.copy(self)
@@ -29,12 +39,15 @@ class Block:
 
 
 class Mixer(Block, ABC):
+    keeps: Keeps
+    planner: Planner
+
     @abstractmethod
-    def mix(self, stream: Residual, batch: Batch, cache: Tensor) -> Tensor:
+    def mix(self, stream: Residual, batch: Batch, cache: LayerCache) -> Tensor:
         """All that involves other rows, or the cache."""
 
     def output(self, mixed: Tensor, stream: Residual) -> Residual:
-        return self.ops.project_add(mixed, self.projections["out"], stream, self.next_norm)
+        return self.project_add(mixed, self.projections["out"], stream)
 
 
 class FeedForward(Block, ABC):

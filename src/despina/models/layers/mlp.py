@@ -2,12 +2,14 @@
 
 import torch
 
-from despina.kernels.interface import Norm, Residual
+from despina.kernels.interface import GEGLU, SWIGLU, Norm, Residual
 from despina.models.layers.block import FeedForward
 from despina.models.sharding import split_width
 from despina.models.specs import MlpSpec
 from despina.models.weights.linear import Axis, Linear
 from despina.models.weights.loader import Loader
+
+ACTIVATIONS = {"silu": SWIGLU, "gelu_tanh": GEGLU}
 
 
 class Mlp(FeedForward):
@@ -21,8 +23,9 @@ class Mlp(FeedForward):
             lambda gate, up: torch.stack([gate, up], dim=1).flatten(0, 1),
         )
         down = Linear({f"{at}.down_proj": hidden}, inner, spec.bias, row_parallel=True)
-        super().__init__(load, next_norm, gate_up=gate_up, down=down)
+        super().__init__(spec, load, next_norm, gate_up=gate_up, down=down)
+        self._activation = ACTIVATIONS[spec.activation]
 
     def forward(self, stream: Residual) -> Residual:
-        inner = self.ops.swiglu(stream, self.projections["gate_up"])
-        return self.ops.project_add(inner, self.projections["down"], stream, self.next_norm)
+        inner = self.ops.glu(stream, self.projections["gate_up"], self._activation)
+        return self.project_add(inner, self.projections["down"], stream)

@@ -7,6 +7,8 @@ from transformers import CONFIG_MAPPING, AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from despina.errors import StartupError
+from despina.models.config import own_class_of
+from despina.models.families import FAMILIES
 from despina.system import trust
 from despina.system.spelling import quoted
 
@@ -23,8 +25,12 @@ def cannot_run(path: Path, reason: str) -> StartupError:
 
 def pretrained_config(path: Path, config_json: dict[str, Any]) -> Any:
     kind, named = config_json.get("model_type"), config_json.get("architectures")
-    has_code = "AutoModelForCausalLM" in str(config_json.get("auto_map"))
+    has_code = own_class_of(config_json)
     is_known = isinstance(kind, str) and kind in CONFIG_MAPPING
+    if has_code and trust.trusts_remote_code():
+        # A copy of the class that `transformers` has is likely the older of the two.
+        is_copy = f"{has_code}".endswith(f".{MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(f'{kind}')}")
+        is_known = is_copy and kind not in FAMILIES
     if not (is_known or (has_code and trust.trusts_remote_code())):
         if has_code:
             raise StartupError(f"{path} describes a model with code of its own. {trust.ADVICE}.")

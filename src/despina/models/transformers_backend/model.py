@@ -1,7 +1,7 @@
 """A `transformers` model on paged attention. It sees a step's rows as one long sequence."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -16,10 +16,11 @@ from torch import Tensor
 from despina.errors import StartupError
 from despina.kernels.interface import AttentionParams, Backend, Batch, Residual, Spans
 from despina.models.config import read_json
-from despina.models.decoder import Decoder, Hidden
+from despina.models.decoder import Decoder, Hidden, LayerCache, PagedCache
 from despina.models.group import Group
 from despina.models.specs import MAX_HEAD_DIM
 from despina.models.transformers_backend.config import cannot_run, pretrained_config
+from despina.models.weights.rope import rope_table
 from despina.system.trust import trusts_remote_code
 
 _TRIAL_TOKENS = 8
@@ -92,18 +93,16 @@ class TransformersDecoder(Decoder):
         self.attention, self._on_attention = self._shapes[0], self._attend
         if (dim := self.attention.head_dim) % 2 or dim > MAX_HEAD_DIM:
             raise Unfit(f"its heads have {dim} values, not an even number up to {MAX_HEAD_DIM}")
+        kv_heads = self.attention.num_kv_heads
+        self.keeps = [PagedCache(2, kv_heads, range(kv_heads), dim)] * len(self._shapes)
+        self.planners = [(backend.attention_work, self.attention)] * len(self._shapes)
         last = self._output.last_hidden_state
         self._hidden = last.new_zeros(max_rows, last.shape[-1])  # Graphs need fixed addresses.
-        turns = torch.zeros(max(max_seq_len, count), dim // 2, 2, device=backend.device)
-        self._no_rope = turns.index_fill_(2, tokens.new_zeros(1), 1.0)
+        self._no_rope = rope_table(None, dim, max(max_seq_len, count), backend.device)
         self._try_out(tokens.int(), expected)
 
-    @property
-    def num_layers(self) -> int:
-        return len(self._shapes)
-
-    def forward(self, batch: Batch, cache: Tensor) -> Residual:
-        self._batch, self._pages = batch, enumerate(cache)
+    def forward(self, batches: Sequence[Batch], caches: Sequence[LayerCache]) -> Residual:
+        self._layers, batch = enumerate(zip(batches, caches, strict=True)), batches[0]
         token_ids = batch.tokens[batch.slots, batch.positions]
         is_word = token_ids < self._vocab_size
 
@@ -146,7 +145,8 @@ class TransformersDecoder(Decoder):
         return q.new_zeros(1, q.shape[2], q.shape[1], v.shape[3])
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
-        (layer, pages), backend, dim = next(self._pages), self.backend, self.attention.head_dim
+        layer, (batch, (pages,)) = next(self._layers)
+        backend, dim = self.backend, self.attention.head_dim
         params = replace(
             self.attention,
             scale=options.get("scaling"),
@@ -155,8 +155,8 @@ class TransformersDecoder(Decoder):
         )
         parts = [each[0].transpose(0, 1) for each in (q, k, F.pad(v, (0, dim - v.shape[3])))]
         projected = torch.cat(parts, 1).flatten(1).to(backend.dtype)
-        queries = backend.place(projected, params, self._no_rope, pages, self._batch)
-        attended = backend.attend(queries, params, pages, self._batch)
+        queries = backend.place(projected, params, self._no_rope, pages, batch)
+        attended = backend.attend(queries, params, pages, batch)
         return attended.view(1, -1, params.num_heads, dim)[..., : v.shape[3]].to(v.dtype)
 
     def _window(self, layer: int) -> int | None:
@@ -167,7 +167,8 @@ class TransformersDecoder(Decoder):
     def _try_out(self, tokens: Tensor, expected: Tensor) -> None:
         """Token by token, it must give what it gives at once. Any other state would show."""
         backend, found = self.backend, []
-        cache = torch.zeros(self.cache_shape(1), dtype=backend.dtype, device=backend.device)
+        page = 1, 2, self.attention.num_kv_heads, backend.block_size * self.attention.head_dim
+        caches = [(tokens.new_zeros(page, dtype=backend.dtype),) for _ in self.keeps]
         zero, self.replayable = tokens.new_zeros(1), backend.device.type == "cuda"
         for position in range(tokens.shape[1]):
             spans = Spans(*np.array([[0], [position], [1]], np.int32))
@@ -176,7 +177,7 @@ class TransformersDecoder(Decoder):
             )
             batch = Batch(zero, zero + position, work, True, tokens, zero[None])
             with self._watching_for_waits(position > 0):
-                found.append(self.logits(self.forward(batch, cache), zero).clone())
+                found.append(self.logits(self.forward([batch] * len(caches), caches), zero).clone())
         errors, allowed = (torch.cat(found) - expected).std(1), _TRIAL_TOLERANCES[self._model.dtype]
         # Not all need agree: in 16 bits, a token may go to another expert where two are near.
         if (errors <= allowed * expected.std(1)).float().mean() < 0.7:

@@ -31,38 +31,42 @@ class Loader:
         max_seq_len: int,
     ) -> None:
         self.spec, self.backend, self.group = spec, backend, group
-        self._weights, self._rounding = weights, rounding
+        self.weights, self._rounding = weights, rounding
         self.dequantised: list[str] = []  # Quantised modules that had to be kept in 16 bits.
+        self._table, self._head = weights.tables(spec.embedding, tied=spec.tie_word_embeddings)
         # Layers with the same RoPE share its table.
         self.rope_table = cache(partial(rope_table, positions=max_seq_len, device=backend.device))
 
     def embedding(self) -> Projection:
         """All of it, which saves the ranks an exchange in every step."""
         shape = self.spec.vocab_size, self.spec.hidden_size
-        return self.backend.projection(self._weights.get("model.embed_tokens.weight", shape), None)
+        return self.backend.projection(self.weights.get(f"{self._table}.weight", shape), None)
 
     def head(self, embedding: Projection) -> Projection:
         """It is the most sensitive weight, so only the CPU's is rounded, and only to 8 bits."""
         spec, group = self.spec, self.group
         is_rounded = self.backend.name == "cpu" and self._rounding
-        if spec.tie_word_embeddings and group.alone and not is_rounded:
+        if self._head == self._table and group.alone and not is_rounded:
             return embedding
         words = Axis(spec.vocab_size, split_vocabulary(spec.vocab_size, group.rank, group.size))
-        name = "model.embed_tokens" if spec.tie_word_embeddings else "lm_head"
-        weight = self._plain(self._matrix(name, words, Axis.whole(spec.hidden_size)))
+        weight = self._plain(self.matrix(self._head, words, Axis.whole(spec.hidden_size)))
         if padding := -(-words.size // group.size) - len(weight):  # To the others' width.
             weight = F.pad(weight, (0, 0, 0, padding))
         return self.backend.projection(quantise(weight, "int8") if is_rounded else weight, None)
 
     def norm(
-        self, module: str, size: int, reorder: Callable[[Tensor], Tensor] = lambda same: same
+        self,
+        module: str,
+        size: int,
+        change: Callable[[Tensor], Tensor] = lambda same: same,
+        eps: float | None = None,
     ) -> Norm:
-        weight = self._weights.get(f"model.{module}.weight", (size,))
-        return self.backend.norm(reorder(weight), self.spec.norm_eps)
+        weight = self.weights.get(f"{module}.weight", (size,)).float() + self.spec.norm_offset
+        return self.backend.norm(change(weight), self.spec.norm_eps if eps is None else eps)
 
     def projection(self, linear: Linear) -> Projection:
-        parts, fuse = {f"model.{name}": axis for name, axis in linear.parts.items()}, linear.fuse
-        matrices = [self._matrix(name, outputs, linear.inputs) for name, outputs in parts.items()]
+        parts, fuse = linear.parts, linear.fuse
+        matrices = [self.matrix(name, outputs, linear.inputs) for name, outputs in parts.items()]
         if (weight := fused(fuse, matrices)) is None:
             weight = fuse(*map(self._plain, matrices))
             self.dequantised += parts
@@ -70,7 +74,7 @@ class Loader:
             weight = quantise(weight, self._rounding)
         is_reduced, get, bias = (
             linear.row_parallel and not self.group.alone,
-            self._weights.get,
+            self.weights.get,
             None,
         )
         if linear.bias and not (is_reduced and self.group.rank):  # A sum takes it only once.
@@ -78,10 +82,10 @@ class Loader:
         projection = self.backend.projection(weight, bias)
         return replace(projection, reduce=self.group.all_reduce) if is_reduced else projection
 
-    def _matrix(self, name: str, outputs: Axis, inputs: Axis) -> Matrix:
+    def matrix(self, name: str, outputs: Axis, inputs: Axis) -> Matrix:
         shape, rows, columns = (outputs.size, inputs.size), outputs.ours, inputs.ours
-        if (whole := self._weights.quantised(name, shape)) is None:
-            return self._weights.get(f"{name}.weight", shape, (rows, columns))
+        if (whole := self.weights.quantised(name, shape)) is None:
+            return self.weights.get(f"{name}.weight", shape, (rows, columns))
         if part := whole.part(rows, columns):
             return part
         self.dequantised.append(name)

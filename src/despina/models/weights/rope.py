@@ -8,20 +8,24 @@ from torch import Tensor
 from despina.models.specs import Rope
 
 
-def rope_table(rope: Rope, head_dim: int, positions: int, device: torch.device) -> Tensor:
+def rope_table(rope: Rope | None, head_dim: int, positions: int, device: torch.device) -> Tensor:
     """fp32 [position, head_dim / 2, (cos, sin)]. Angles are fp32 products, as in training."""
-    exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
-    speeds = 1.0 / rope.rope_theta**exponents  # Radians per position.
-    speeds = torch.lerp(speeds / rope.factor, speeds, _unscaled_share(rope, speeds))
-    angles = torch.outer(torch.arange(positions, dtype=torch.float32), speeds).to(device)
-    return torch.stack([angles.cos(), angles.sin()], dim=-1) * _magnitude(rope)
+    table = torch.tensor([1.0, 0.0], device=device).repeat(positions, head_dim // 2, 1)
+    if rope:
+        dim = rope.rotary_dim(head_dim)
+        speeds = 1.0 / rope.rope_theta ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
+        speeds = torch.lerp(speeds / rope.factor, speeds, _unscaled_share(rope, speeds))
+        speeds = speeds[: int(head_dim * rope.partial_rotary_factor) // 2]  # Radians a position.
+        angles = torch.outer(torch.arange(positions, dtype=torch.float32), speeds).to(device)
+        table[:, : len(speeds)] = torch.stack([angles.cos(), angles.sin()], -1) * _magnitude(rope)
+    return table
 
 
 def _unscaled_share(rope: Rope, speeds: Tensor) -> Tensor:
     """For each pair, from 0 (slowed by the whole factor) to 1 (left as it is)."""
     context, pairs = rope.original_max_position_embeddings, len(speeds)
     match rope.rope_type:
-        case "linear":
+        case "linear" | "proportional":
             return torch.zeros(pairs)
         case "llama3":
             turns = context * speeds / math.tau
@@ -30,7 +34,7 @@ def _unscaled_share(rope: Rope, speeds: Tensor) -> Tensor:
         case "yarn":
             first, last = (
                 pairs * math.log(context / (turns * math.tau), rope.rope_theta)
-                for turns in (rope.beta_fast, rope.beta_slow)
+                for turns in (rope.beta_fast or 32, rope.beta_slow or 1)
             )
             if rope.truncate:
                 first, last = math.floor(first), math.ceil(last)

@@ -1,5 +1,6 @@
 """Where a model's tensors come from: safetensors files, or a random generator."""
 
+import re
 from pathlib import Path
 from typing import Protocol
 
@@ -16,10 +17,17 @@ from despina.models.weights.quantization_config import QuantizationConfig
 Shape = tuple[int, ...]
 Part = tuple[range, ...]
 
+_TEXT_MODEL = re.compile(r"^(model\.)?(language_model\.)?(model\.|backbone\.)?")
+# What tools store beside the weights, and no result here depends on.
+_UNNEEDED = re.compile(
+    r".*\.(inv_freq|weight_shape|g_idx|(input|output|k|v|kv)_(scale|zero_point))"
+)
 _SCALES = "scales", "weight_scale", "weight_scale_inv"
 
 
 class Weights(Protocol):
+    """Names leave out the prefix of the text model, which differs among checkpoints."""
+
     def get(self, name: str, shape: Shape, part: Part = ()) -> Tensor:
         """The named tensor, on the device and in the precision that the model runs with.
 
@@ -28,6 +36,12 @@ class Weights(Protocol):
 
     def quantised(self, module: str, shape: Shape) -> Quantised | None:
         """All of the module's weight, if it is stored so."""
+
+    def tables(self, embedding: str, *, tied: bool) -> tuple[str, str]:
+        """The modules to read the embedding table and the output head from."""
+
+    def unused(self) -> list[str]:
+        """The layers' tensors that have not been read."""
 
 
 class StoredWeights:
@@ -44,7 +58,8 @@ class StoredWeights:
             device,
             dtype,
         )
-        self._files: dict[str, safe_open] = {}  # By tensor name.
+        self._stored: dict[str, tuple[safe_open, str]] = {}  # Its file, and its name there.
+        self._used: set[str] = set()
         for path in weight_files(folder):
             try:
                 file = safe_open(path, "pt")
@@ -53,14 +68,22 @@ class StoredWeights:
                     f"{path} cannot be read ({error}). Download it again; in a git clone, run "
                     "`git lfs pull`."
                 ) from None
-            self._files |= dict.fromkeys(file.keys(), file)
+            self._stored |= {_TEXT_MODEL.sub("", name): (file, name) for name in file.keys()}  # noqa: SIM118
+
+    def mapped(self, name: str) -> Tensor | None:
+        """As it is stored, and not yet read from the disk."""
+        if name not in self._stored:
+            return None
+        self._used.add(name)
+        file, stored_name = self._stored[name]
+        tensor: Tensor = file.get_tensor(stored_name)
+        return tensor
 
     def get(self, name: str, shape: Shape, part: Part = ()) -> Tensor:
-        if name not in self._files:
+        if (tensor := self.mapped(name)) is None:
             raise StartupError(
                 f"The weights in {self._folder} lack {name}. Check that they match config.json."
             )
-        tensor: Tensor = self._files[name].get_tensor(name)  # Mapped, and not yet read.
         if tensor.shape != shape or not tensor.is_floating_point() or tensor.itemsize < 2:
             raise StartupError(
                 f"{name} in {self._folder} is {tensor.dtype} {list(tensor.shape)}, but config.json "
@@ -71,10 +94,12 @@ class StoredWeights:
 
     def quantised(self, module: str, shape: Shape) -> Quantised | None:
         def read(suffix: str) -> Tensor | None:
-            file = self._files.get(name := f"{module}.{suffix}")
-            return file.get_tensor(name).to(self._device) if file else None
+            tensor = self.mapped(f"{module}.{suffix}")
+            return None if tensor is None else tensor.to(self._device)
 
-        if not self._quantization or not any(f"{module}.{each}" in self._files for each in _SCALES):
+        if not self._quantization or not any(
+            f"{module}.{each}" in self._stored for each in _SCALES
+        ):
             return None
         try:
             return read_quantised(read, self._quantization, *shape)
@@ -83,6 +108,26 @@ class StoredWeights:
                 f"{module} in {self._folder} cannot be read: {error}. Check that the weights "
                 "match config.json."
             ) from None
+
+    def tables(self, embedding: str, *, tied: bool) -> tuple[str, str]:
+        """As in `transformers`, either of a tied pair stands for both, unless they differ."""
+        table, head = self.mapped(f"{embedding}.weight"), self.mapped("lm_head.weight")
+        if not tied:
+            return embedding, "lm_head"
+        if table is None and head is not None:
+            return "lm_head", "lm_head"
+        if table is None or head is None or torch.equal(table, head.to(table.dtype)):
+            return embedding, embedding
+        return embedding, "lm_head"
+
+    def unused(self) -> list[str]:
+        def matters(name: str) -> bool:
+            if name.endswith(".bias"):  # GPTQ's tools write zeros where a model has no bias.
+                return bool((bias := self.mapped(name)) is not None and bias.any())
+            return not _UNNEEDED.fullmatch(name)
+
+        unread = (name for name in self._stored if name not in self._used)
+        return [name for name in unread if name.startswith("layers.") and matters(name)]
 
 
 class DummyWeights:
@@ -95,9 +140,15 @@ class DummyWeights:
     def get(self, name: str, shape: Shape, part: Part = ()) -> Tensor:
         shape = (*map(len, part), *shape[len(part) :])
         tensor = torch.empty(shape, dtype=self._dtype, device=self._device)
-        if name.endswith("norm.weight"):
+        if "norm" in name and name.endswith(".weight"):
             return tensor.fill_(1)
         return tensor.normal_(0, 0.02, generator=self._generator)
 
     def quantised(self, module: str, shape: Shape) -> Quantised | None:
         return None
+
+    def tables(self, embedding: str, *, tied: bool) -> tuple[str, str]:
+        return embedding, embedding if tied else "lm_head"
+
+    def unused(self) -> list[str]:
+        return []

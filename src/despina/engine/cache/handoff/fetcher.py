@@ -61,7 +61,7 @@ class Fetcher:
             failure = str(error) or type(error).__name__
         if not failure:
             return time.perf_counter() - began
-        if fetch.keys:
+        if fetch.missing:
             logger.warning("A prompt is computed again: from %s, %s.", link.source, failure)
         return None
 
@@ -91,11 +91,12 @@ class _Link:
         if grant.blocks is None:
             return "its lease has expired or was used"
         if grant.identity != self._site.identity:
-            failure = "its KV is of other weights, or another device or precision"
-        elif fetch.keys:
-            theirs = grant.blocks[fetch.num_found : len(fetch.blocks)]
-            sources = [self._located(each) for each in grant.sources]
-            self._pull(wire.Pull(sources, theirs, fetch.blocks[fetch.num_found :]))
+            failure = "its KV is of other weights, or another device, precision or number of ranks"
+        elif fetch.missing and len(grant.blocks) != len(fetch.blocks):
+            failure = "its lease is for another prompt"
+        elif fetch.missing:
+            theirs, ours = ([x[at] for at in fetch.missing] for x in (grant.blocks, fetch.blocks))
+            self._pull(wire.Pull([self._located(each) for each in grant.sources], theirs, ours))
         channel.send(wire.Done())
         channel.receive(wire.Outcome)
         return failure

@@ -1,6 +1,6 @@
 """A KV cache as bytes that other processes can map, and copies between such memories.
 
-A *run* is the pages of some neighbouring heads, for one layer, one block, and keys or values.
+A *run* is the pages of some neighbouring heads, for one plane, one block, and one part.
 Caches of any size and any share of the heads then differ only in where their runs begin.
 """
 
@@ -34,9 +34,9 @@ def run_offsets(layout: Layout, blocks: list[int], first_head: int, num_heads: i
         and 0 <= first_head < first_head + num_heads <= layout.heads
     ):
         raise ConnectionError("the peer named pages outside the cache")
-    halves = np.array(blocks, np.int64)[:, None] * 2 + [0, 1]
-    halves = np.arange(layout.layers)[:, None, None] * (2 * layout.blocks) + halves
-    return ((halves.ravel() * layout.heads + first_head) * layout.page_bytes).astype(np.int64)
+    parts = np.array(blocks, np.int64)[:, None] * layout.parts + np.arange(layout.parts)
+    parts = np.arange(layout.planes)[:, None, None] * (layout.parts * layout.blocks) + parts
+    return np.asarray((parts.ravel() * layout.heads + first_head) * layout.page_bytes, np.int64)
 
 
 def this_machine() -> str:
@@ -49,9 +49,8 @@ class CacheMemory(ABC):
     gpu: int | None = None
 
     def __init__(self, cache: Tensor) -> None:
-        layers, blocks, _, heads, page = cache.shape
-        self.cache, self.address = cache, cache.data_ptr()
-        self.layout = Layout(layers, blocks, heads, page * cache.itemsize)
+        self.layout, self.address = Layout(*cache.shape), cache.data_ptr()
+        self.cache = cache.flatten(2)  # Bytes, [plane, block, page].
 
     def describe(self) -> Description:
         return Description(self.layout, this_machine(), *self._export())
@@ -85,13 +84,13 @@ class CacheMemory(ABC):
 class HostMemory(CacheMemory):
     """An anonymous file, which a process of the same user opens through /proc."""
 
-    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+    def __init__(self, shape: tuple[int, ...]) -> None:
         self._name = f"despina-kv-{secrets.token_hex(8)}"
         self._descriptor = os.memfd_create(self._name)
         weakref.finalize(self, os.close, self._descriptor)
-        os.ftruncate(self._descriptor, math.prod(shape) * dtype.itemsize)
+        os.ftruncate(self._descriptor, math.prod(shape))
         mapping = mmap.mmap(self._descriptor, 0)
-        super().__init__(torch.frombuffer(mapping, dtype=dtype).view(shape))
+        super().__init__(torch.frombuffer(mapping, dtype=torch.uint8).view(shape))
 
     def enter_thread(self) -> None:
         pass
@@ -118,8 +117,8 @@ class HostMemory(CacheMemory):
 class GpuMemory(CacheMemory):
     """Mapped by CUDA IPC, also from another GPU if the two can reach each other."""
 
-    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> None:
-        super().__init__(torch.zeros(shape, dtype=dtype, device=device))
+    def __init__(self, shape: tuple[int, ...], device: torch.device) -> None:
+        super().__init__(torch.zeros(shape, dtype=torch.uint8, device=device))
         self.gpu = device.index
 
     def enter_thread(self) -> None:

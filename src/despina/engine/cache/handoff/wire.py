@@ -46,10 +46,11 @@ class Describe(msgspec.Struct, tag=True):
 
 
 class Layout(msgspec.Struct, frozen=True):
-    """A cache is [layer, block, (key, value), head, page]."""
+    """A cache is [plane, block, part, head, page]. The parts are keys and values, or just one."""
 
-    layers: int
+    planes: int
     blocks: int
+    parts: int
     heads: int
     page_bytes: int
 

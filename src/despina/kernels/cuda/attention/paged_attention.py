@@ -60,6 +60,7 @@ def attend(
             NUM_KV=params.num_kv_heads,
             GROUP=group,
             DIM=params.head_dim,
+            BLOCK_STRIDE=cache.stride(0),
             PADDED_DIM=dim,
             BM=config.block_m,
             DECODE=decode,
@@ -74,7 +75,12 @@ def attend(
         )
 
     if not batch.decode_only:
-        is_plain = cache.itemsize == 2 and params.window is None and not params.cap
+        is_plain = (
+            cache.itemsize == 2
+            and cache.is_contiguous()
+            and params.window is None
+            and not params.cap
+        )
         if card.has_wgmma and is_plain and params.head_dim == prefill_attention_hopper.DIM:
             prefill_attention_hopper.attend(launch, queries, params, cache, batch, out)
         else:
@@ -101,6 +107,7 @@ def _paged_attention(
     NUM_KV: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     BM: tl.constexpr,
     DECODE: tl.constexpr,
@@ -134,7 +141,7 @@ def _paged_attention(
             lane = tl.arange(0, tl.extra.cuda.num_threads())
             wanted = (first + lane // 2 < end) & (lane < 2 * PREFETCH)
             block = tl.load(table + first + lane // 2, wanted, 0).to(tl.int64)
-            starts = cache + ((2 * block + lane % 2) * NUM_KV + head) * (BLOCK * DIM)
+            starts = cache + block * BLOCK_STRIDE + (lane % 2 * NUM_KV + head) * (BLOCK * DIM)
             cached = tl.minimum(length - (first + lane // 2) * BLOCK, BLOCK)
             prefetch(starts, tl.where(wanted, cached * DIM * itemsize(cache), 0))
         if not BESIDE_PREFILL:
@@ -156,11 +163,33 @@ def _paged_attention(
             # The blocks before this one need no causal mask.
             unmasked = (position + tl.minimum(first_q_row // GROUP, tokens - 1) + 1) // BLOCK
             state = _attend_blocks(
-                state, q, context, 0, unmasked, SCALE, SOFTCAP, NUM_KV, DIM, BN, MASKED=False
+                state,
+                q,
+                context,
+                0,
+                unmasked,
+                SCALE,
+                SOFTCAP,
+                NUM_KV,
+                DIM,
+                BLOCK_STRIDE,
+                BN,
+                MASKED=False,
             )
             first = unmasked
         acc, row_max, row_sum = _attend_blocks(
-            state, q, context, first, end, SCALE, SOFTCAP, NUM_KV, DIM, BN, MASKED=True
+            state,
+            q,
+            context,
+            first,
+            end,
+            SCALE,
+            SOFTCAP,
+            NUM_KV,
+            DIM,
+            BLOCK_STRIDE,
+            BN,
+            MASKED=True,
         )
         if DEFER_SUM:
             row_sum = tl.sum(row_sum, 1)
@@ -202,6 +231,7 @@ def _attend_blocks(
     SOFTCAP: tl.constexpr,
     NUM_KV: tl.constexpr,
     DIM: tl.constexpr,
+    BLOCK_STRIDE: tl.constexpr,
     BN: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tl.tuple:
@@ -215,8 +245,8 @@ def _attend_blocks(
     t, d = tl.arange(0, BN), tl.arange(0, q.shape[1])
     for start in range(first * BLOCK, tl.minimum(end * BLOCK, length), BN):
         index, kv_pos = start // BLOCK, t + start
-        page = (2 * tl.load(table + index) * NUM_KV + head).to(tl.int64)
-        keys = cache + ((page - index) * BLOCK + start) * DIM + (t[:, None] * DIM + d[None, :])
+        page = cache + tl.load(table + index).to(tl.int64) * BLOCK_STRIDE
+        keys = page + ((head - index) * BLOCK + start) * DIM + (t[:, None] * DIM + d[None, :])
         # Stale values past the sequence's end may be NaN, and 0 * NaN is NaN.
         mask = (d < DIM)[None, :] & (kv_pos < length)[:, None] if MASKED else (d < DIM)[None, :]
         k, v = tl.load(keys, mask, 0), tl.load(keys + NUM_KV * BLOCK * DIM, mask, 0)
