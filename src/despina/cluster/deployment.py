@@ -23,6 +23,7 @@ from despina.cluster.routing.pool import WorkerPool
 from despina.cluster.routing.worker import Worker
 from despina.errors import StartupError
 from despina.models.config import read_config
+from despina.models.specs import ModelSpec
 from despina.models.weights.checkpoint import config_of, locate, locate_tokenizer
 from despina.protocol.latency import Latencies
 from despina.protocol.messages import Address, Progress, RankSpec
@@ -136,6 +137,8 @@ class Deployment:
     def _rank_settings(self, folders: dict[int, Path]) -> dict[int, list[EngineSettings]]:
         """By worker, the settings of each of its ranks that this process starts."""
         plan, configs = self._plan, {index: read_config(each) for index, each in folders.items()}
+        for spec in configs.values():
+            _check_handoff(plan, spec)
         if task := self._part.task:
             return {
                 index: [placement.with_task_placement(plan.workers[index].settings, config, task)]
@@ -216,3 +219,13 @@ class Deployment:
 
 def _unseen(_: Progress) -> None:
     pass
+
+
+def _check_handoff(plan: Plan, spec: ModelSpec) -> None:
+    hands_off = any("context" in each.roles for each in plan.workers)
+    sizes = {each.settings.tp_size for each in plan.workers}
+    if hands_off and len(sizes) > 1 and not spec.has_uniform_cache:
+        raise StartupError(
+            f"The layers of {spec.model_type} keep different things, so its KV is handed off from "
+            "rank to rank. Give the context and generation servers one tensor_parallel_size."
+        )
