@@ -90,7 +90,6 @@ class _Server:
             from despina.api.server import serve
 
             gc.freeze()  # Or each full collection would pause the streams to walk every module.
-            gc.set_threshold(*_COLLECTOR_THRESHOLDS)
             await stack.enter_async_context(serve(repository, ports, self._api_settings))
             stack.push_async_callback(servable.stop)  # First, so that open requests are told why.
             self._serving = True
@@ -123,4 +122,5 @@ def _prepare_process() -> None:
     sys.modules["torch"] = None  # type: ignore[assignment]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # Texts come one at a time.
+    gc.set_threshold(*_COLLECTOR_THRESHOLDS)
     allow_many_connections()

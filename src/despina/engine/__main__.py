@@ -1,5 +1,6 @@
-"""python -m despina.engine SPEC_JSON SUPERVISOR LISTENER, as `cluster.processes` runs it."""
+"""python -m despina.engine SPEC_JSON SUPERVISOR LISTENER, as `cluster.launch.processes` runs it."""
 
+import gc
 import logging
 import os
 import socket
@@ -20,10 +21,12 @@ def _exit_with_parent() -> None:
 def main() -> None:
     write_stacks_when_asked()
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    from despina.engine.rank.process import (
-        RankProcess,  # Takes seconds; the parent may die meanwhile.
-    )
+    # This import takes seconds, in which the parent may die. It makes next to no garbage.
+    gc.disable()
+    from despina.engine.rank.process import RankProcess
 
+    gc.freeze()
+    gc.enable()
     spec, *descriptors = sys.argv[1:]
     supervisor, listener = (socket.socket(fileno=int(each)) for each in descriptors)
     try:
