@@ -19,6 +19,7 @@ ATTENTION_SHAPES = [
     AttentionParams(50, 1, 2, window=1),
     AttentionParams(2, 1, 22, window=256),
     AttentionParams(4, 2, 16, cap=1.5, scale=0.4),
+    AttentionParams(6, 2, 24, gated=True),
 ]
 
 
@@ -51,11 +52,12 @@ def stream_of(backend, x, gains=None):
 class Layer:
     """One layer's attention, over sequences whose inputs are fixed in advance."""
 
-    def __init__(self, heads, lengths, qk_norm=False, hidden=32):
+    def __init__(self, heads, lengths, qk_norm=False, hidden=32, sinks=False):
         self.heads, self.lengths = heads, lengths
-        width = (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim
+        width = heads.query_width + 2 * heads.num_kv_heads * heads.head_dim
         self.weight, self.bias = torch.randn(width, hidden) / hidden**0.5, torch.randn(width)
         self.gains = torch.rand(2, heads.head_dim) + 0.5 if qk_norm else None
+        self.sinks = torch.randn(heads.num_heads) * 3 + 4 if sinks else None
         self.inputs = torch.randn(len(lengths), max(lengths), hidden)
         angles = torch.rand(max(lengths), heads.head_dim // 2) * 6.28
         self.rope = torch.stack([angles.cos(), angles.sin()], dim=-1)
@@ -76,7 +78,7 @@ class Layer:
             self.rope.to(device),
         )
         projection = backend.projection(*(given_to(backend, x) for x in (self.weight, self.bias)))
-        norms = None
+        norms, sinks = None, None if self.sinks is None else self.sinks.to(device)
         if self.gains is not None:
             norms = tuple(backend.norm(given_to(backend, each), 1e-6) for each in self.gains)
         results = torch.zeros(num_slots, max(self.lengths), heads.num_heads * heads.head_dim)
@@ -95,7 +97,7 @@ class Layer:
             batch = Batch(slots.to(device), positions.to(device), work, decode_only, None, tables)
             stream = stream_of(backend, self.inputs[slots, positions])
             queries = backend.qkv(stream, projection, norms, heads, rope, cache, batch)
-            attended = backend.attend(queries, heads, cache, batch)
+            attended = backend.attend(queries, heads, cache, batch, sinks)
             results[slots, positions] = attended.float().cpu()
             for slot, _, count in spans:
                 done[slot] += count

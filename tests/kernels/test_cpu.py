@@ -116,7 +116,7 @@ def test_embedding_matches_the_reference(dtype):
 @pytest.mark.parametrize("qk_norm", [False, True])
 @pytest.mark.parametrize("heads", ATTENTION_SHAPES)
 def test_attention_matches_the_reference(heads, qk_norm):
-    layer = Layer(heads, [600, 1, 70], qk_norm)
+    layer = Layer(heads, [600, 1, 70], qk_norm, sinks=qk_norm)
 
     def next_count(slot, start):
         return 199 if slot == 0 else 65 if start == 0 else 1
@@ -126,7 +126,7 @@ def test_attention_matches_the_reference(heads, qk_norm):
 
 @pytest.mark.parametrize("heads", ATTENTION_SHAPES)
 def test_attention_is_the_same_bits_however_it_is_divided(heads):
-    layer = Layer(heads, [800, 40, 257])
+    layer = Layer(heads, [800, 40, 257], sinks=heads.gated)
     at_once = layer.run(CPU, lambda slot, start: 800)
     random = np.random.default_rng(0)
     with threads(1):

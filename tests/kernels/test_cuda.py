@@ -212,7 +212,9 @@ def test_attention_reads_an_fp8_cache(backend):
     ids=str,
 )
 def test_attention_matches_the_reference(backend, heads, qk_norm):
-    layer = Layer(heads, [402 if ON_GPU or heads.window == 300 else 142, 1, 68], qk_norm)
+    layer = Layer(
+        heads, [402 if ON_GPU or heads.window == 300 else 142, 1, 68], qk_norm, sinks=qk_norm
+    )
 
     def next_count(slot, start):
         return 1 if start + 3 >= layer.lengths[slot] else 65 if slot else layer.lengths[0] // 2 - 1

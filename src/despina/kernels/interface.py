@@ -83,6 +83,12 @@ class AttentionParams:
     window: int | None = None  # A row attends to so many positions, its own included, or to all.
     cap: float = 0.0  # Unless it is 0, a score becomes cap * tanh(score / cap).
     scale: float | None = None
+    gated: bool = False  # Each query is followed by a gate, whose sigmoid multiplies its result.
+
+    @property
+    def query_width(self) -> int:
+        """Of a row's queries, with their gates."""
+        return (1 + self.gated) * self.num_heads * self.head_dim
 
     @property
     def softmax_scale(self) -> float:
@@ -161,7 +167,7 @@ class Backend(Protocol):
         rope: fp32 [position, dim / 2, (cos, sin)].
         cache: one layer's [block, (key, value), kv head, block_size * dim], perhaps with gaps
         between blocks. The order within the last dimension is the backend's own.
-        Returns the queries, [rows, num_heads * head_dim].
+        Returns the queries, [rows, params.query_width].
         """
 
     def place(
@@ -170,9 +176,17 @@ class Backend(Protocol):
         """The rest of `qkv`, for a GEMM that was made elsewhere. It may be overwritten."""
 
     def attend(
-        self, queries: Tensor, params: AttentionParams, cache: Tensor, batch: Batch
+        self,
+        queries: Tensor,
+        params: AttentionParams,
+        cache: Tensor,
+        batch: Batch,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        """Causal attention over the cache. The result lasts until the next call."""
+        """Causal attention over the cache. The result lasts until the next call.
+
+        sinks: fp32 [num_heads], each the score of one more position, whose value is zero.
+        """
 
     def glu(self, stream: Residual, gate_up: Projection, activation: Activation = SWIGLU) -> Tensor:
         """[rows, gate_up.out_features / 2]"""

@@ -82,8 +82,8 @@ class ReferenceBackend:
         batch: Batch,
         qk_norms: tuple[Norm, Norm] | None = None,
     ) -> Tensor:
-        counts = [params.num_heads, params.num_kv_heads, params.num_kv_heads]
-        q, k, v = projected.unflatten(1, (-1, params.head_dim)).split(counts, dim=1)
+        q, gates = _queries_and_gates(projected[:, : params.query_width], params)
+        k, v = projected[:, params.query_width :].unflatten(1, (2, -1, params.head_dim)).unbind(1)
         if qk_norms:
             q, k = _rms_norm(q, qk_norms[0]), _rms_norm(k, qk_norms[1])
         turn = torch.view_as_complex(rope[batch.positions])[:, None]
@@ -94,13 +94,19 @@ class ReferenceBackend:
         if cache.dtype == FP8:
             stored = stored.clamp(-FP8_MAX, FP8_MAX).to(FP8)
         pages[blocks, :, :, batch.positions % self.block_size] = stored
-        return q.flatten(1)
+        return torch.cat([q, gates], dim=2).flatten(1)
 
     def attend(
-        self, queries: Tensor, params: AttentionParams, cache: Tensor, batch: Batch
+        self,
+        queries: Tensor,
+        params: AttentionParams,
+        cache: Tensor,
+        batch: Batch,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         spans = batch.work.view(-1, 3).tolist()
-        by_span = queries.unflatten(1, (-1, params.head_dim)).split([count for *_, count in spans])
+        queries, gates = _queries_and_gates(queries, params)
+        by_span = queries.split([count for *_, count in spans])
         results = []
         for (slot, start, count), q in zip(spans, by_span, strict=True):
             end = start + count
@@ -116,9 +122,13 @@ class ReferenceBackend:
             scores = grouped @ k[:, None].mT * params.softmax_scale
             if params.cap:
                 scores = params.cap * (scores / params.cap).tanh()
-            attended = scores.masked_fill(~visible, -torch.inf).softmax(-1) @ v[:, None]
+            scores = scores.masked_fill(~visible, -torch.inf)
+            attended = scores.softmax(-1) @ v[:, None]
+            if sinks is not None:
+                by_head = sinks.view(params.num_kv_heads, -1, 1, 1)
+                attended *= (scores.logsumexp(-1, keepdim=True) - by_head).sigmoid()
             results.append(attended.permute(2, 0, 1, 3).flatten(1))
-        return torch.cat(results)
+        return torch.cat(results) * (gates.flatten(1).sigmoid() if params.gated else 1)
 
     def glu(self, stream: Residual, gate_up: Projection, activation: Activation = SWIGLU) -> Tensor:
         return activated(_project(stream.normed, gate_up), activation)
@@ -227,6 +237,12 @@ def _project(x: Tensor, projection: Projection) -> Tensor:
 
 def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
     return F.rms_norm(x, norm.weight.shape, norm.weight, norm.eps)
+
+
+def _queries_and_gates(both: Tensor, params: AttentionParams) -> tuple[Tensor, Tensor]:
+    """Each is [row, head, dim]. Where there are no gates, their dim is 0."""
+    heads = both.unflatten(1, (params.num_heads, -1))
+    return heads[..., : params.head_dim], heads[..., params.head_dim :]
 
 
 def _rotate(x: Tensor, turn: Tensor) -> Tensor:

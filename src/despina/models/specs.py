@@ -93,6 +93,10 @@ class AttentionSpec(BlockSpec):
     qkv_bias: bool = False
     out_bias: bool = False
     qk_norm: bool = False
+    sinks: bool = (
+        False  # Each head has a learned score, `sinks`, that only joins the softmax's sum.
+    )
+    output_gate: bool = False  # `q_proj` gives each head's query, and then a gate for its output.
 
     def __post_init__(self) -> None:
         if self.head_dim % 2 or self.head_dim > MAX_HEAD_DIM:
@@ -104,7 +108,8 @@ class AttentionSpec(BlockSpec):
 
     @property
     def num_parameters(self) -> int:
-        return 2 * (self.num_heads + self.num_kv_heads) * self.head_dim * self.hidden_size
+        heads = (2 + self.output_gate) * self.num_heads + 2 * self.num_kv_heads
+        return heads * self.head_dim * self.hidden_size
 
     @property
     def attention_width(self) -> int:

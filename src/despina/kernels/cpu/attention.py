@@ -25,6 +25,7 @@ from despina.kernels.cpu.vectors import (
     claim,
     exp,
     fma,
+    is_null,
     lane_max,
     lane_numbers,
     lane_sum,
@@ -103,7 +104,12 @@ def plan(spans: Spans, params: AttentionParams) -> Int32Array:
 
 
 def attend(
-    queries: Tensor, params: AttentionParams, cache: Tensor, batch: Batch, out: Tensor
+    queries: Tensor,
+    params: AttentionParams,
+    cache: Tensor,
+    batch: Batch,
+    sinks: Tensor | None,
+    out: Tensor,
 ) -> None:
     assert queries.is_contiguous()
     num_first, num_second, num_saved = batch.work.numpy()[:_HEADER_WORDS].tolist()
@@ -124,6 +130,8 @@ def attend(
         params.window or 1 << 31,
         params.cap,
         params.softmax_scale,
+        params.gated,
+        None if sinks is None else sinks.data_ptr(),
     )
     tasks = batch.work.data_ptr() + 4 * _HEADER_WORDS
     _attend.launch(*common, tasks, num_first, parallel=True)
@@ -132,7 +140,7 @@ def attend(
 
 
 class AttentionJob(NamedTuple):
-    queries: Floats  # [row, query head, dim], as is `out`.
+    queries: Floats  # [row, query head, dim], as is `out`. A gate doubles the dim.
     out: Floats
     saved: Floats
     cache: Floats
@@ -147,6 +155,8 @@ class AttentionJob(NamedTuple):
     window: int
     cap: float
     scale: float
+    gated: int
+    sinks: Floats  # Or null.
     tasks: Ints
     num_tasks: int
 
@@ -175,9 +185,15 @@ def _attend(shared: Pointer[AttentionJob]) -> None:
         q_rows, span_start = task.q_rows, job.positions[task.first_row]
         table = job.block_tables + job.slots[task.first_row] * job.table_stride
         for q_row in range(q_rows):
-            query = job.queries + _q_offset(job, task, head, q_row)
+            offset = _q_offset(job, task, head, q_row)
+            query = job.queries + offset * (1 + job.gated)
             _scale(query, job.scale, queries + q_row * dim, dim)
             _clear(accs + q_row * size, size)
+            if not is_null(job.sinks):  # The sum begins with the sink, whose weight is exp(0).
+                accs[q_row * size + width] = 1.0
+                store(
+                    accs + (q_row * size + width + LANES), job.sinks[offset // dim % job.num_query]
+                )
 
         # What any of the query rows can see.
         oldest = max(span_start + task.first_q_row // group + 1 - job.window, 0)
@@ -248,8 +264,9 @@ def _attend(shared: Pointer[AttentionJob]) -> None:
         if task.role != Role.COMPUTE:
             for q_row in range(q_rows):
                 weights = accs + (q_row * size + width)
-                out = job.out + _q_offset(job, task, head, q_row)
-                _scale(weights + -dim, 1 / lane_sum(load(weights)), out, dim)
+                offset = _q_offset(job, task, head, q_row)
+                _scale(weights + -dim, 1 / lane_sum(load(weights)), job.out + offset, dim)
+                _gate(job.out + offset, job.queries + (2 * offset + dim), job.gated * dim)
 
 
 @helper
@@ -263,6 +280,15 @@ def _q_offset(job: AttentionJob, task: Task, head: int, q_row: int) -> int:
 def _scale(x: Floats, factor: float, out: Floats, count: int) -> None:
     for at in range(0, count, LANES):
         store_first(out + at, count - at, load_first(x + at, count - at) * factor)
+
+
+@helper
+def _gate(x: Floats, gates: Floats, count: int) -> None:
+    for at in range(0, count, LANES):
+        left = count - at
+        store_first(
+            x + at, left, load_first(x + at, left) / (1.0 + exp(0.0 - load_first(gates + at, left)))
+        )
 
 
 @helper

@@ -104,14 +104,19 @@ class CpuBackend:
         batch: Batch,
         qk_norms: tuple[Norm, Norm] | None = None,
     ) -> Tensor:
-        queries = scratch("queries", len(projected), params.num_heads * params.head_dim)
+        queries = scratch("queries", len(projected), params.query_width)
         return rope_and_cache(projected, qk_norms, params, rope, cache, batch, queries)
 
     def attend(
-        self, queries: Tensor, params: AttentionParams, cache: Tensor, batch: Batch
+        self,
+        queries: Tensor,
+        params: AttentionParams,
+        cache: Tensor,
+        batch: Batch,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        out = scratch("attended", *queries.shape)
-        perform(lambda: attention.attend(queries, params, cache, batch, out))
+        out = scratch("attended", len(queries), params.num_heads * params.head_dim)
+        perform(lambda: attention.attend(queries, params, cache, batch, sinks, out))
         return out
 
     def glu(self, stream: Residual, gate_up: Projection, activation: Activation = SWIGLU) -> Tensor:

@@ -104,6 +104,7 @@ def rope_and_cache(
         params.num_heads,
         params.num_kv_heads,
         params.head_dim,
+        params.gated,
         *((query_norm.weight.data_ptr(), query_norm.eps) if query_norm else (None, 0)),
         *((key_norm.weight.data_ptr(), key_norm.eps) if key_norm else (None, 0)),
         parallel=rows > 2,
@@ -125,6 +126,7 @@ class RopeJob(NamedTuple):
     num_query: int
     num_kv: int
     dim: int
+    gated: int
     query_norm: Floats  # Or null, as is `key_norm`.
     query_eps: float
     key_norm: Floats
@@ -136,7 +138,7 @@ def _rope_and_cache(shared: Pointer[RopeJob]) -> None:
     """A work item is some rows of one KV head, and of the query heads that read it."""
     job = shared[0]
     dim, group, page = job.dim, job.num_query // job.num_kv, job.dim * BLOCK_SIZE
-    key = stack_floats(dim)
+    key, query_size = stack_floats(dim), (1 + job.gated) * dim
     while True:
         item = claim(shared)
         if item // job.num_kv * ITEM_ROWS >= job.rows:
@@ -145,13 +147,14 @@ def _rope_and_cache(shared: Pointer[RopeJob]) -> None:
         for row in range(first, min(first + ITEM_ROWS, job.rows)):
             position = job.positions[row]
             cos_sin = job.rope + position * dim
-            source = job.projected + row * (job.num_query + 2 * job.num_kv) * dim
+            source = job.projected + row * (job.num_query * query_size + 2 * job.num_kv * dim)
             for query in range(head * group, (head + 1) * group):
-                out = job.queries + (row * job.num_query + query) * dim
-                _rope(source + query * dim, job.query_norm, job.query_eps, cos_sin, out, dim)
-            _rope(
-                source + (job.num_query + head) * dim, job.key_norm, job.key_eps, cos_sin, key, dim
-            )
+                given = source + query * query_size
+                out = job.queries + (row * job.num_query + query) * query_size
+                _rope(given, job.query_norm, job.query_eps, cos_sin, out, dim)
+                _copy(given + dim, out + dim, job.gated * dim)
+            given = source + (job.num_query * query_size + head * dim)
+            _rope(given, job.key_norm, job.key_eps, cos_sin, key, dim)
 
             block = job.block_tables[job.slots[row] * job.table_stride + position // BLOCK_SIZE]
             keys, token = (
@@ -160,10 +163,13 @@ def _rope_and_cache(shared: Pointer[RopeJob]) -> None:
             )
             for at in range(dim):
                 keys[at * BLOCK_SIZE + token] = key[at]
-            value = source + (job.num_query + job.num_kv + head) * dim
-            out = keys + (job.num_kv * page + token * dim)
-            for at in range(0, dim, LANES):
-                store_first(out + at, dim - at, load_first(value + at, dim - at))
+            _copy(given + job.num_kv * dim, keys + (job.num_kv * page + token * dim), dim)
+
+
+@helper
+def _copy(x: Floats, out: Floats, count: int) -> None:
+    for at in range(0, count, LANES):
+        store_first(out + at, count - at, load_first(x + at, count - at))
 
 
 @helper

@@ -116,11 +116,16 @@ class CudaBackend:
         return queries
 
     def attend(
-        self, queries: Tensor, params: AttentionParams, cache: Tensor, batch: Batch
+        self,
+        queries: Tensor,
+        params: AttentionParams,
+        cache: Tensor,
+        batch: Batch,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        rows, width = queries.shape
+        rows, width = len(queries), params.num_heads * params.head_dim
         out = self._launch.buffer("attended", queries.dtype, self._max_rows, width)[:rows]
-        paged_attention.attend(self._launch, queries, params, cache, batch, out)
+        paged_attention.attend(self._launch, queries, params, cache, batch, sinks, out)
         return out
 
     def glu(self, stream: Residual, gate_up: Projection, activation: Activation = SWIGLU) -> Tensor:
@@ -184,12 +189,12 @@ class CudaBackend:
         batch: Batch,
     ) -> tuple[Tensor, Epilogue]:
         """Allocate the queries, and make the epilogue that writes them and the KV cache."""
-        queries, norms = x.new_empty(len(x), params.num_heads * params.head_dim), None
+        queries, norms = x.new_empty(len(x), params.query_width), None
         if qk_norms:
             query, key = qk_norms
             norms = HeadNorms(query.weight, key.weight, query.eps, query.gain, key.gain)
         tables = batch.block_tables
-        heads = params.num_heads, params.num_kv_heads, params.head_dim
+        heads = params.num_heads, params.num_kv_heads, params.head_dim, params.gated
         sizes = map(tl.constexpr, (*heads, self.block_size, cache.stride(0)))
         pointers = queries, cache, rope, batch.slots, batch.positions, tables, tables.stride(0)
         return queries, epilogues.rope_and_cache(RopeCache(*pointers, norms, *sizes))

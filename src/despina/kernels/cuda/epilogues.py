@@ -168,6 +168,7 @@ class RopeCache(NamedTuple):
     NUM_QUERY: tl.constexpr
     NUM_KV: tl.constexpr
     DIM: tl.constexpr
+    GATED: tl.constexpr
     BLOCK_SIZE: tl.constexpr
     BLOCK_STRIDE: tl.constexpr
 
@@ -190,7 +191,7 @@ def _preload_rope(at: TileCoords, to: RopeCache) -> tl.tuple:
 @triton.jit
 def _rope_and_cache(x: tl.tensor, at: TileCoords, to: RopeCache, preloaded: tl.tuple) -> None:
     blocks, block_offsets, cos_sin = preloaded
-    FIRST_KEY: tl.constexpr = to.NUM_QUERY * to.DIM
+    FIRST_KEY: tl.constexpr = to.NUM_QUERY * to.DIM * (2 if to.GATED else 1)
     FIRST_VALUE: tl.constexpr = FIRST_KEY + to.NUM_KV * to.DIM
     unrotated = x
     if to.norms is not None:
@@ -205,13 +206,16 @@ def _rope_and_cache(x: tl.tensor, at: TileCoords, to: RopeCache, preloaded: tl.t
     real, imaginary = _pairs(unrotated)
     cos, sin = _pairs(cos_sin)
     rotated = tl.interleave(real * cos - imaginary * sin, real * sin + imaginary * cos)
-    x = tl.where((at.n < FIRST_VALUE)[None, :], rotated, x)
+    is_rotated = at.n < FIRST_VALUE
+    if to.GATED:
+        is_rotated &= (at.n >= FIRST_KEY) | (at.n // to.DIM % 2 == 0)
+    x = tl.where(is_rotated[None, :], rotated, x)
 
     queries = to.queries + at.m[:, None].to(tl.int64) * FIRST_KEY + at.n[None, :]
     tl.store(queries, x, tile_mask(at) & (at.n < FIRST_KEY)[None, :])
     page: tl.constexpr = to.BLOCK_SIZE * to.DIM
     by_row = blocks.to(tl.int64) * to.BLOCK_STRIDE + block_offsets * to.DIM
-    by_column = (at.n // to.DIM - to.NUM_QUERY) * page + at.n % to.DIM
+    by_column = (at.n // to.DIM - FIRST_KEY // to.DIM) * page + at.n % to.DIM
     is_cached = (blocks >= 0)[:, None] & (at.mask_n & (at.n >= FIRST_KEY))[None, :]
     cached = x.to(to.cache.dtype.element_ty)  # To fp8, this saturates.
     tl.store(to.cache + by_row[:, None] + by_column[None, :], cached, is_cached)

@@ -14,6 +14,7 @@ from torch import Tensor
 from despina.kernels.cuda.attention import prefill_attention_hopper
 from despina.kernels.cuda.attention.work import (
     BLOCK,
+    LOG2_E,
     MASK_VALUE,
     PREFILL_BM,
     Config,
@@ -34,6 +35,7 @@ def attend(
     params: AttentionParams,
     cache: Tensor,
     batch: Batch,
+    sinks: Tensor | None,
     out: Tensor,
 ) -> None:
     card, rows = launch.card, len(queries)
@@ -54,12 +56,13 @@ def attend(
                 batch.work,
                 batch.block_tables,
             ),
-            *(batch.block_tables.stride(0), partials, arrivals, params.window),
+            *(batch.block_tables.stride(0), partials, arrivals, params.window, sinks),
             SCALE=math.log2(math.e) * params.softmax_scale,
             SOFTCAP=params.cap / params.softmax_scale,
             NUM_KV=params.num_kv_heads,
             GROUP=group,
             DIM=params.head_dim,
+            GATED=params.gated,
             BLOCK_STRIDE=cache.stride(0),
             PADDED_DIM=dim,
             BM=config.block_m,
@@ -79,7 +82,8 @@ def attend(
             cache.itemsize == 2
             and cache.is_contiguous()
             and params.window is None
-            and not params.cap
+            and not (params.cap or params.gated)
+            and sinks is None
         )
         if card.has_wgmma and is_plain and params.head_dim == prefill_attention_hopper.DIM:
             prefill_attention_hopper.attend(launch, queries, params, cache, batch, out)
@@ -102,11 +106,13 @@ def _paged_attention(
     partials: tl.tensor,
     arrivals: tl.tensor,
     window: "tl.tensor | None",
+    sinks: "tl.tensor | None",
     SCALE: tl.constexpr,
     SOFTCAP: tl.constexpr,  # On the scores before they are scaled.
     NUM_KV: tl.constexpr,
     GROUP: tl.constexpr,
     DIM: tl.constexpr,
+    GATED: tl.constexpr,
     BLOCK_STRIDE: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     BM: tl.constexpr,
@@ -149,9 +155,8 @@ def _paged_attention(
 
         q_row, d = first_q_row + tl.arange(0, BM), tl.arange(0, PADDED_DIM)
         heads = ((row + q_row // GROUP).to(tl.int64) * NUM_KV + head) * GROUP + q_row % GROUP
-        offsets = heads[:, None] * DIM + d[None, :]
-        q_mask = (q_row < tokens * GROUP)[:, None] & (d < DIM)[None, :]
-        q = tl.load(queries + offsets, q_mask, 0.0)
+        offsets = heads[:, None] * (2 * DIM if GATED else DIM) + d[None, :]
+        q = tl.load(queries + offsets, (q_row < tokens * GROUP)[:, None] & (d < DIM)[None, :], 0.0)
         state = (
             tl.zeros((BM, PADDED_DIM), tl.float32),
             tl.full((BM,), MASK_VALUE, tl.float32),
@@ -194,8 +199,18 @@ def _paged_attention(
         if DEFER_SUM:
             row_sum = tl.sum(row_sum, 1)
 
+        results = out, queries
         if not DECODE or splits == 1:
-            tl.store(out + offsets, acc / row_sum[:, None], q_mask)
+            _finish(
+                (acc, row_max, row_sum),
+                results,
+                heads,
+                q_row < tokens * GROUP,
+                sinks,
+                NUM_KV * GROUP,
+                DIM,
+                GATED,
+            )
         else:
             saved = partials + (task * GROUP + q_row) * (PADDED_DIM + 4)
             tl.store(saved[:, None] + d[None, :], acc, (q_row < GROUP)[:, None])
@@ -203,16 +218,17 @@ def _paged_attention(
             tl.store(saved + PADDED_DIM + 1, row_sum, q_row < GROUP)
             first_task = task - split * NUM_KV
             if arrives_last(arrivals + first_task, splits):
-                _combine(
+                combined = _combine(
                     partials + first_task * GROUP * (PADDED_DIM + 4),
                     splits,
-                    out + (row * NUM_KV + head) * GROUP * DIM,
                     NUM_KV,
                     GROUP,
-                    DIM,
                     PADDED_DIM,
                     COMBINED,
                 )
+                member = tl.arange(0, combined[1].shape[0])
+                group = (row * NUM_KV + head) * GROUP + member
+                _finish(combined, results, group, member < GROUP, sinks, NUM_KV * GROUP, DIM, GATED)
     # In a mixed step, decode overlaps the prefill kernel, which already waited for the queries. One
     # program waits for that kernel, so that when this one has ended, both have.
     if BESIDE_PREFILL:  # noqa: SIM102  Triton settles this condition when it compiles.
@@ -275,13 +291,11 @@ def _attend_blocks(
 def _combine(
     partials: tl.tensor,
     splits: tl.tensor,
-    out: tl.tensor,
     NUM_KV: tl.constexpr,
     GROUP: tl.constexpr,
-    DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     COMBINED: tl.constexpr,
-) -> None:
+) -> tl.tuple:
     BM: tl.constexpr = triton.next_power_of_2(GROUP)
     AT_ONCE: tl.constexpr = min(max(COMBINED // (BM * PADDED_DIM), 1), 16)
     q_row, d = tl.arange(0, BM), tl.arange(0, PADDED_DIM)
@@ -298,5 +312,29 @@ def _combine(
         p, alpha = tl.exp2(maxes - new_max[None, :]), tl.exp2(row_max - new_max)
         acc = acc * alpha[:, None] + tl.sum(accs * p[:, :, None], 0)
         row_max, row_sum = new_max, row_sum * alpha + tl.sum(sums * p, 0)
-    q_mask = (q_row < GROUP)[:, None] & (d < DIM)[None, :]
-    tl.store(out + q_row[:, None] * DIM + d[None, :], acc / row_sum[:, None], q_mask)
+    return acc, row_max, row_sum
+
+
+@triton.jit
+def _finish(
+    state: tl.tuple,
+    results: tl.tuple,
+    heads: tl.tensor,  # Counted through all of the step's rows.
+    is_real: tl.tensor,
+    sinks: "tl.tensor | None",
+    NUM_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    GATED: tl.constexpr,
+) -> None:
+    acc, row_max, row_sum = state
+    out, queries = results
+    d = tl.arange(0, acc.shape[1])[None, :]
+    mask = is_real[:, None] & (d < DIM)
+    if sinks is not None:
+        row_sum += tl.exp2(tl.load(sinks + heads % NUM_HEADS) * LOG2_E - row_max)
+    acc /= row_sum[:, None]
+    if GATED:
+        acc *= tl.sigmoid(
+            tl.load(queries + (2 * heads[:, None] + 1) * DIM + d, mask, 0.0).to(tl.float32)
+        )
+    tl.store(out + heads[:, None] * DIM + d, acc, mask)

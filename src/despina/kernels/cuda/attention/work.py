@@ -4,6 +4,7 @@ GQA is packed: an item has a query row for each of its tokens and each query hea
 head. A prefill item is a run of a prompt's tokens. A decode item is one split of the KV (split-KV).
 """
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,6 +17,7 @@ from despina.kernels.interface import AttentionParams, Int32Array, Spans
 BLOCK_SIZE = 64
 BLOCK = tl.constexpr(BLOCK_SIZE)
 PREFILL_BM = tl.constexpr(128)  # The most query rows in an item.
+LOG2_E = tl.constexpr(math.log2(math.e))
 MASK_VALUE = tl.constexpr(-1e30)  # Finite, so that a fully masked block gives no NaN.
 
 # A plan is the numbers of decode and of prefill items, and then those items.
