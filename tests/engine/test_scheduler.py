@@ -155,14 +155,20 @@ searches = st.builds(
     beams=st.builds(Beams, st.integers(2, 4)),
 )
 drafts = st.none() | st.lists(st.integers(0, 4), max_size=3)
-featured = searches | st.builds(GenerateRequest, prompts, samplings, adapter=adapters, draft=drafts)
+priorities = st.sampled_from([0, 0, -1, 1])
+featured = searches | st.builds(
+    GenerateRequest, prompts, samplings, adapter=adapters, draft=drafts, priority=priorities
+)
 PLAIN = (None,), 0
 mixed_groups = st.tuples(
     st.sampled_from([(None,), (1,), (6,), (None, 4), (5, None, 5), (None, None, 3, 9)]),
     st.sampled_from([0, 0, 1, 3]),
 )
 events = st.one_of(
-    st.tuples(st.just("submit"), st.builds(GenerateRequest, prompts, samplings, st.integers(1, 3))),
+    st.tuples(
+        st.just("submit"),
+        st.builds(GenerateRequest, prompts, samplings, st.integers(1, 3), priority=priorities),
+    ),
     st.tuples(st.just("cancel"), st.integers(0, 100)),
     st.tuples(st.just("step"), st.integers(1, 8)),
 )
@@ -310,6 +316,32 @@ def test_a_full_cache_preempts_and_resumes():
     scheduler.submit(0, 0, GenerateRequest([1, 2], Sampling(max_tokens=30, seed=0), 3))
     drain(scheduler, Device(limits))
     assert scheduler.stats.preemptions > 0 and scheduler.stats.generated_tokens == 90
+
+
+def finishing_order(scheduler, device):
+    order = []
+    while planned := scheduler.schedule():
+        for outputs in scheduler.retire(planned, device.run(planned.step)).values():
+            order += outputs.finished
+    return order
+
+
+def test_the_line_goes_by_priority_and_then_arrival():
+    limits = info(max_seq_len=32, max_batch_size=1, max_num_tokens=32, num_blocks=10)
+    scheduler = Scheduler(limits, COST, groups_of(limits))
+    for each, priority in enumerate([0, 5, -1, 0, -1, -7]):
+        scheduler.submit(0, each, GenerateRequest([1], Sampling(max_tokens=2), priority=priority))
+    scheduler.cancel(0, [5])
+    assert finishing_order(scheduler, Device(limits)) == [2, 4, 0, 3, 1]
+
+
+def test_the_lowest_priority_is_preempted_though_it_is_the_oldest():
+    limits = info(max_seq_len=32, max_batch_size=4, max_num_tokens=32, num_blocks=10)
+    scheduler, device = Scheduler(limits, COST, groups_of(limits)), Device(limits)
+    scheduler.submit(0, 0, GenerateRequest([1], Sampling(max_tokens=30), priority=1))
+    scheduler.retire(planned := scheduler.schedule(), device.run(planned.step))
+    scheduler.submit(0, 1, GenerateRequest([2], Sampling(max_tokens=30)))
+    assert finishing_order(scheduler, device) == [1, 0] and scheduler.stats.preemptions
 
 
 def test_a_conversation_reuses_its_own_output():

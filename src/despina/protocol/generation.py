@@ -96,11 +96,14 @@ class GenerateRequest(msgspec.Struct, frozen=True):
     embeddings: Embeddings | None = None
     # The output is as many of these as the model agrees with, and one token more.
     draft: list[int] | None = None
+    priority: int = 0  # Lower starts sooner, and is preempted later.
+    cache_salt: bytes = b""  # A digest. Only requests with the same one share cached prefixes.
 
     @property
     def cache_key(self) -> bytes:
-        """With the prompt, this settles the KV."""
-        return b"".join(each.digest for each in (self.adapter, self.embeddings) if each)
+        """With the prompt, this settles the KV, and who may reuse it."""
+        digests = (each.digest for each in (self.adapter, self.embeddings) if each)
+        return b"".join(digests) + self.cache_salt
 
 
 class Logprob(msgspec.Struct, array_like=True, gc=False):

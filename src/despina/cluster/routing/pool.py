@@ -179,10 +179,16 @@ class _RoutedGeneration:
         self._worker, hands_off = self._pool.route(request, self._tried)
         if hands_off:
             sampling = replace(request.sampling, logprobs=None)
-            context_request = GenerateRequest(request.prompt, sampling, context_only=True)
-            self._context = self._worker.client.generate(
-                replace(context_request, adapter=request.adapter, embeddings=request.embeddings)
+            context_request = GenerateRequest(
+                request.prompt,
+                sampling,
+                context_only=True,
+                adapter=request.adapter,
+                embeddings=request.embeddings,
+                priority=request.priority,
+                cache_salt=request.cache_salt,
             )
+            self._context = self._worker.client.generate(context_request)
         else:
             self._submit(request)
 

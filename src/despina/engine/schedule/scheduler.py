@@ -10,7 +10,6 @@ A fetch is not a step, so it must wait for the steps that were planned before it
 
 import secrets
 import time
-from collections import OrderedDict
 from dataclasses import dataclass, field
 from itertools import takewhile
 
@@ -30,6 +29,7 @@ from despina.engine.schedule.prompts import embedded_rows, take_scoring
 from despina.engine.schedule.sequences import Request, Sequence, new_sequences
 from despina.engine.schedule.slot_state import HostSlotState
 from despina.engine.schedule.speculation import Draft, Speculator
+from despina.engine.schedule.waiting import WaitingLine
 from despina.engine.steps import Arrival, Masks, Scoring, Step, StepResult
 from despina.kernels.interface import Int32Array, Spans
 from despina.protocol.generation import EngineInfo, EngineStats, GenerateRequest, Ticket
@@ -78,8 +78,7 @@ class Scheduler:
         self._fetches: dict[Fetch, list[Sequence]] = {}  # Each has a claim on a slot.
         self._new_fetches: list[Fetch] = []
         self._sequences: dict[tuple[int, int], Sequence] = {}  # By client and id.
-        self._waiting: OrderedDict[Sequence, None] = OrderedDict()
-        self._waiting_tokens = 0
+        self._waiting = WaitingLine()
         self._preempted: set[Sequence] = set()
         self._running = self._slots.running
         self._prefilling: list[Sequence] = []  # Their prompts are partly computed.
@@ -118,9 +117,9 @@ class Scheduler:
         return sequences
 
     def put_first(self, sequences: list[Sequence]) -> None:
+        """Among those of their priority."""
         for sequence in reversed(sequences):
-            self._enqueue(sequence)
-            self._waiting.move_to_end(sequence, last=False)
+            self._enqueue(sequence, first=True)
 
     def cancel(self, client: int, ids: list[int] | None = None) -> None:
         """Drop those of the client's sequences that have not ended, or all of them."""
@@ -205,11 +204,12 @@ class Scheduler:
         while len(full) * self._num_groups > self.cache.num_free:
             if len(self._running) == 1:  # The cache holds any one sequence, once hand-offs end.
                 return False
-            slot, newest = next(reversed(self._running.items()))
+            # The newest of those with the lowest priority.
+            slot, victim = max(reversed(self._running.items()), key=lambda x: x[1].request.priority)
             full = [each for each in full if each != slot]
-            self._vacate(newest)
-            self.put_first([newest])
-            self._preempted.add(newest)
+            self._vacate(victim)
+            self.put_first([victim])
+            self._preempted.add(victim)
             self._stats.preemptions += 1
         for slot in full:
             self._grow(slot, int(table.computed[slot]))
@@ -234,7 +234,7 @@ class Scheduler:
         return int(self._slots.room[slot])
 
     def _with_prompts(self, streams: Spans, prompts: _Prompts) -> Spans:
-        """Add prompts to the step in their order of arrival, until its budget is spent."""
+        """Add prompts to the step in the line's order, until its budget is spent."""
         row, vocab_size = len(streams.slots), self._info.vocab_size
         end_row = min(row + self._prompt_budget(streams), self._info.max_num_tokens)
         begun, added = iter([*self._prefilling]), list[tuple[int, int, int]]()
@@ -260,7 +260,7 @@ class Scheduler:
     def _prompt_budget(self, streams: Spans) -> int:
         computed = [int(self._slots.computed[each.slot]) for each in self._prefilling]
         backlog = (
-            self._waiting_tokens + sum(len(x.tokens) for x in self._prefilling) - sum(computed)
+            self._waiting.num_tokens + sum(len(x.tokens) for x in self._prefilling) - sum(computed)
         )
         context, position = int(streams.starts.sum()), max(computed, default=0)
         waiting = min(len(self._waiting), len(self._slots.free))
@@ -360,14 +360,12 @@ class Scheduler:
             self._new_fetches.append(Fetch(request.ticket, [], {}))
         request.ticket = None
 
-    def _enqueue(self, sequence: Sequence) -> None:
+    def _enqueue(self, sequence: Sequence, *, first: bool = False) -> None:
         self._sequences[sequence.request.client, sequence.id] = sequence
-        self._waiting[sequence] = None
-        self._waiting_tokens += len(sequence.tokens)
+        self._waiting.add(sequence, first=first)
 
     def _dequeue(self, sequence: Sequence) -> None:
-        del self._waiting[sequence]
-        self._waiting_tokens -= len(sequence.tokens)
+        self._waiting.remove(sequence)
         self._preempted.discard(sequence)
 
 

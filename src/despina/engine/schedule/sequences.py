@@ -39,6 +39,7 @@ class Request:
     adapter: Adapter | None
     embeddings: Embeddings | None
     draft: list[int] | None
+    priority: int
     is_beam: bool = False  # It gives one token's best choices, and others go on from its blocks.
     granted: Ticket | None = None
 
@@ -106,6 +107,7 @@ def new_sequences(
         adapter=given.adapter,
         embeddings=given.embeddings,
         draft=given.draft,
+        priority=given.priority,
     )
     return [
         Sequence(
