@@ -1,0 +1,1 @@
+"""`despina batch`: answering a file of requests in OpenAI's batch format."""
