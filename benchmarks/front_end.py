@@ -84,7 +84,7 @@ async def measure(words: Tokenizer, streams: int, step_ms: float) -> None:
     with claim_ports(Endpoints(*[Endpoint("127.0.0.1", 0)] * 2)) as ports:
         async with worker.running(), AsyncExitStack() as stack:
             pool = WorkerPool(plan, [worker], latencies)
-            repository = checkpoint_repository("fake", TextGenerator(words, pool))
+            repository = checkpoint_repository(["fake"], TextGenerator(words, pool))
             await stack.enter_async_context(serve(repository, ports, ApiSettings()))
             urls = {"SSE": f"http://{ports.http.address}", "gRPC": f"grpc://{ports.grpc.address}"}
             for name, url in urls.items():

@@ -1,15 +1,19 @@
 """Rewrites the tables of options in these pages from their declarations: python docs/tables.py
 
-Each table follows a line such as `<!-- table: serve -->`.
+Each table follows a line such as `<!-- table: serve -->`. This also rewrites
+protocol/keywords.py, through which type checkers see the same declarations.
 """
 
+import inspect
 import re
 from collections.abc import Iterable
 from pathlib import Path
 
 from despina.cli.bench import BenchOptions
+from despina.cli.flags import flag_help, flag_options
 from despina.cli.serve import ServeOptions
 from despina.cli.server_options import ServerOptions
+from despina.llm import KEYWORD_SETTINGS
 from despina.protocol.generation import Sampling
 from despina.protocol.options import Option, public_options
 from despina.protocol.settings import SETTINGS, EngineSettings
@@ -17,6 +21,8 @@ from despina.repository.llm.signatures import TEXT_SAMPLING, TOKEN_SAMPLING
 from despina.text.options import Options
 
 Row = tuple[str, ...]
+
+KEYWORDS = Path(__file__).parents[1] / "src/despina/protocol/keywords.py"
 
 
 def code(names: Iterable[str]) -> str:
@@ -30,10 +36,10 @@ def default(option: Option) -> str:
 
 
 def flags(*holders: type) -> list[Row]:
-    options = [each for holder in holders for each in public_options(holder)]
+    options = flag_options(*holders)
     groups = [each.group for each in options]
     options.sort(key=lambda each: groups.index(each.group))
-    rows = [(f"`{each.flag}`", default(each), each.description) for each in options]
+    rows = [(f"`{each.flag}`", default(each), flag_help(each)) for each in options]
     return [("Flag", "Default", "Meaning"), *rows]
 
 
@@ -42,7 +48,11 @@ def spellings() -> list[Row]:
     for each in SETTINGS.values():
         others = each.yaml, each.pbtxt, each.trtllm_serve
         if any(others):
-            setting = f"`{each.flag}`" if each.public else f"{each.help} Default: {default(each)}."
+            setting = (
+                f"`{each.flag}`"
+                if each.public or each.vllm
+                else f"{each.help} Default: {default(each)}."
+            )
             rows.append((setting, *(code(names.split()) for names in others)))
     return rows
 
@@ -85,6 +95,20 @@ def with_current_tables(page: str) -> str:
     return re.sub(r"^(<!-- table: (\w+) -->\n)(?:\|.*\n)*", table, page, flags=re.M)
 
 
+def typed_keywords() -> str:
+    classes = {
+        "SettingKeywords": {name: each.type for name, each in KEYWORD_SETTINGS.items()},
+        "SamplingKeywords": {each.name: each.type | None for each in public_options(Sampling)},
+    }
+    lines = ['"""The declared options, for type checkers. docs/tables.py writes this file."""', ""]
+    lines += ["# ruff: noqa", "# fmt: off", "from typing import *"]
+    for name, types in classes.items():
+        lines += ["", "", f"class {name}(TypedDict, total=False):"]
+        lines += [f"    {key}: {inspect.formatannotation(x)}" for key, x in types.items()]
+    return "\n".join(lines).replace("typing.", "") + "\n"
+
+
 if __name__ == "__main__":
+    KEYWORDS.write_text(typed_keywords())
     for path in Path(__file__).parent.glob("*.md"):
         path.write_text(with_current_tables(path.read_text()))

@@ -23,6 +23,7 @@ _DEFAULTS = {
     "tritonserver": {"--http-port": "0", **_FREE_PORTS}
     | {f"--{service}-address": "127.0.0.1" for service in ("http", "grpc")},
     "trtllm-serve": {"--port": "0"},
+    "vllm": {"--device": "cpu", "--host": "127.0.0.1", "--port": "0"},
     None: {},
 }
 

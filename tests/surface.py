@@ -102,7 +102,9 @@ def _is_named(parameter):
 def commands():
     """Each command's required arguments, and each flag with its default."""
     root, described = typer.main.get_command(cli._app), {}
-    for name, command in {"despina": root, **root.commands}.items():
+    groups = {name: getattr(each, "commands", {}) for name, each in root.commands.items()}
+    nested = {f"{group} {name}": each for group in groups for name, each in groups[group].items()}
+    for name, command in {"despina": root, **root.commands, **nested}.items():
         described[f"{name} needs"] = sum(each.required for each in command.params)
         for each in command.params:
             shown = each.show_default if re.fullmatch(r"[\d.]+", str(each.show_default)) else None

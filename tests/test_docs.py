@@ -16,7 +16,7 @@ from repositories import ROOT
 from servers import despina, running_server, started_server, web
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
-SERVING = "serve", "tritonserver"
+SERVING = "serve", "tritonserver", "vllm"
 
 
 def blocks(language):

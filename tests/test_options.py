@@ -22,9 +22,12 @@ def test_the_tables_in_the_docs_are_current():
     pages = "\n".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     assert all(f"<!-- table: {name} -->" in pages for name in script["TABLES"])
     assert script["with_current_tables"](pages) == pages, "Run python docs/tables.py"
+    assert script["KEYWORDS"].read_text() == script["typed_keywords"](), "Run python docs/tables.py"
 
 
-@pytest.mark.parametrize("command", ["", "serve", "bench", "init", "check", "slurm", "shims"])
+@pytest.mark.parametrize(
+    "command", ["", "serve", "vllm serve", "batch", "bench", "init", "check", "slurm", "shims"]
+)
 def test_help_is_tidy(command):
     shown = CliRunner().invoke(cli._app, [*command.split(), "--help"], env={"COLUMNS": "200"})
     assert shown.exit_code == 0 and "--help" in shown.output
@@ -41,6 +44,8 @@ def test_llm_shows_its_settings_and_is_strict():
     assert {x.name for x in public_options(EngineSettings)} - shown.keys() == {"lora_modules"}
     with pytest.raises(TypeError, match="Did you mean 'max_seq_len'"):
         despina.LLM("model", max_seqlen=8)
+    with pytest.raises(TypeError, match="Did you mean 'tp_size'"):
+        despina.LLM("model", tensor_parallel_size=2)
     with pytest.raises(TypeError, match="cpu_sharers"):
         despina.LLM("model", cpu_sharers=2)
 
@@ -70,12 +75,16 @@ def test_bad_adapters(modules):
 
 def test_yaml_takes_own_names_and_keeps_the_case_of_paths(tmp_path):
     path = tmp_path / "options.yaml"
-    path.write_text('tp_size: "2"\ndevice: CUDA:1\nspeculate: "True"\nlora_modules: a=Some/Path')
+    path.write_text(
+        'tp_size: "2"\ndevice: CUDA:1\nspeculate: "True"\nlora_modules: a=Some/Path\n'
+        "hf_overrides: {A: {b: 1}}"
+    )
     table = read_table(path)
     expected = {
         "tp_size": 2,
         "device": "cuda:1",
         "speculate": True,
         "lora_modules": ("a=Some/Path",),
+        "hf_overrides": {"A": {"b": 1}},
     }
     assert read_engine_options(table).engine == expected and not table.diagnostics

@@ -1,113 +1,55 @@
 """Generating from Python, with no server."""
 
-import asyncio
+import copy
 import os
+import time
 import warnings
 import weakref
 from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
-from typing import Any, Literal, Self, get_type_hints
-
-import numpy as np
-from numpy.typing import NDArray
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self, Unpack, get_type_hints
 
 from despina.cluster.config.plan import Plan, replicated
 from despina.cluster.deployment import Deployment, Part
 from despina.cluster.launch.progress import Stages
 from despina.cluster.launch.tasks import handed_down_task
 from despina.cluster.portal import Portal
-from despina.errors import InvalidRequest, naming_fields
-from despina.models.prompt_embeddings import read_embeddings
-from despina.protocol.generation import Logprob
+from despina.protocol.messages import Progress
 from despina.protocol.options import keywords, public_options
 from despina.protocol.settings import EngineSettings
-from despina.system.spelling import did_you_mean, quoted
-from despina.text import completion
-from despina.text.batch import Batch
-from despina.text.chat.parser import ToolCall
-from despina.text.chat.prompting import Chat
+from despina.system.spelling import did_you_mean
+from despina.text import offline
 from despina.text.deployed import start_with_tokenizer, text_generator
-from despina.text.generator import TextDelta, TextGenerator
-from despina.text.options import ChatOptions, Options, checked
-from despina.text.prompts import encode_chats, encode_prompts, split_chats, split_prompts
+from despina.text.generator import TextGenerator
+from despina.text.offline import Call, ChatKeywords, GenerateKeywords, PerPrompt
+from despina.text.offline import Completion as Completion
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+    from despina.protocol.keywords import SettingKeywords
 
 Prompts = str | list[int] | Sequence[str | list[int]]
 Conversation = Sequence[Mapping[str, Any]]
 
-
-class _GenerateOptions(Options, total=False):
-    logprobs: int | None
-    prompt_logprobs: int | None
-    logits: bool | None
-    prompt_logits: bool | None
-    adapter: str | None
-    prompt_embedding_table: Any
-
-
-class _ChatOptions(_GenerateOptions, ChatOptions, total=False):
-    pass
-
+_LONG_CALL_S = 2.0  # Only after so long does a call show its progress.
+_DEFAULTS: dict[str, Any] = {"max_queue_size": 2**20}  # One call may bring a whole data set.
 
 # `adapters` stands for lora_modules.
-_SETTINGS = {x.name: x for x in public_options(EngineSettings) if x.name != "lora_modules"}
-_takes_settings = keywords((name, each.type, each.default) for name, each in _SETTINGS.items())
+KEYWORD_SETTINGS = {x.name: x for x in public_options(EngineSettings) if x.name != "lora_modules"}
+_BY_VLLM_NAME = {
+    flag[2:].replace("-", "_"): name
+    for name, x in KEYWORD_SETTINGS.items()
+    for flag in x.vllm.split()
+}
+_takes_settings = keywords(
+    (name, each.type, _DEFAULTS.get(name, each.default)) for name, each in KEYWORD_SETTINGS.items()
+)
 _takes_options, _takes_chat_options = (
     keywords((name, kind, None) for name, kind in get_type_hints(schema).items())
-    for schema in (_GenerateOptions, _ChatOptions)
+    for schema in (GenerateKeywords, ChatKeywords)
 )
-
-
-@dataclass(frozen=True, kw_only=True, slots=True)
-class Completion:
-    """One sample of one prompt. In a stream, it holds what is new since that sample's last."""
-
-    index: int  # The prompt's position x n + the sample's.
-    text: str
-    token_ids: list[int]  # With the token that ended the sample.
-    finish_reason: Literal["stop", "length", "tool_calls"] | None  # None while a stream goes on.
-    stop_reason: str | int | None  # Which of `stop` or `stop_token_ids` ended it.
-    logprobs: list[Logprob] | None  # One for each of `token_ids`.
-    prompt_logprobs: list[Logprob] | None  # One for each token of the prompt but the first.
-    logits: NDArray[np.float32] | None  # Those from which each of `token_ids` was chosen.
-    prompt_logits: NDArray[np.float32] | None  # Those after each token of the prompt.
-    reasoning: str
-    tool_calls: list[ToolCall]
-
-
-@dataclass(frozen=True)
-class _Running:
-    batch: Batch[TextDelta]
-    options: _GenerateOptions
-
-    def completion(self, row: int, delta: TextDelta) -> Completion:
-        asked, logprobs, context = self.options, delta.logprobs or [], delta.prompt_logprobs
-        return Completion(
-            index=row * completion.num_samples(asked) + delta.sample,
-            text=delta.text,
-            token_ids=delta.token_ids,
-            finish_reason=completion.outcome(delta),
-            stop_reason=delta.stop_reason,
-            logprobs=delta.logprobs if "logprobs" in asked else None,
-            prompt_logprobs=context if "prompt_logprobs" in asked else None,
-            logits=_logits(logprobs) if asked.get("logits") else None,
-            prompt_logits=_logits([*context, logprobs[0]])
-            if asked.get("prompt_logits") and context is not None
-            else None,
-            reasoning=delta.reasoning,
-            tool_calls=list(delta.tool_calls),
-        )
-
-    async def next_completion(self) -> Completion | None:
-        item = await anext(self.batch, None)
-        return self.completion(*item) if item else None
-
-
-def _logits(logprobs: list[Logprob]) -> NDArray[np.float32]:
-    return np.stack([np.frombuffer(each.logits, np.float32) for each in logprobs])
-
-
-_Start = Coroutine[Any, Any, _Running]
 
 
 class LLM:
@@ -116,7 +58,8 @@ class LLM:
         with despina.LLM("HuggingFaceTB/SmolLM2-135M-Instruct") as llm:
             print(llm.generate("The capital of France is", max_tokens=8)[0].text)
 
-    Calls from several threads share the engine's batch.
+    Calls from several threads share the engine's batch. In each call, `per_prompt` may hold a dict
+    for each prompt, whose options override the call's.
     """
 
     @_takes_settings
@@ -124,19 +67,18 @@ class LLM:
         self,
         model: str | os.PathLike[str],
         *,
+        tokenizer: str | os.PathLike[str] | None = None,
         adapters: Mapping[str, str | os.PathLike[str]] | None = None,
         show_progress: bool = True,
-        **settings: Any,
+        **settings: Unpack["SettingKeywords"],
     ) -> None:
-        for name in settings.keys() - _SETTINGS.keys():
-            advice = did_you_mean(name, _SETTINGS)
-            raise TypeError(f"LLM() got an unexpected keyword argument {name!r}.{advice}")
         modules = tuple(f"{name}={path}" for name, path in (adapters or {}).items())
-        plan = replicated(os.fspath(model), EngineSettings(**settings, lora_modules=modules))
-        self._portal = Portal("This LLM is closed. Make a new one.")
+        engine = EngineSettings(**_DEFAULTS | _read_settings(settings), lora_modules=modules)
+        plan = replicated(os.fspath(model), engine, 1, os.fspath(tokenizer) if tokenizer else None)
+        self._portal, self._quiet = Portal("This LLM is closed. Make a new one."), not show_progress
         weakref.finalize(self, self._portal.begin_closing)
         try:
-            with Stages(quiet=not show_progress) as stages:
+            with Stages(quiet=self._quiet) as stages:
                 self._llm = self._portal.hold(_running(plan, stages))
             for warning in self._llm.tokens.info.warnings:
                 warnings.warn(warning, stacklevel=2)
@@ -144,29 +86,47 @@ class LLM:
             self.close()
             raise
 
-    @_takes_options
-    def generate(self, prompt: Prompts, **options: Any) -> list[Completion]:
-        """Continue a text, a list of token ids, or each of a list of those, in `index` order."""
-        return self._portal.run(_collected(self._start_prompts, prompt, options))
+    @cached_property
+    def tokenizer(self) -> "PreTrainedTokenizerBase":
+        """A copy of the model's tokenizer from `transformers`. Changing it affects no call."""
+        pretrained: PreTrainedTokenizerBase = self._llm.tokenizer.pretrained
+        return copy.deepcopy(pretrained)
 
     @_takes_options
-    def generate_stream(self, prompt: Prompts, **options: Any) -> Generator[Completion, None, None]:
+    def generate(
+        self, prompt: Prompts, *, per_prompt: PerPrompt = None, **options: Unpack[GenerateKeywords]
+    ) -> list[Completion]:
+        """Continue a text, a list of token ids, or each of a list of those, in `index` order."""
+        return self._collect(offline.generate, prompt, options, per_prompt)
+
+    @_takes_options
+    def generate_stream(
+        self, prompt: Prompts, *, per_prompt: PerPrompt = None, **options: Unpack[GenerateKeywords]
+    ) -> Generator[Completion, None, None]:
         """`generate`, piece by piece. Closing or dropping the iterator cancels the work."""
-        yield from self._stream(self._start_prompts(prompt, options))
+        yield from self._stream(offline.generate(self._llm, prompt, options, per_prompt))
 
     @_takes_chat_options
     def chat(
-        self, messages: Conversation | Sequence[Conversation], **options: Any
+        self,
+        messages: Conversation | Sequence[Conversation],
+        *,
+        per_prompt: PerPrompt = None,
+        **options: Unpack[ChatKeywords],
     ) -> list[Completion]:
         """Answer a conversation, or each of a list of them, in `index` order."""
-        return self._portal.run(_collected(self._start_chats, messages, options))
+        return self._collect(offline.chat, messages, options, per_prompt)
 
     @_takes_chat_options
     def chat_stream(
-        self, messages: Conversation | Sequence[Conversation], **options: Any
+        self,
+        messages: Conversation | Sequence[Conversation],
+        *,
+        per_prompt: PerPrompt = None,
+        **options: Unpack[ChatKeywords],
     ) -> Generator[Completion, None, None]:
         """`chat`, piece by piece. Closing or dropping the iterator cancels the work."""
-        yield from self._stream(self._start_chats(messages, options))
+        yield from self._stream(offline.chat(self._llm, messages, options, per_prompt))
 
     def close(self) -> None:
         """End the engine's process and free its memory. Dropping the object does so too."""
@@ -178,51 +138,39 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _stream(self, start: _Start) -> Generator[Completion, None, None]:
-        running = self._portal.run(start)
+    def _collect(
+        self, start: Callable[..., Coroutine[Any, Any, Call]], *request: Any
+    ) -> list[Completion]:
+        shown_from = time.monotonic() + _LONG_CALL_S
+
+        def show(done: int, total: int) -> None:
+            if total > 1 and time.monotonic() >= shown_from:
+                stages.show_count(Progress("Generating", done, total))
+
+        async def collected() -> list[Completion]:
+            call = await start(self._llm, *request)
+            return await call.completions(show)
+
+        with Stages(quiet=self._quiet) as stages:
+            return self._portal.run(collected())
+
+    def _stream(self, start: Coroutine[Any, Any, Call]) -> Generator[Completion, None, None]:
+        call = self._portal.run(start)
         try:
-            while piece := self._portal.run(running.next_completion()):
+            while piece := self._portal.run(call.next_completion()):
                 yield piece
         finally:
-            self._portal.call_soon(running.batch.cancel)
+            self._portal.call_soon(call.cancel)
 
-    async def _start_prompts(self, given: Prompts, fields: Mapping[str, Any]) -> _Running:
-        options = checked(fields, _GenerateOptions)
-        return await self._start(
-            await encode_prompts(self._llm, split_prompts(given), options), options
-        )
 
-    async def _start_chats(self, given: Any, fields: Mapping[str, Any]) -> _Running:
-        options = checked(fields, _ChatOptions)
-        with naming_fields({"prompt": "messages"}):
-            chat = Chat(self._llm.tokenizer, options)
-            prompts = await encode_chats(self._llm, chat, split_chats(given), options)
-            return await self._start(prompts, options, chat)
-
-    async def _start(
-        self, prompts: list[list[int]], options: _GenerateOptions, chat: Chat | None = None
-    ) -> _Running:
-        llm, name, embeddings = self._llm, options.get("adapter"), None
-        if name is not None and name not in llm.adapters:
-            raise InvalidRequest(
-                f"{quoted(name)} is not among the LLM's adapters.", param="adapter"
-            )
-        if (table := options.get("prompt_embedding_table")) is not None:
-            embeddings = await asyncio.to_thread(
-                read_embeddings, np.asarray(table), llm.tokens.info
-            )
-        logits, prompt_logits = bool(options.get("logits")), bool(options.get("prompt_logits"))
-        context = completion.RequestContext(
-            logprobs=options.get("logprobs", 0 if logits or prompt_logits else None),
-            prompt_logprobs=options.get("prompt_logprobs", 0 if prompt_logits else None),
-            logits=logits,
-            prompt_logits=prompt_logits,
-            chat=chat,
-            adapter=llm.adapters.get(name or ""),
-            embeddings=embeddings,
-        )
-        _, batch = await completion.start(llm, prompts, options, context)
-        return _Running(batch, options)
+def _read_settings(given: Mapping[str, Any]) -> dict[str, Any]:
+    for name in given.keys() - KEYWORD_SETTINGS.keys():
+        advice = did_you_mean(_BY_VLLM_NAME.get(name, name), KEYWORD_SETTINGS)
+        raise TypeError(f"LLM() got an unexpected keyword argument {name!r}.{advice}")
+    return {
+        name: KEYWORD_SETTINGS[name].synonyms.get(value, value) if isinstance(value, str) else value
+        for name, value in given.items()
+    }
 
 
 @asynccontextmanager
@@ -233,10 +181,4 @@ async def _running(plan: Plan, stages: Stages) -> AsyncIterator[TextGenerator]:
         deployment = Deployment(plan, Part(task=task), stack, stages)
         tokenizer = await start_with_tokenizer(deployment)
         assert tokenizer
-        yield await text_generator(tokenizer, deployment.pool())
-
-
-async def _collected(start: Callable[..., _Start], *request: Any) -> list[Completion]:
-    running = await start(*request)
-    with running.batch:
-        return [running.completion(*each) for each in await completion.collect(running.batch)]
+        yield await text_generator(tokenizer, deployment.pool(), deployment.checkpoint)

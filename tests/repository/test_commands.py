@@ -214,6 +214,12 @@ def test_the_shims_run_existing_scripts(tmp_path, small_checkpoint):
     )
 
 
+def test_an_installed_vllm_stays(tmp_path):
+    (tmp_path / "vllm").write_text("theirs")
+    assert "is left as it is" in despina("shims", tmp_path).stderr
+    assert (tmp_path / "vllm").read_text() == "theirs" and (tmp_path / "tritonserver").exists()
+
+
 def test_nobodys_files_are_overwritten(tmp_path, small_checkpoint):
     shutil.copy("/bin/true", tmp_path / "tritonserver")
     for args in (("shims", tmp_path), ("init", small_checkpoint, tmp_path)):

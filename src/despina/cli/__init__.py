@@ -1,12 +1,14 @@
 """The `despina` command. Each subcommand imports what it needs only when it runs."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from typer.core import TyperCommand, TyperGroup
 
+from despina.cli import batch, serve
 from despina.cli.bench import bench
 from despina.cli.check import check
+from despina.cli.command_classes import Command, Group, in_vllm_syntax
+from despina.cli.compat import vllm_serve
 from despina.cli.compat.commands import (
     PASS_THROUGH,
     shims,
@@ -15,39 +17,29 @@ from despina.cli.compat.commands import (
     trtllm_serve,
 )
 from despina.cli.init import init
-from despina.cli.serve import serve
 from despina.cli.slurm import slurm
 from despina.version import __version__
 
 __all__ = ["main"]
 
 
-def _help_option(self: Any, ctx: Any) -> Any:
-    if option := TyperCommand.get_help_option(self, ctx):
-        option.metavar = ""  # Or Typer would show its type, though it takes no value.
-    return option
-
-
-class _Command(TyperCommand):
-    get_help_option = _help_option
-
-
-class _Group(TyperGroup):
-    get_help_option = _help_option
-
-
 _app = typer.Typer(
-    cls=_Group,
+    cls=Group,
     add_completion=False,
     rich_markup_mode="rich",
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (serve, bench, init, check, slurm, shims):
-    _app.command(cls=_Command, no_args_is_help=True)(_command)
+_app.command(cls=in_vllm_syntax(*serve.HOLDERS), no_args_is_help=True)(serve.serve)
+_app.command(cls=in_vllm_syntax(*batch.HOLDERS), no_args_is_help=True)(batch.batch)
+for _command in (bench, init, check, slurm, shims):
+    _app.command(cls=Command, no_args_is_help=True)(_command)
 for _drop_in in (tritonserver, trtllm_serve, trtllm_llmapi_launch):
     _app.command(context_settings=PASS_THROUGH, rich_help_panel="Drop-in commands")(_drop_in)
+_vllm = typer.Typer(cls=Group, no_args_is_help=True, help="Stand in for `vllm serve`.")
+_vllm.command(cls=in_vllm_syntax(*vllm_serve.HOLDERS), no_args_is_help=True)(vllm_serve.serve)
+_app.add_typer(_vllm, name="vllm", rich_help_panel="Drop-in commands")
 
 
 def _print_version(asked: bool) -> None:

@@ -57,7 +57,7 @@ def check(path: Path) -> tuple[list[str], list[Diagnostic]]:
         return [], file.diagnostics
     for worker in file.plan.workers:
         try:
-            configs.append(config_of(worker.model or "", worker.settings.tp_size))
+            configs.append(config_of(worker.model or "", worker.settings))
         except StartupError as error:
             file.diagnostics.append(Diagnostic(path, None, f"{worker.roles[0]}_servers: {error}"))
     if any(each.fatal for each in file.diagnostics):

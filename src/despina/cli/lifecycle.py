@@ -7,10 +7,10 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import uvloop
 
@@ -22,6 +22,9 @@ from despina.cluster.launch.progress import Stages
 from despina.errors import DespinaError, StartupError
 from despina.system.descriptors import allow_many_connections
 from despina.system.logs import configure_logging
+
+if TYPE_CHECKING:
+    from despina.repository.registry import Repository
 
 # Frequent collections would only walk the open requests again and again. Full ones are as often as
 # by default, and `Reservation` adds more when requests are large.
@@ -36,10 +39,12 @@ class ServerSettings:
     log_level: int = logging.INFO
     api_overrides: Mapping[str, Any] = field(default_factory=dict)  # Instead of the flags' fields.
     announce_as_triton: bool = False  # Print the lines that scripts wait for.
+    # If there is one, the server runs only until it returns. It is given the HTTP port's URL.
+    job: Callable[["Repository", str], Awaitable[None]] | None = None
 
 
 def run(read_settings: Callable[[], ServerSettings]) -> NoReturn:
-    """Serve until a signal comes, and end the process."""
+    """Serve until a signal comes or the job is done, and end the process."""
     _prepare_process()
     try:
         status = uvloop.new_event_loop().run_until_complete(_Server(read_settings()).exit_status())
@@ -71,6 +76,8 @@ class _Server:
             asyncio.get_running_loop().add_signal_handler(number, self._stop, work, number)
         with suppress(asyncio.CancelledError):
             await work
+        if not self._signal:
+            return 0
         say("Stopped.")
         return 0 if self._serving else 128 + self._signal
 
@@ -92,6 +99,8 @@ class _Server:
             gc.freeze()  # Or each full collection would pause the streams to walk every module.
             await stack.enter_async_context(serve(repository, ports, self._api_settings))
             stack.push_async_callback(servable.stop)  # First, so that open requests are told why.
+            if settings.job and ports.http:
+                return await settings.job(repository, f"http://{ports.http.address}")
             self._serving = True
             if settings.announce_as_triton:
                 for service, port in (

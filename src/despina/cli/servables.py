@@ -1,5 +1,6 @@
 """What a server can be started on: the workers of a plan, or a model repository."""
 
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from importlib import import_module
 from typing import TYPE_CHECKING, Protocol
@@ -31,11 +32,11 @@ class Servable(Protocol):
 class Workers:
     """Those of them that this process leads, and that have a url, also serve there."""
 
-    def __init__(self, plan: Plan, part: Part, name: str | None = None) -> None:
-        if name is not None and not name.strip():
+    def __init__(self, plan: Plan, part: Part, names: Sequence[str] = ()) -> None:
+        if not all(map(str.strip, names)):
             raise StartupError("--served-model-name is empty. Give a name, or leave the flag out.")
         self._plan, self._part = plan, part
-        self._name = name and name.encode(errors="replace").decode()
+        self._names = [name.encode(errors="replace").decode() for name in names]
 
     async def start(
         self, stack: AsyncExitStack, stages: Stages, api_settings: ApiSettings
@@ -54,17 +55,18 @@ class Workers:
         from despina.repository.builtin import checkpoint_repository
 
         assert tokenizer
-        name, rendezvous = self._name or deployment.model_name, deployment.rendezvous
+        names, rendezvous = self._names or [deployment.model_name], deployment.rendezvous
         for index, ports in own_ports.items():
-            alone = await text_generator(tokenizer, deployment.alone(index))
+            alone = await text_generator(tokenizer, deployment.alone(index), deployment.checkpoint)
             await stack.enter_async_context(
                 serve(
-                    checkpoint_repository(name, alone, rendezvous[index].port), ports, api_settings
+                    checkpoint_repository(names, alone, rendezvous[index].port), ports, api_settings
                 )
             )
-        self._served = name, await text_generator(tokenizer, deployment.pool())
+        llm = await text_generator(tokenizer, deployment.pool(), deployment.checkpoint)
+        self._served = names[0], llm
         lone_rendezvous = rendezvous[0].port if rendezvous and len(self._plan.workers) == 1 else 0
-        return checkpoint_repository(*self._served, lone_rendezvous)
+        return checkpoint_repository(names, llm, lone_rendezvous)
 
     def describe(self, elapsed_s: float) -> banner.Banner:
         shown = [self._plan.workers[index] for index in self._deployment.workers]

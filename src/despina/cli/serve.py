@@ -12,7 +12,7 @@ from despina.cli.flags import given_flags, with_flags
 from despina.cli.server_options import ServerOptions
 from despina.errors import StartupError
 from despina.protocol.options import Option, options_of
-from despina.protocol.settings import EngineSettings
+from despina.protocol.settings import SETTINGS, EngineSettings
 
 if TYPE_CHECKING:
     from despina.cli.lifecycle import ServerSettings
@@ -20,12 +20,29 @@ if TYPE_CHECKING:
 _PORTS = "port", "grpc_port", "metrics_port"
 
 
-class ServeOptions(msgspec.Struct, frozen=True, kw_only=True):
+class ModelOptions(msgspec.Struct, frozen=True, kw_only=True):
     # fmt: off
-    served_model_name: Annotated[str | None, Option(
-        "The model's name on the OpenAI routes.", unset="the hub name, or the folder's",
-        group="Model",
+    served_model_name: Annotated[tuple[str, ...], Option(
+        "The model's name on the OpenAI routes. After MODEL, more names may follow it.",
+        unset="the hub name, or the folder's", group="Model",
+    )] = ()
+    tokenizer: Annotated[str | None, Option(
+        "A tokenizer's folder or hub name.", unset="the checkpoint's", group="Model",
     )] = None
+    language_model_only: Annotated[bool, Option(
+        "Take text alone, as every model does here.", group="Model",
+    )] = False
+    enable_auto_tool_choice: Annotated[bool, Option(
+        "Changes nothing: tool calls are always recognised.", group="Chat",
+    )] = False
+    replicas: Annotated[int, Option(
+        "Engines that share the requests.", group="Workers", vllm="--data-parallel-size -dp",
+    )] = 1
+    # fmt: on
+
+
+class ServeOptions(ModelOptions, frozen=True, kw_only=True):
+    # fmt: off
     host: Annotated[str, Option(
         "0.0.0.0 admits other machines.", group="Network", metavar="HOST",
     )] = "127.0.0.1"
@@ -34,11 +51,13 @@ class ServeOptions(msgspec.Struct, frozen=True, kw_only=True):
     )] = 8000
     grpc_port: Annotated[int, Option("KServe over gRPC.", group="Network")] = 8001
     metrics_port: Annotated[int, Option("Prometheus metrics alone.", group="Network")] = 8002
-    replicas: Annotated[int, Option("Engines that share the requests.", group="Workers")] = 1
     # fmt: on
 
 
-@with_flags(ServeOptions, EngineSettings, ServerOptions)
+HOLDERS = ServeOptions, EngineSettings, ServerOptions
+
+
+@with_flags(*HOLDERS)
 def serve(
     context: typer.Context,
     model: Annotated[
@@ -51,18 +70,18 @@ def serve(
     ],
     **flags: Any,
 ) -> None:
-    """Serve a checkpoint, a Triton model repository or a cluster to OpenAI and Triton clients."""
+    """Serve a checkpoint, a Triton model repository or a cluster to OpenAI and Triton clients.
+
+    --config FILE reads more flags from YAML, as vLLM does.
+    """
     from despina.cli.lifecycle import run
 
     def settings() -> "ServerSettings":
-        own, engine, server = (
-            given_flags(context, flags, each)
-            for each in (ServeOptions, EngineSettings, ServerOptions)
-        )
+        own, engine, server = (given_flags(context, flags, each) for each in HOLDERS)
         # These override a file's settings, and "auto" leaves the choice to the file.
-        engine = {name: value for name, value in engine.items() if value != "auto"}
+        engine = {k: v for k, v in engine.items() if not v == SETTINGS[k].default == "auto"}
         options = ServerOptions(**server)
-        return replace(_of_model(model, own, engine), options=options)
+        return replace(server_of(model, own, engine), options=options)
 
     run(settings)
 
@@ -72,19 +91,27 @@ def _endpoints(flags: ServeOptions) -> list[Endpoint]:
     return [Endpoint(flags.host, getattr(flags, x), "--host", declared[x].flag) for x in _PORTS]
 
 
-def _of_model(model: str, own: dict[str, Any], engine: dict[str, Any]) -> "ServerSettings":
+def server_of(model: str, own: dict[str, Any], engine: dict[str, Any]) -> "ServerSettings":
     """`own` and `engine` hold the flags that were given, of `ServeOptions` and `EngineSettings`."""
-    from despina.cli.tasks import server_for
     from despina.cluster.config.file import is_cluster_file
     from despina.cluster.config.plan import replicated
     from despina.repository.files.folders import is_repository
 
-    flags, path = ServeOptions(**own), Path(model).expanduser()
-    plan = replicated(model, EngineSettings(**engine), flags.replicas)
-    if is_cluster_file(path):
-        return _of_cluster(path, own, engine)
-    if is_repository(path):
-        return _of_repository(path, own, engine)
+    path = Path(model).expanduser()
+    if not (is_cluster_file(path) or is_repository(path)):
+        return checkpoint_server(model, own, engine)
+    if "tokenizer" in own:
+        raise StartupError("--tokenizer is for a checkpoint. Name it in the model's own settings.")
+    replicated(model, EngineSettings(**engine), own.get("replicas", 1))  # To check the number.
+    return (_of_cluster if is_cluster_file(path) else _of_repository)(path, own, engine)
+
+
+def checkpoint_server(model: str, own: dict[str, Any], engine: dict[str, Any]) -> "ServerSettings":
+    from despina.cli.tasks import server_for
+    from despina.cluster.config.plan import replicated
+
+    flags = ServeOptions(**own)
+    plan = replicated(model, EngineSettings(**engine), flags.replicas, flags.tokenizer)
     return server_for(plan, Endpoints(*_endpoints(flags)), flags.served_model_name)
 
 

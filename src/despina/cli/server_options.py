@@ -29,9 +29,10 @@ class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
     )] = None
     tls_cert: Annotated[Path | None, Option(
         "Serve TLS on every port, with this PEM certificate chain.", group="Security",
+        vllm="--ssl-certfile",
     )] = None
     tls_key: Annotated[Path | None, Option(
-        "Its private key, unless that is in the same file.", group="Security",
+        "Its private key, unless that is in the same file.", group="Security", vllm="--ssl-keyfile",
     )] = None
     tls_client_ca: Annotated[Path | None, Option(
         "Admit only clients that this authority has signed.", group="Security",
@@ -56,7 +57,7 @@ class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
     drain_seconds: Annotated[float, Option(
         "How long SIGTERM waits for running requests.",
         Limit("0 or more", lambda x: 0 <= x < math.inf), group="Limits",
-        tritonserver="--exit-timeout-secs",
+        tritonserver="--exit-timeout-secs", vllm="--shutdown-timeout",
     )] = 30
 
     log_format: Annotated[str, Option(
@@ -66,7 +67,9 @@ class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
     log_file: Annotated[str | None, Option(
         "Log here, not to standard error.", group="Logs", metavar="FILE",
     )] = None
-    log_requests: Annotated[bool, Option("Log a line for each request.", group="Logs")] = False
+    log_requests: Annotated[bool, Option(
+        "Log a line for each request.", group="Logs", vllm="--enable-log-requests",
+    )] = False
     log_prompts: Annotated[bool, Option("Log the text of each request.", group="Logs")] = False
     # fmt: on
 

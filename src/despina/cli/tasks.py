@@ -3,6 +3,7 @@
 import asyncio
 import os
 import signal
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import NoReturn
 
@@ -21,7 +22,9 @@ from despina.protocol.messages import Address
 _STOPS = {signal.SIGINT, signal.SIGTERM}
 
 
-def server_for(plan: Plan, endpoints: Endpoints | None, name: str | None = None) -> ServerSettings:
+def server_for(
+    plan: Plan, endpoints: Endpoints | None, names: Sequence[str] = ()
+) -> ServerSettings:
     """The first task serves the plan at `endpoints`. A task that leads no worker never returns."""
     if task := current_task():
         task.check_fits(plan)
@@ -32,7 +35,7 @@ def server_for(plan: Plan, endpoints: Endpoints | None, name: str | None = None)
     routes = endpoints is not None and not (task and task.rank)
     part = Part(task=task, routes=routes, has_rendezvous=True, host=host)
     return ServerSettings(
-        servable=Workers(plan, part, name),
+        servable=Workers(plan, part, names),
         endpoints=endpoints if endpoints and routes else Endpoints(),
     )
 

@@ -1,6 +1,7 @@
 """Starting the part of a plan that this process is responsible for."""
 
 import asyncio
+import logging
 import socket
 import tempfile
 from collections.abc import Sequence
@@ -24,7 +25,7 @@ from despina.cluster.routing.worker import Worker
 from despina.errors import StartupError
 from despina.models.config import read_config
 from despina.models.specs import ModelSpec
-from despina.models.weights.checkpoint import config_of, locate, locate_tokenizer
+from despina.models.weights.checkpoint import config_of, is_local, locate, locate_tokenizer
 from despina.protocol.latency import Latencies
 from despina.protocol.messages import Address, Progress, RankSpec
 from despina.protocol.settings import EngineSettings
@@ -56,7 +57,9 @@ class Deployment:
     """Call `prepare`, then `start`. Both raise `StartupError`. Leaving the stack stops it all."""
 
     model_name: str
-    tokenizer: Path  # Set by `prepare`, or by `start` if this process leads no worker.
+    # These folders are set by `prepare`, or by `start` if this process leads no worker.
+    checkpoint: Path
+    tokenizer: Path
 
     def __init__(self, plan: Plan, part: Part, stack: AsyncExitStack, stages: Stages) -> None:
         self._plan, self._part, self._stack, self._stages = plan, part, stack, stages
@@ -78,9 +81,16 @@ class Deployment:
         folders = {index: await self._locate(plan.workers[index]) for index in led}
         if led:
             first = plan.workers[led[0]]
-            self.model_name, self.tokenizer = served_name(first.model or ""), folders[led[0]]
-            if first.tokenizer:
-                self.tokenizer = await asyncio.to_thread(locate_tokenizer, first.tokenizer)
+            self.model_name, settings = served_name(first.model or ""), first.settings
+            self.checkpoint = self.tokenizer = folders[led[0]]
+            if first.tokenizer or settings.tokenizer_revision:
+                self.tokenizer = await asyncio.to_thread(
+                    locate_tokenizer,
+                    first.tokenizer or first.model or "",
+                    settings.tokenizer_revision or settings.revision,
+                )
+            if settings.revision and is_local(first.model or ""):
+                logging.getLogger(__name__).warning("revision is ignored: the model is a folder.")
         placed = self._rank_settings(folders)
         for index, planned in enumerate(plan.workers):
             if index in folders:
@@ -129,14 +139,18 @@ class Deployment:
 
     async def _locate(self, worker: WorkerPlan) -> Path:
         assert worker.model
-        find = partial(locate, worker.model, on_progress=self._stages.show_bytes)
-        if (tp_size := worker.settings.tp_size) > 1:  # Before the weights are downloaded.
-            await asyncio.to_thread(config_of, worker.model, tp_size)
+        find = partial(locate, worker.model, worker.settings, on_progress=self._stages.show_bytes)
+        if worker.settings.tp_size > 1:  # Before the weights are downloaded.
+            await asyncio.to_thread(config_of, worker.model, worker.settings)
         return await asyncio.to_thread(find, with_weights=worker.settings.load_format != "dummy")
 
     def _rank_settings(self, folders: dict[int, Path]) -> dict[int, list[EngineSettings]]:
         """By worker, the settings of each of its ranks that this process starts."""
-        plan, configs = self._plan, {index: read_config(each) for index, each in folders.items()}
+        plan = self._plan
+        configs = {
+            index: read_config(folder, plan.workers[index].settings.hf_overrides)
+            for index, folder in folders.items()
+        }
         for spec in configs.values():
             _check_handoff(plan, spec)
         if task := self._part.task:
@@ -212,7 +226,8 @@ class Deployment:
         """A proxy's machine need not have the checkpoint."""
         info = self._remotes[0].info
         self.model_name = info.model_name
-        self.tokenizer = Path(self._stack.enter_context(tempfile.TemporaryDirectory()))
+        folder = self._stack.enter_context(tempfile.TemporaryDirectory())
+        self.checkpoint = self.tokenizer = Path(folder)
         for name, content in info.tokenizer_files.items():
             (self.tokenizer / Path(name).name).write_bytes(content)
 

@@ -48,7 +48,12 @@ def _choose_device(settings: EngineSettings, warnings: list[str]) -> torch.devic
 
 def choose_dtype(spec: ModelSpec, settings: EngineSettings, device: torch.device) -> torch.dtype:
     """Of the weights. By default it is the checkpoint's, but never fp32 on a GPU."""
-    if spec.quantization and settings.quantization not in (None, spec.quantization.kind):
+    if settings.quantization == "stored" and not spec.quantization:
+        raise StartupError(
+            "--quantization names a stored format, but the checkpoint is not quantised. Leave it "
+            "out, or give int4, int8 or fp8 to quantise the weights as they load."
+        )
+    if spec.quantization and settings.quantization not in (None, "stored", spec.quantization.kind):
         raise StartupError(
             f"The checkpoint is {spec.quantization.kind} already. Leave --quantization out."
         )

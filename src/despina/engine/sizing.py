@@ -15,6 +15,7 @@ from despina.protocol.settings import EngineSettings
 
 _CONTEXT_BYTES = GIB  # What a process takes of a GPU beside its tensors.
 _STATES_SHARE = 0.3  # Of the memory beside the weights, unless --max-batch-size is given.
+_SPARE_BYTES = 2 * GIB  # The most that gpu_memory_utilization keeps back for graphs and adapters.
 _CPU_CACHE_BYTES = GIB
 _CPU_CACHE_TOKENS = 4096  # At least, if half of the free memory holds them.
 
@@ -52,6 +53,8 @@ def choose_limits(spec: ModelSpec, settings: EngineSettings, device: torch.devic
             f"--max-batch-size is lowered to {tokens}, since each running sequence takes one of "
             "a step's --max-num-tokens."
         )
+    if settings.gpu_memory_utilization and device.type == "cpu":
+        limits.warnings.append("--gpu-memory-utilization is ignored on the CPU.")
     return limits
 
 
@@ -62,8 +65,8 @@ def check_weights_fit(
     if needed > free:
         raise StartupError(
             f"The model does not fit: its weights take {in_gib(needed)}, and {device} has "
-            f"{in_gib(free)} free. Stop other programs there, use --quantization or --tp-size, "
-            "or serve a smaller model."
+            f"{in_gib(free)} free{_within_share(settings, device)}. Stop other programs there, use "
+            "--quantization or --tp-size, or serve a smaller model."
         )
 
 
@@ -83,32 +86,35 @@ def size_cache(
     def holding(num_tokens: int) -> int:
         return groups.blocks_for(num_tokens) * len(groups.windows) + groups.snapshot_blocks
 
-    wanted, option = settings.kv_cache_tokens, "--kv-cache-tokens"
-    if wanted is None:
-        wanted, option = settings.max_seq_len or groups.block_size, "--max-seq-len"
-    blocks = holding(wanted) if settings.kv_cache_tokens else groups.least_pool(wanted)
+    wanted, option = settings.max_seq_len or groups.block_size, "--max-seq-len"
+    blocks = groups.least_pool(wanted)
+    if settings.kv_cache_tokens:
+        wanted, option = settings.kv_cache_tokens, "--kv-cache-tokens"
+        blocks = holding(wanted)
+    elif size := settings.kv_cache_memory_bytes:
+        blocks, option = max(size // block_bytes, holding(1)), "--kv-cache-memory-bytes"
+        wanted = blocks * groups.block_size // max(len(groups.windows), 1)
     if blocks * block_bytes > free:
         raise StartupError(
             f"The KV cache does not fit: {wanted} tokens take {in_gib(blocks * block_bytes)}, and "
-            f"{device} has {in_gib(max(free, 0))} free beside the model. Lower {option}, "
-            "--max-batch-size or --max-num-tokens, or serve a smaller model."
+            f"{device} has {in_gib(max(free, 0))} free beside the model"
+            f"{_within_share(settings, device)}. Lower {option}, --max-batch-size or "
+            "--max-num-tokens, or serve a smaller model."
         )
-    if settings.kv_cache_tokens is None:
-        room, most_on_cpu = (
-            int(free * settings.gpu_memory_fraction),
-            free // 2 // settings.cpu_sharers,
-        )
+    if not _is_sized(settings):
+        room = int(free * settings.gpu_memory_fraction)
+        if settings.gpu_memory_utilization:
+            room = free - min(free // 10, _SPARE_BYTES)
+        most_on_cpu, option = free // 2 // settings.cpu_sharers, "--kv-cache-tokens"
         if device.type == "cpu":
             room = min(max(_CPU_CACHE_BYTES, holding(_CPU_CACHE_TOKENS) * block_bytes), most_on_cpu)
         useful = limits.max_batch_size * groups.least_pool(limits.max_seq_len)
         if ceiling := settings.max_kv_cache_tokens:
-            useful = holding(ceiling)
+            useful, option = holding(ceiling), "max_tokens_in_paged_kv_cache"
             room = room if device.type == "cuda" else most_on_cpu
         blocks = max(blocks, min(room // block_bytes, useful))
     held = bisect.bisect_right(range(1, limits.max_seq_len + 1), blocks, key=groups.least_pool)
     if held < limits.max_seq_len:
-        capped = settings.max_kv_cache_tokens and not settings.kv_cache_tokens
-        option = "max_tokens_in_paged_kv_cache" if capped else "--kv-cache-tokens"
         if settings.max_seq_len:
             raise StartupError(
                 f"--max-seq-len is {limits.max_seq_len}, but the KV cache holds {held} tokens. "
@@ -124,10 +130,12 @@ def size_cache(
 
 def free_memory(device: torch.device, settings: EngineSettings) -> int:
     if device.type == "cuda":
-        free = torch.cuda.mem_get_info(device)[0]
-        if settings.gpu_bytes is None:
-            return free
-        return min(free, settings.gpu_bytes - _CONTEXT_BYTES - torch.cuda.memory_reserved(device))
+        free, total = torch.cuda.mem_get_info(device)
+        shares = [] if settings.gpu_bytes is None else [settings.gpu_bytes]
+        if utilization := _utilization(settings):
+            shares.append(int(total * utilization))
+        taken = _CONTEXT_BYTES + torch.cuda.memory_reserved(device)
+        return min([free, *(share - taken for share in shares)])
     free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     if (meminfo := Path("/proc/meminfo")).exists():
         words = meminfo.read_text().split()
@@ -136,3 +144,17 @@ def free_memory(device: torch.device, settings: EngineSettings) -> int:
         limit = container.read_text().strip()
         free = min(free, int(limit)) if limit.isdigit() else free
     return free
+
+
+def _is_sized(settings: EngineSettings) -> bool:
+    return bool(settings.kv_cache_tokens or settings.kv_cache_memory_bytes)
+
+
+def _utilization(settings: EngineSettings) -> float | None:
+    """As in vLLM, a cache of a given size overrides it."""
+    return None if _is_sized(settings) else settings.gpu_memory_utilization
+
+
+def _within_share(settings: EngineSettings, device: torch.device) -> str:
+    share = _utilization(settings) if device.type == "cuda" else None
+    return f", within --gpu-memory-utilization {share}" if share else ""

@@ -46,7 +46,7 @@ class Startup:
         self._checkpoint, self._settings = checkpoint, settings
         self.on_progress: Callable[[Progress], None] = lambda _: None
         needs_family = settings.tp_size > 1 or settings.quantization or settings.lora_modules
-        self.spec = read_config(checkpoint, own_code=not needs_family)
+        self.spec = read_config(checkpoint, settings.hf_overrides, own_code=not needs_family)
         check_divisible(self.spec, settings.tp_size)
         if settings.speculate and self.spec.is_recurrent:
             raise StartupError(
@@ -195,7 +195,10 @@ class Startup:
         )
         dummy, limits = self._settings.load_format == "dummy", self._limits
         sizes = limits.max_seq_len, limits.max_num_tokens
-        return load_decoder(self._checkpoint, backend, self._dtype, *sizes, dummy=dummy)
+        overrides = self._settings.hf_overrides
+        return load_decoder(
+            self._checkpoint, backend, self._dtype, *sizes, dummy=dummy, overrides=overrides
+        )
 
     def _load_native(self, backend: Backend) -> Decoder:
         def report(layers: int) -> None:

@@ -1,6 +1,7 @@
 """A checkpoint's config.json, read if possible without `transformers`, which is slow to import."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import msgspec
 from despina.errors import StartupError
 from despina.models.families import FAMILIES
 from despina.models.families.base import Family, Unsupported
+from despina.models.overrides import overridden
 from despina.models.specs import ModelSpec
 from despina.models.weights.quantization_config import read_quantization_config
 from despina.system import trust
@@ -22,10 +24,12 @@ _OWN_CODE = (
 )
 
 
-def read_config(folder: Path, *, own_code: bool = False) -> ModelSpec:
+def read_config(
+    folder: Path, overrides: Mapping[str, Any] | None = None, *, own_code: bool = False
+) -> ModelSpec:
     """`own_code` prefers the checkpoint's class in `auto_map`, if it is trusted, to a family."""
     path = folder / "config.json"
-    config = read_json(path)
+    config = overridden(read_json(path), overrides)
     if "pretrained_config" in config or "build_config" in config or "mapping" in config:
         raise tensorrt_folder(folder)
     try:

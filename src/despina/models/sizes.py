@@ -9,7 +9,9 @@ _BITS: dict[Quantization | None, float] = {"int4": 4.25, "int8": 8, "fp8": 8}
 
 
 def quantization_of(spec: ModelSpec, settings: EngineSettings) -> Quantization | None:
-    return spec.quantization.kind if spec.quantization else settings.quantization
+    if spec.quantization:
+        return spec.quantization.kind
+    return None if settings.quantization == "stored" else settings.quantization
 
 
 def weight_bytes(spec: ModelSpec, settings: EngineSettings, itemsize: int = 2) -> int:

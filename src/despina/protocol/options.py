@@ -4,8 +4,11 @@ Flags, keywords, keys in files, tensors, checks and the tables in docs/ are all 
 """
 
 import inspect
+import re
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field, replace
+from decimal import Decimal
 from functools import cache
 from typing import Any, Literal, NamedTuple, TypeVar, get_args, get_origin, get_type_hints
 
@@ -15,7 +18,14 @@ from despina.system.spelling import quoted
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-_TYPE_WORDS = {bool: "true or false", int: "a whole number", float: "a number", tuple: "a list"}
+_TYPE_WORDS = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    tuple: "a list",
+    dict: "a JSON object",
+}
+_WITH_UNIT = re.compile(r"(\d+(?:\.\d+)?)([kmgtKMGT])")
 
 
 class Limit(NamedTuple):
@@ -40,6 +50,14 @@ def boolean(text: str) -> bool:
     return text.lower() in ("true", "on", "1")
 
 
+def whole_number(text: str) -> int:
+    """As in vLLM, 1k is 1,000 and 1K is 1,024; and likewise with m, g and t."""
+    if not (found := _WITH_UNIT.fullmatch(text.strip())):
+        return int(text)
+    base, power = 1024 if found[2].isupper() else 1000, "kmgt".index(found[2].lower()) + 1
+    return int(Decimal(found[1]) * base**power)
+
+
 @dataclass(frozen=True, eq=False)
 class Option:
     help: str
@@ -54,6 +72,7 @@ class Option:
     # Other programs' names for it, with spaces between. Of two that are given, the later wins.
     tritonserver: str = ""  # Flags.
     trtllm_serve: str = ""  # Flags.
+    vllm: str = ""  # Flags, which `despina serve` takes too.
     yaml: str = ""  # Keys in a cluster file, or in trtllm-serve's --config.
     pbtxt: str = ""  # Parameters of a `tensorrtllm` model.
     tensor: str = ""  # KServe inputs.
@@ -67,7 +86,8 @@ class Option:
 
     @property
     def flag(self) -> str:
-        return f"--{self.name.replace('_', '-')}"
+        own = f"--{self.name.replace('_', '-')}"
+        return own if self.public else [*self.vllm.split(), own][0]
 
     def names(self, others: str) -> list[str]:
         """Other programs' names for it, and then its own."""
@@ -91,14 +111,24 @@ class Option:
         return self.help + f" One of {', '.join(self.choices)}." * bool(self.choices)
 
     def parse(self, text: str) -> Any:
-        """The value that a text in a file stands for. Raises `ValueError`."""
+        """The value that a text stands for. Raises `ValueError`."""
         if (word := text.strip().lower()) in self.synonyms:
             return self.synonyms[word]
         if self.kind is bool:
             return boolean(word)
+        if self.kind is int:
+            return whole_number(text)
+        if self.kind is dict:
+            return msgspec.json.decode(text)
         if self.kind is tuple:
             return tuple(text.split(","))
         return self.kind(word if self.choices or self.limit else text)
+
+    def read(self, value: Any) -> Any:
+        """Parses a text if it can. Anything else stays as it is, for `fault` to judge."""
+        with suppress(ValueError, RecursionError):
+            return self.parse(value) if isinstance(value, str) else value
+        return value
 
     def fault(self, value: Any, name: str) -> str | None:
         """What is wrong with the value, for a user who knows the option as `name`."""
@@ -141,7 +171,8 @@ def keywords(listed: Iterable[tuple[str, Any, Any]]) -> Callable[[Function], Fun
 
     def decorate(function: Function) -> Function:
         signature = inspect.signature(function)
-        *own, _ = signature.parameters.values()
+        *own, rest = signature.parameters.values()
+        del function.__annotations__[rest.name]
         function.__annotations__ |= {each.name: each.annotation for each in added}
         function.__signature__ = signature.replace(parameters=own + added)  # type: ignore[attr-defined]
         return function

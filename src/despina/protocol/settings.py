@@ -17,6 +17,9 @@ KvTransport = Literal["auto", "direct", "nixl", "tcp"]
 
 MAX_RANKS = 4096
 
+_STORED_FORMATS = "awq auto_awq awq_marlin gptq auto_gptq gptq_marlin compressed-tensors moe_wna16"
+_SAFETENSORS_READERS = "fastsafetensors", "instanttensor", "runai_streamer"
+
 
 def _adapters(modules: Sequence[str]) -> dict[str, str]:
     pairs = (map(str.strip, each.partition("=")[::2]) for each in modules)
@@ -32,13 +35,34 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     )] = "auto"
     dtype: Annotated[DType, Option(
         "The weights' precision. auto is the checkpoint's.", group="Model",
+        synonyms={"half": "float16", "float": "float32"},
     )] = "auto"
-    quantization: Annotated[Quantization | None, Option(
-        "Quantise the weights as they load.", group="Model",
+    quantization: Annotated[Literal[Quantization, "stored"] | None, Option(
+        "Quantise the weights as they load. stored, or a format's name such as awq, only checks "
+        "that they are quantised already.", group="Model", vllm="-q",
+        synonyms=dict.fromkeys(_STORED_FORMATS.split(), "stored") | {"fbgemm_fp8": "fp8"},
     )] = None
     load_format: Annotated[LoadFormat, Option(
         "dummy makes random weights on the device.", group="Model",
+        synonyms=dict.fromkeys(_SAFETENSORS_READERS, "safetensors") | {"hf": "auto"},
     )] = "auto"
+    revision: Annotated[str | None, Option(
+        "A branch, tag or commit on the hub.", unset="main", group="Model",
+        trtllm_serve="--revision",
+    )] = None
+    tokenizer_revision: Annotated[str | None, Option(
+        "The same for the tokenizer.", unset="the model's", group="Model",
+    )] = None
+    hf_overrides: Annotated[dict[str, Any] | None, Option(
+        "Values that replace those in config.json.", group="Model",
+    )] = None
+    generation_config: Annotated[str, Option(
+        "auto takes the sampling defaults from the checkpoint's generation_config.json, and a "
+        "folder from its own.", group="Model", metavar="DIR", synonyms={"vllm": "none"},
+    )] = "none"
+    override_generation_config: Annotated[dict[str, Any] | None, Option(
+        'Sampling defaults that take precedence, such as {"temperature": 0.6}.', group="Model",
+    )] = None
     lora_modules: Annotated[tuple[str, ...], Option(
         "A PEFT adapter, which clients choose as their model. Repeat it for more.",
         Limit("NAME=PATH for each adapter, each name once", lambda x: len(_adapters(x)) == len(x)),
@@ -47,16 +71,18 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
 
     max_seq_len: Annotated[int | None, Option(
         "Most tokens in a prompt and its output together.", at_least(2), unset="the model's",
-        group="Scheduling", trtllm_serve="--max_seq_len",
+        group="Scheduling", trtllm_serve="--max_seq_len", vllm="--max-model-len",
+        synonyms={"auto": None, "-1": None},
     )] = None
     max_batch_size: Annotated[int | None, Option(
         "Most sequences that run at once. The rest wait.", at_least(1),
         unset="512, 128 or 64, by device", group="Scheduling", trtllm_serve="--max_batch_size",
-        pbtxt="max_concurrent_sequences",
+        pbtxt="max_concurrent_sequences", vllm="--max-num-seqs",
     )] = None
     max_num_tokens: Annotated[int | None, Option(
         "Most tokens in one step. Longer prompts take several.", at_least(1),
         unset="8192, 2048 or 512, by device", group="Scheduling", trtllm_serve="--max_num_tokens",
+        vllm="--max-num-batched-tokens",
     )] = None
     max_queue_size: Annotated[int, Option(
         "Most sequences that wait. More are refused.", at_least(0), group="Scheduling",
@@ -73,9 +99,18 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
 
     kv_cache_dtype: Annotated[KvCacheDType, Option(
         "fp8 holds twice the tokens.", group="KV cache", yaml="kv_cache_config.dtype",
+        synonyms={"fp8_e4m3": "fp8", "float16": "auto", "bfloat16": "auto"},
     )] = "auto"
     kv_cache_tokens: Annotated[int | None, Option(
         "The cache's size in tokens.", at_least(2), unset="by free memory", group="KV cache",
+    )] = None
+    kv_cache_memory_bytes: Annotated[int | None, Option(
+        "Its size in bytes on each rank, unless kv_cache_tokens is given.", at_least(1),
+        group="KV cache", vllm="--kv-cache-memory",
+    )] = None
+    gpu_memory_utilization: Annotated[float | None, Option(
+        "The share of a GPU's whole memory that a rank may take, weights included, unless the "
+        "cache's size is given.", FRACTION, group="KV cache", vllm="--device-memory-utilization",
     )] = None
     max_kv_cache_tokens: Annotated[int | None, Option(
         "A ceiling on the cache's size, unless kv_cache_tokens is given.", at_least(2),
@@ -90,7 +125,8 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
         pbtxt="kv_cache_free_gpu_mem_fraction",
     )] = 0.9
     reuse_prefixes: Annotated[bool, Option(
-        "Keep free blocks as a prefix cache.", public=False,
+        "Keep free blocks as a prefix cache.", public=False, group="KV cache",
+        vllm="--enable-prefix-caching",
         yaml="kv_cache_config.enable_block_reuse", pbtxt="enable_kv_cache_reuse",
     )] = True
     kv_transport: Annotated[KvTransport, Option("How hand-offs travel.", public=False)] = "auto"
@@ -98,7 +134,7 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     tp_size: Annotated[int, Option(
         "Ranks that share each step, with a GPU for each.", between(1, MAX_RANKS), group="Workers",
         trtllm_serve="--tp_size --tensor_parallel_size", yaml="tensor_parallel_size",
-        pbtxt="tensor_parallel_size",
+        pbtxt="tensor_parallel_size", vllm="--tensor-parallel-size -tp",
     )] = 1
     watchdog_seconds: Annotated[float, Option(
         "Restart an engine that is silent for this long. 0 is no limit.", between(0, 10**6),

@@ -1,5 +1,7 @@
 """The repository that stands for a lone checkpoint."""
 
+from collections.abc import Sequence
+
 from despina.repository.llm.features import Features
 from despina.repository.llm.models import BuiltInTokenModel, TextModel
 from despina.repository.registry import Repository
@@ -7,10 +9,13 @@ from despina.repository.served import ServedModel
 from despina.text.generator import TextGenerator
 
 
-def checkpoint_repository(name: str, llm: TextGenerator, rendezvous_port: int = 0) -> Repository:
+def checkpoint_repository(
+    names: Sequence[str], llm: TextGenerator, rendezvous_port: int = 0
+) -> Repository:
     """Its models have the names and tensors of TensorRT-LLM's stock repository."""
     repository = Repository()
-    repository.llms[name], repository.rendezvous_port = llm, rendezvous_port
+    repository.llms[names[0]], repository.rendezvous_port = llm, rendezvous_port
+    repository.aliases = dict.fromkeys(names[1:], names[0])
     features = Features(llm.tokens, llm.tokenizer)
     for model in (
         BuiltInTokenModel("tensorrt_llm", llm.tokens, features),

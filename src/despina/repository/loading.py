@@ -112,7 +112,9 @@ class Loader:
         engine = deployment.pool()
         for warning in engine.info.warnings:
             logger.warning("Model '%s': %s", source.name, warning)
-        loaded.llm = await text_generator(tokenizer, engine) if tokenizer else None
+        loaded.llm = (
+            await text_generator(tokenizer, engine, deployment.checkpoint) if tokenizer else None
+        )
         return TokenModel(source.config, engine, Features(engine, tokenizer), options)
 
     def _local_ranks(self, llms: list[Source]) -> list[LocalRank]:
@@ -122,7 +124,7 @@ class Loader:
             with suppress(StartupError):  # It will say so itself, when its turn comes.
                 options = read_llm_options(source)
                 plan = options.plan(source.name, self._overrides)
-                config = config_of(options.checkpoint)
+                config = config_of(options.checkpoint, plan.workers[0].settings)
                 found += [
                     each
                     for each in local_ranks_of(plan, [config] * len(plan.workers))

@@ -26,6 +26,7 @@ class Repository:
 
     def __init__(self) -> None:
         self.llms: dict[str, TextGenerator] = {}  # What the OpenAI routes serve.
+        self.aliases: dict[str, str] = {}  # More names for those, with the name that replies give.
         self.models: dict[str, list[ServedModel]] = {}  # Lowest version first.
         self.custom_metrics = CustomMetrics()
         self.draining = asyncio.Event()

@@ -1,6 +1,6 @@
 """Completing a batch of prompts as `Options` ask."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -13,7 +13,7 @@ from despina.text import grammars
 from despina.text.batch import Batch
 from despina.text.chat.prompting import Chat
 from despina.text.generator import TextDelta, TextGenerator, TextOptions
-from despina.text.options import Options, beams_of, sampling_fields
+from despina.text.options import Options, beams_of, sampling_fields, scheduling_fields
 
 Outcome = Literal["stop", "length", "tool_calls"]
 
@@ -54,6 +54,7 @@ async def start(
     llm: TextGenerator, prompts: Sequence[list[int]], options: Options, context: RequestContext
 ) -> tuple[list[GenerateRequest], Batch[TextDelta]]:
     """Start all of the prompts, or none. `options` have been `checked`."""
+    options, scheduling = llm.defaults.applied(options), scheduling_fields(options)
     eos_token_ids = [] if options.get("ignore_eos") else llm.eos_token_ids
     sampling = Sampling(
         **sampling_fields(options),
@@ -88,6 +89,7 @@ async def start(
             beams=beams,
             adapter=context.adapter,
             embeddings=context.embeddings,
+            **scheduling,
         )
         requests.append(context.phase(request) if context.phase else request)
         texts.append(replace(shared, reader=chat.reader(prompt)) if chat else shared)
@@ -95,7 +97,7 @@ async def start(
         return requests, Batch(len(requests), lambda row: llm.generate(requests[row], texts[row]))
 
 
-async def collect(batch: Batch[TextDelta]) -> list[tuple[int, TextDelta]]:
+async def collect(batch: AsyncIterable[tuple[int, TextDelta]]) -> list[tuple[int, TextDelta]]:
     """For each sample in order, its prompt's position and all of its deltas as one."""
     pieces: dict[tuple[int, int], list[TextDelta]] = {}
     async for row, delta in batch:

@@ -2,12 +2,14 @@
 
 import asyncio
 from collections.abc import Callable
+from pathlib import Path
 
 from despina.cluster.deployment import Deployment
 from despina.cluster.routing.pool import WorkerPool
 from despina.errors import StartupError
 from despina.models.lora.reading import read_peft
 from despina.models.weights.checkpoint import locate_adapter
+from despina.text.defaults import Defaults
 from despina.text.generator import TextGenerator
 from despina.text.tokenizer import Tokenizer, has_tokenizer
 
@@ -39,9 +41,10 @@ async def start_with_tokenizer(
     return loading.result()
 
 
-async def text_generator(tokenizer: Tokenizer, pool: WorkerPool) -> TextGenerator:
-    """With the adapters that the workers' settings name. Raises `StartupError`."""
-    llm, info = TextGenerator(tokenizer, pool), pool.info
+async def text_generator(tokenizer: Tokenizer, pool: WorkerPool, checkpoint: Path) -> TextGenerator:
+    """With the adapters and defaults that the workers' settings name. Raises `StartupError`."""
+    defaults = Defaults.read(checkpoint, pool.plan.workers[0].settings)
+    llm, info = TextGenerator(tokenizer, pool, defaults), pool.info
     paths = {name: x for each in pool.plan.workers for name, x in each.settings.adapters.items()}
     for name, path in paths.items():
         folder = await asyncio.to_thread(locate_adapter, path)

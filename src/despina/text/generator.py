@@ -19,6 +19,7 @@ from despina.protocol.generation import (
     TokenGenerator,
 )
 from despina.text.chat.parser import ReplyReader, ToolCall
+from despina.text.defaults import Defaults
 from despina.text.detokenizer import Detokenizer
 from despina.text.stops import StopStrings
 from despina.text.tokenizer import Tokenizer
@@ -57,7 +58,10 @@ class TextDelta(msgspec.Struct, gc=False):
 
 
 class TextGenerator:
-    def __init__(self, tokenizer: Tokenizer, tokens: TokenGenerator) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, tokens: TokenGenerator, defaults: Defaults | None = None
+    ) -> None:
+        self.defaults = defaults or Defaults()
         self.tokenizer = tokenizer
         self.tokens = tokens
         self.adapters: dict[str, Adapter] = {}

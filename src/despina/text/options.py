@@ -1,5 +1,6 @@
 """Generation options under their usual names, which the OpenAI routes and `LLM` share."""
 
+import hashlib
 import re
 from collections.abc import KeysView, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypedDict, TypeVar, cast
@@ -9,15 +10,13 @@ import msgspec
 from despina.errors import InvalidRequest
 from despina.protocol.attachments import Beams
 from despina.protocol.generation import Sampling
-from despina.protocol.options import Option, public_options
+from despina.protocol.options import Limit, Option, between, options_of, public_options
 from despina.system.spelling import did_you_mean
 
 _SAMPLING = {each.name: each.type | None for each in public_options(Sampling)}
 
-if TYPE_CHECKING:  # A type checker cannot follow a computed class. Routes use this key by name.
-
-    class _SamplingOptions(TypedDict, total=False):
-        max_tokens: int | None
+if TYPE_CHECKING:  # A type checker cannot follow a computed class.
+    from despina.protocol.keywords import SamplingKeywords as _SamplingOptions
 else:
     _SamplingOptions = TypedDict("_SamplingOptions", _SAMPLING, total=False)
 
@@ -45,6 +44,14 @@ class Options(_SamplingOptions, total=False):
     )]
     skip_special_tokens: Annotated[bool | None, Option(
         "Leave special tokens out of the text.", unset="true",
+    )]
+    priority: Annotated[int | None, Option(
+        "A lower number starts sooner, and is preempted later.", between(-(2**31), 2**31 - 1),
+        unset="0",
+    )]
+    cache_salt: Annotated[str | None, Option(
+        "Only requests with the same salt share cached prefixes.",
+        Limit("1 to 1024 characters", lambda text: 0 < len(text) <= 1024),
     )]
     add_special_tokens: Annotated[bool | None, Option(
         "Add the tokenizer's BOS and the like.", unset="true; false in chat",
@@ -106,6 +113,19 @@ def sampling_fields(options: Mapping[str, Any]) -> dict[str, Any]:
     fields = {name: options[name] for name in _SAMPLING.keys() & options.keys()}
     if fields.get("top_k") == -1:  # vLLM's way of saying "no limit".
         fields["top_k"] = 0
+    return fields
+
+
+def scheduling_fields(options: Mapping[str, Any]) -> dict[str, Any]:
+    """`priority` and `cache_salt`, as `GenerateRequest` takes them."""
+    fields = {name: options[name] for name in ("priority", "cache_salt") if name in options}
+    for name, value in fields.items():
+        if fault := options_of(Options)[name].fault(value, ""):
+            raise InvalidRequest(fault.lstrip(), param=name)
+    if salt := fields.get("cache_salt"):  # By a hash of its own, so that it is no adapter's digest.
+        fields["cache_salt"] = hashlib.blake2s(
+            salt.encode(errors="surrogatepass"), person=b"salt"
+        ).digest()
     return fields
 
 

@@ -29,6 +29,7 @@ class Tokenizer:
     def __init__(self, pretrained: Any, eos_token_ids: Sequence[int]) -> None:
         self.eos_token_ids = list(eos_token_ids)
         self._pretrained = pretrained
+        self.pretrained = pretrained
         self._backend = pretrained.backend_tokenizer
         self._backend.no_truncation()  # Some tokenizer.json files keep these from training.
         self._backend.no_padding()

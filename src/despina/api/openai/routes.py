@@ -137,7 +137,8 @@ class _Routes:
     def _named(self) -> dict[str, TextGenerator]:
         """The models, and then their adapters."""
         adapted = {name: llm for llm in self._llms.values() for name in llm.adapters}
-        return {**self._llms, **adapted}
+        aliased = {alias: self._llms[name] for alias, name in self._repository.aliases.items()}
+        return {**self._llms, **aliased, **adapted}
 
     def _choose(self, name: str | None) -> tuple[str, TextGenerator]:
         """A lone model answers to any name, because clients of `trtllm-serve` send any."""
@@ -147,7 +148,7 @@ class _Routes:
             raise InvalidRequest("is required. /v1/models lists the names.", param="model")
         if name not in named:
             raise self._not_found(name)
-        return name, named[name]
+        return self._repository.aliases.get(name, name), named[name]
 
     def _not_found(self, name: str) -> NotFound:
         served = ", ".join(self._named) or "no language model"

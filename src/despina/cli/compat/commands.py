@@ -1,4 +1,4 @@
-"""The commands that stand in for NVIDIA's programs, and the shims that give them those names."""
+"""The commands that stand in for NVIDIA's programs, and the shims for all drop-in commands."""
 
 import shlex
 import sys
@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from despina.cli.banner import fail
+from despina.cli.banner import fail, say
 from despina.errors import StartupError
 
 # Their flags are read elsewhere, and so is --help.
@@ -17,7 +17,7 @@ PASS_THROUGH = {
     "ignore_unknown_options": True,
     "help_option_names": [],
 }
-_PROGRAMS = "tritonserver", "trtllm-serve", "trtllm-llmapi-launch"
+_PROGRAMS = "tritonserver", "trtllm-serve", "trtllm-llmapi-launch", "vllm"
 _MARK = "# Written by `despina shims`."
 
 
@@ -50,22 +50,27 @@ def trtllm_llmapi_launch(context: typer.Context) -> None:
 def shims(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A folder to put on PATH.")],
 ) -> None:
-    """Write executables with the names of NVIDIA's programs, so that existing scripts work."""
+    """Write executables with the names of the drop-in commands, so that existing scripts work."""
     try:
-        for path in (folder / name for name in _PROGRAMS):
-            if (path.exists() or path.is_symlink()) and not _is_shim(path):
-                fail(f"{path} exists, and is not despina's. Choose another folder.")
+        taken = [name for name in _PROGRAMS if _is_foreign(folder / name)]
+        if taken == ["vllm"]:  # The folder may be an environment's, with vLLM installed.
+            say(f"Warning: {folder / 'vllm'} is not despina's, and is left as it is.", "yellow")
+        elif taken:
+            fail(f"{folder / taken[0]} exists, and is not despina's. Choose another folder.")
+        names = [name for name in _PROGRAMS if name not in taken]
         folder.mkdir(parents=True, exist_ok=True)
-        for name in _PROGRAMS:
+        for name in names:
             command = f'exec {shlex.quote(sys.executable)} -P -m despina {name} "$@"'
             (folder / name).write_text(f"#!/bin/sh\n{_MARK}\n{command}\n")
             (folder / name).chmod(0o755)
     except OSError as error:
         fail(f"{folder} cannot be written: {error.strerror}.")
-    print(f"Wrote {', '.join(_PROGRAMS)}. To use them:\n")
+    print(f"Wrote {', '.join(names)}. To use them:\n")
     print(f'  export PATH={shlex.quote(str(folder.absolute()))}:"$PATH"')
 
 
-def _is_shim(path: Path) -> bool:
+def _is_foreign(path: Path) -> bool:
+    if not path.exists():
+        return path.is_symlink()
     with path.open("rb") as file:
-        return _MARK.encode() in file.read(64)
+        return _MARK.encode() not in file.read(64)

@@ -31,7 +31,7 @@ _IGNORED = "--backend --num_postprocess_workers --gpus_per_node --max_beam_width
 _LACKING = """--ep_size --moe_expert_parallel_size --cluster_size --moe_cluster_parallel_size
     --otlp_traces_endpoint --media_io_kwargs"""
 _AUTOMATIC = "--reasoning_parser --tool_parser"
-_REFUSED = """--chat_template --revision --disagg_cluster_uri
+_REFUSED = """--chat_template --disagg_cluster_uri
     --metadata_server_config_file --custom_tokenizer --custom_module_dirs --grpc"""
 _LOG_LEVELS = dict.fromkeys(["trace", "debug", "verbose"], logging.DEBUG) | {
     "info": logging.INFO,
@@ -67,7 +67,8 @@ def _one_worker(arguments: list[str]) -> ServerSettings:
         help="YAML that overrides the flags.",
     )
     for setting in _ENGINE.values():
-        parser.add_option(setting, setting.trtllm_serve.split())
+        details = {"nargs": "?"} if setting.kind is str else {}  # A release took these bare.
+        parser.add_option(setting, setting.trtllm_serve.split(), **details)
     add = parser.group("Network").add_argument
     add("--host", default="localhost", help="Default: localhost.")
     add("--port", type=int, default=8000, metavar="N", help="Default: 8000.")

@@ -1,6 +1,5 @@
 """An engine's options in `trtllm-serve`'s YAML, old spellings and new."""
 
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,8 +31,7 @@ def read_engine_options(table: Table) -> EngineOptions:
     engine: dict[str, Any] = {}
     for key, setting in _KEYS.items():
         if (value := table.take(key)) is not None:
-            with suppress(ValueError):  # The text is then reported as it stands.
-                value = setting.parse(value) if isinstance(value, str) else value
+            value = setting.read(value)
             if fault := setting.fault(value, key):
                 table.fault(key, fault)
             else:

@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from despina.protocol.settings import SETTINGS
 from despina.system.diagnostics import Diagnostic, read_text
 
 _MAX_KEYS = 10000  # Aliases could make a small file hold billions.
 _MAX_DEPTH = 8
 _LEADING_SPACE = re.compile(r"^[ \t]+", re.M)
+_OBJECTS = {name for name, each in SETTINGS.items() if each.kind is dict}
 
 
 class Entry(NamedTuple):
@@ -22,7 +24,10 @@ class Entry(NamedTuple):
 
 @dataclass
 class Table:
-    """Nested keys are joined by dots, in lower case. An empty value is `None`."""
+    """Nested keys are joined by dots, in lower case. An empty value is `None`.
+
+    A setting that takes a JSON object keeps its mapping whole.
+    """
 
     path: Path
     entries: dict[str, Entry] = field(default_factory=dict)
@@ -96,7 +101,7 @@ def _flattened(
     node.value = list({key.value.lower(): (key, value) for key, value in node.value}.values())
     for key, value in node.value:
         name, line = prefix + key.value.lower(), key.start_mark.line + 1
-        if isinstance(value, yaml.MappingNode):
+        if isinstance(value, yaml.MappingNode) and key.value.replace("-", "_") not in _OBJECTS:
             yield name, Entry(None, line)
             yield from _flattened(loader, value, f"{name}.")
         else:

@@ -65,10 +65,12 @@ async def _run(
         folder = await asyncio.to_thread(
             locate,
             spec.checkpoint,
+            spec.settings,
             with_weights=spec.settings.load_format != "dummy",
             on_progress=lambda _: None,
         )
-        placed[:] = placed or [with_task_placement(spec.settings, read_config(folder), task)]
+        config = read_config(folder, spec.settings.hf_overrides)
+        placed[:] = placed or [with_task_placement(spec.settings, config, task)]
         leader = Address(rendezvous.host, order.leader_port)
         spec = replace(spec, checkpoint=str(folder), settings=placed[0], leader=leader)
         return await run_follower(spec, task.bind_host)

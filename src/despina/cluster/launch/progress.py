@@ -1,4 +1,4 @@
-"""Showing how far start-up has come, on standard error."""
+"""Showing how far start-up or a long job has come, on standard error."""
 
 import logging
 import threading
@@ -48,6 +48,9 @@ class Stages:
 
     def show(self, progress: Progress) -> None:
         self._show(progress, f"{progress.done / progress.total:.0%}" if progress.total else "")
+
+    def show_count(self, progress: Progress) -> None:
+        self._show(progress, f"{progress.done:,} of {progress.total:,}")
 
     def show_bytes(self, progress: Progress) -> None:
         self._show(progress, f"{decimal(progress.done)} of {decimal(progress.total)}")

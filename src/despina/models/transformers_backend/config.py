@@ -45,7 +45,9 @@ def pretrained_config(path: Path, config_json: dict[str, Any]) -> Any:
                 **{x: config_json[x] for x in config_json if x != "auto_map"}
             )
         else:
-            config = AutoConfig.from_pretrained(path.parent, trust_remote_code=True)
+            stored = AutoConfig.from_pretrained(path.parent, trust_remote_code=True)
+            # Only its class is wanted, since `config_json` may hold overrides.
+            config = type(stored).from_dict(config_json, name_or_path=str(path.parent))
     except Exception as error:  # Each model's class checks its fields in its own way.
         raise StartupError(f"{path} is not valid: {error}. Correct it.") from None
     if getattr(config, "is_encoder_decoder", False):

@@ -18,6 +18,7 @@ from despina.kernels.interface import AttentionParams, Backend, Batch, Residual,
 from despina.models.config import read_json
 from despina.models.decoder import Decoder, Hidden, LayerCache, PagedCache
 from despina.models.group import Group
+from despina.models.overrides import overridden
 from despina.models.specs import MAX_HEAD_DIM
 from despina.models.transformers_backend.config import cannot_run, pretrained_config
 from despina.models.weights.rope import rope_table
@@ -37,10 +38,17 @@ class Unfit(Exception):
 
 
 def load_decoder(
-    folder: Path, backend: Backend, dtype: torch.dtype, max_seq_len: int, rows: int, *, dummy: bool
+    folder: Path,
+    backend: Backend,
+    dtype: torch.dtype,
+    max_seq_len: int,
+    rows: int,
+    *,
+    dummy: bool,
+    overrides: dict[str, Any] | None = None,
 ) -> "TransformersDecoder":
     path = folder / "config.json"
-    config = pretrained_config(path, read_json(path))
+    config = pretrained_config(path, overridden(read_json(path), overrides))
     build: Any = transformers.AutoModelForCausalLM
     options: dict[str, Any] = {"dtype": dtype, "attn_implementation": "eager"}
     options["trust_remote_code"] = trusts_remote_code()

@@ -13,6 +13,7 @@ from despina.models.config import read_config, read_json, tensorrt_folder
 from despina.models.sharding import check_divisible
 from despina.models.specs import ModelSpec
 from despina.protocol.messages import Progress
+from despina.protocol.settings import EngineSettings
 from despina.system.trust import trusts_remote_code
 
 _INDEX = "model.safetensors.index.json"
@@ -20,14 +21,20 @@ _SINGLE = "model.safetensors"
 _SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
 _SAMPLES, _SAMPLE_BYTES = 256, 256
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_DEFAULTS = EngineSettings()
 
 
-def locate(model: str, *, with_weights: bool, on_progress: Callable[[Progress], None]) -> Path:
+def locate(
+    model: str,
+    settings: EngineSettings = _DEFAULTS,
+    *,
+    with_weights: bool,
+    on_progress: Callable[[Progress], None],
+) -> Path:
     """Download the model unless it is a folder. A wrong kind is refused before its weights come."""
-    folder = Path(model).expanduser()
-    local = folder.exists() or not is_hub_name(model)
+    folder, local = Path(model).expanduser(), is_local(model)
     if not local:
-        folder = _download(model, ["config.json", *_small_files()], on_progress)
+        folder = _download(model, ["config.json", *_small_files()], settings.revision, on_progress)
     if folder.suffix == ".engine" or (folder.is_dir() and any(folder.glob("*.engine"))):
         raise tensorrt_folder(folder)
     if not folder.is_dir():
@@ -40,38 +47,42 @@ def locate(model: str, *, with_weights: bool, on_progress: Callable[[Progress], 
             f"{model} has no config.json. Give a Hugging Face checkpoint: config.json, "
             "tokenizer files and safetensors weights."
         )
-    read_config(folder)
+    read_config(folder, settings.hf_overrides)
     if with_weights:
         if not local:
-            folder = _download(model, ["config.json", *_weight_names(folder)], on_progress)
+            names = ["config.json", *_weight_names(folder)]
+            folder = _download(model, names, settings.revision, on_progress)
         weight_files(folder)
     return folder
 
 
-def config_of(model: str, tp_size: int = 1) -> ModelSpec:
-    """Checked for that many ranks, without downloading any weights."""
-    config = read_config(locate(model, with_weights=False, on_progress=lambda _: None))
-    check_divisible(config, tp_size)
+def config_of(model: str, settings: EngineSettings = _DEFAULTS) -> ModelSpec:
+    """Checked for the number of ranks, without downloading any weights."""
+    folder = locate(model, settings, with_weights=False, on_progress=lambda _: None)
+    config = read_config(folder, settings.hf_overrides)
+    check_divisible(config, settings.tp_size)
     return config
 
 
-def locate_tokenizer(name: str) -> Path:
-    folder = Path(name).expanduser()
-    if folder.exists() or not is_hub_name(name):
-        return folder
-    return _download(name, ["tokenizer_config.json", *_small_files()], lambda _: None)
+def locate_tokenizer(name: str, revision: str | None) -> Path:
+    if is_local(name):
+        return Path(name).expanduser()
+    return _download(name, ["tokenizer_config.json", *_small_files()], revision)
 
 
 def locate_adapter(name: str) -> Path:
-    folder = Path(name).expanduser()
-    if folder.exists() or not is_hub_name(name):
-        return folder
-    return _download(name, ["adapter_config.json", "adapter_model.safetensors"], lambda _: None)
+    if is_local(name):
+        return Path(name).expanduser()
+    return _download(name, ["adapter_config.json", "adapter_model.safetensors"])
 
 
 def tokenizer_files(folder: Path) -> dict[str, bytes]:
     paths = {path for pattern in _SMALL_FILES for path in folder.glob(pattern) if path.is_file()}
     return {path.name: path.read_bytes() for path in paths if path.name != _INDEX}
+
+
+def is_local(name: str) -> bool:
+    return Path(name).expanduser().exists() or not is_hub_name(name)
 
 
 def is_hub_name(name: str) -> bool:
@@ -115,7 +126,12 @@ def _weight_names(folder: Path) -> list[str]:
     return sorted(set(shards.values()))
 
 
-def _download(model: str, patterns: list[str], on_progress: Callable[[Progress], None]) -> Path:
+def _download(
+    model: str,
+    patterns: list[str],
+    revision: str | None = None,
+    on_progress: Callable[[Progress], None] = lambda _: None,
+) -> Path:
     """The first pattern is a file's name. The rest come from the commit that it came from.
 
     A mirror may serve an older commit than the one that the model's description names.
@@ -138,14 +154,19 @@ def _download(model: str, patterns: list[str], on_progress: Callable[[Progress],
                 on_progress(Progress(stage, int(self.n), int(self.total)))
 
     try:
-        commit = None
+        commit = revision
         with suppress(errors.RemoteEntryNotFoundError):  # The caller names what is missing.
-            commit = Path(hf_hub_download(model, patterns[0], tqdm_class=Reporter)).parent.name
+            first = hf_hub_download(model, patterns[0], revision=revision, tqdm_class=Reporter)
+            commit = Path(first).parent.name
         wanted: dict[str, Any] = {"allow_patterns": patterns, "ignore_patterns": "*/*"}
         return Path(snapshot_download(model, revision=commit, tqdm_class=Reporter, **wanted))
     except errors.GatedRepoError:
         raise StartupError(
             f"{model} is gated. Ask for access on its Hugging Face page, and run `hf auth login`."
+        ) from None
+    except errors.RevisionNotFoundError:
+        raise StartupError(
+            f"{model} has no revision {revision!r}. Give one of its branches, tags or commits."
         ) from None
     except (errors.RepositoryNotFoundError, errors.HFValidationError):
         raise StartupError(

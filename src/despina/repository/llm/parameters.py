@@ -96,7 +96,7 @@ def read_llm_options(source: Source) -> LlmOptions:
             source.fault(f"{name} must be 1: no other value is supported.", name)
     _report_unread(source, given)
     return LlmOptions(
-        _checkpoint(source, given.get("gpt_model_path"), engine.get("tp_size", 1)),
+        _checkpoint(source, given.get("gpt_model_path"), EngineSettings(**engine)),
         given.get("tokenizer_dir"),
         engine,
         max(sum(group.count for group in source.config.instance_group), 1),
@@ -118,7 +118,7 @@ def _report_unread(source: Source, given: dict[str, str]) -> None:
             source.ignore(f"{name} is not known.{did_you_mean(name, read)}", name)
 
 
-def _checkpoint(source: Source, path: str | None, tp_size: int) -> str:
+def _checkpoint(source: Source, path: str | None, settings: EngineSettings) -> str:
     if path is None:
         source.fault(
             "gpt_model_path is not set. Give a Hugging Face checkpoint, by folder or hub name.",
@@ -128,7 +128,7 @@ def _checkpoint(source: Source, path: str | None, tp_size: int) -> str:
     path = re.sub(r"^\$\$TRITON_MODEL_DIRECTORY", lambda _: str(source.folder), path)
     if Path(path).expanduser().exists() or not is_hub_name(path):
         try:
-            config_of(path, tp_size)
+            config_of(path, settings)
         except StartupError as error:
             source.fault(f"gpt_model_path: {error}", "gpt_model_path")
     return path

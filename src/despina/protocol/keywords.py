@@ -1,0 +1,42 @@
+"""The declared options, for type checkers. docs/tables.py writes this file."""
+
+# ruff: noqa
+# fmt: off
+from typing import *
+
+
+class SettingKeywords(TypedDict, total=False):
+    device: str
+    dtype: Literal['auto', 'bfloat16', 'float16', 'float32']
+    quantization: Optional[Literal['int4', 'int8', 'fp8', 'stored']]
+    load_format: Literal['auto', 'safetensors', 'dummy']
+    revision: str | None
+    tokenizer_revision: str | None
+    hf_overrides: dict[str, Any] | None
+    generation_config: str
+    override_generation_config: dict[str, Any] | None
+    max_seq_len: int | None
+    max_batch_size: int | None
+    max_num_tokens: int | None
+    max_queue_size: int
+    speculate: bool
+    kv_cache_dtype: Literal['auto', 'fp8']
+    kv_cache_tokens: int | None
+    kv_cache_memory_bytes: int | None
+    gpu_memory_utilization: float | None
+    tp_size: int
+    watchdog_seconds: float
+
+
+class SamplingKeywords(TypedDict, total=False):
+    max_tokens: int | None
+    min_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: dict[int, float] | None
+    seed: int | None
