@@ -15,15 +15,13 @@ from despina.protocol.attachments import Embeddings
 from despina.protocol.generation import GenerateRequest, Sampling
 
 WINDOW = {"sliding_window": 20, "head_dim": 16, "pad_token_id": 0}
-EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
 ARCHITECTURES = {
     "gemma": {"head_dim": 32},
     "gemma2": WINDOW | {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 9},
     "cohere2": WINDOW | {"layer_types": ["sliding_attention", "full_attention"]},
     "phi": {},
     "phi3": {"pad_token_id": 0, "sliding_window": 30},
-    "qwen3_moe": EXPERTS | {"num_experts": 4},
-    "mixtral": {"num_local_experts": 4},
+    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
     "gpt2": {},
     "gpt_neox": {"num_key_value_heads": 4},
     "opt": {"ffn_dim": 96, "word_embed_proj_dim": 32},

@@ -25,7 +25,7 @@ from despina.models.decoder import Decoder
 from despina.models.group import Group
 from despina.models.lora.weights import column_bytes
 from despina.models.native import NativeDecoder
-from despina.models.sharding import check_divisible, split_heads
+from despina.models.sharding import check_divisible, expert_groups, split_heads
 from despina.models.sizes import quantization_of, token_bytes, weight_bytes
 from despina.models.weights.checkpoint import weights_digest
 from despina.models.weights.loader import Loader
@@ -48,6 +48,7 @@ class Startup:
         needs_family = settings.tp_size > 1 or settings.quantization or settings.lora_modules
         self.spec = read_config(checkpoint, settings.hf_overrides, own_code=not needs_family)
         check_divisible(self.spec, settings.tp_size)
+        self._expert_groups = expert_groups(self.spec, settings)
         if settings.speculate and self.spec.is_recurrent:
             raise StartupError(
                 "--speculate does not work with recurrent layers, whose state cannot take back a "
@@ -212,7 +213,8 @@ class Startup:
         else:
             weights = StoredWeights(self._checkpoint, spec.quantization, self.device, self._dtype)
             rounding = None if spec.quantization else rounding
-        loader = Loader(spec, weights, backend, self._group, rounding, self._limits.max_seq_len)
+        sizes = self._limits.max_seq_len, self._expert_groups
+        loader = Loader(spec, weights, backend, self._group, rounding, *sizes)
         model = NativeDecoder(loader, report)
         if unused := [name for name in weights.unused() if not name.startswith(spec.skipped)]:
             self._warnings.append(

@@ -67,10 +67,48 @@ class Activation(NamedTuple):
     cubic: float = 0.0
     shift: float = 0.0
     limit: float = 0.0
+    relu2: bool = False  # Instead there is no gate, and each value x becomes relu(x)**2.
+
+    def width(self, projection: Projection) -> int:
+        return projection.out_features // (1 if self.relu2 else 2)
 
 
-SWIGLU = Activation()
+SWIGLU, RELU2 = Activation(), Activation(relu2=True)
 GEGLU = Activation(math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715)  # GELU by tanh.
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Router:
+    """It chooses the experts with the highest score + correction. Its vectors are fp32 [expert]."""
+
+    projection: Projection  # A logit for each expert, and then perhaps a shared expert's gate.
+    plain_norm: Norm | None  # If given, the stream is read through this, whose weights are 1.
+    bias: Tensor | None  # Of the logits.
+    correction: Tensor | None
+    scales: Tensor  # An expert's weight is its score, perhaps renormalised, times its scale.
+    top_k: int
+    sigmoid: bool  # The scores are the logits' sigmoids, or else their softmax.
+    renormalise: bool
+    num_groups: int  # Only the `top_groups` groups with the largest sums of their best two count.
+    top_groups: int
+    ours: range  # This rank's experts.
+
+
+@dataclass(frozen=True, slots=True)
+class Routes:
+    experts: Tensor  # int32 [rows, top_k], counted from this rank's first. -1 is not one of its.
+    weights: Tensor  # fp32 [rows, top_k], and one more column if a shared expert has a gate.
+
+
+@dataclass(frozen=True, slots=True)
+class ExpertWeights:
+    """One rank's routed experts."""
+
+    gate_up: Projection  # Each is from `Backend.stack`.
+    down: Projection
+    count: int
+    activation: Activation
+    reduce: Callable[[Tensor], Tensor] | None  # As a projection's.
 
 
 @dataclass(frozen=True, slots=True)
@@ -138,6 +176,9 @@ class Backend(Protocol):
     def projection(self, weight: Matrix, bias: Tensor | None) -> Projection:
         """Take over a [out, in] weight that is already on the device, keeping its precision."""
 
+    def stack(self, weight: Matrix, bias: Tensor | None, count: int) -> Projection:
+        """The same for the rows of `count` experts, one after another. Its sizes are of one."""
+
     def norm(self, weight: Tensor, eps: float) -> Norm: ...
 
     def attention_work(self, spans: Spans, params: AttentionParams) -> Int32Array:
@@ -189,7 +230,7 @@ class Backend(Protocol):
         """
 
     def glu(self, stream: Residual, gate_up: Projection, activation: Activation = SWIGLU) -> Tensor:
-        """[rows, gate_up.out_features / 2]"""
+        """[rows, activation.width(gate_up)]"""
 
     def add(
         self, x: Tensor, stream: Residual, norm: Norm, post_norm: Norm | None = None
@@ -200,6 +241,24 @@ class Backend(Protocol):
         self, x: Tensor, projection: Projection, stream: Residual, norm: Norm
     ) -> Residual:
         """`project` and `add` in one."""
+
+    def route(self, stream: Residual, router: Router) -> Routes:
+        """Its result must go to `experts` or `experts_add` before it is called again."""
+
+    def experts(
+        self, stream: Residual, routes: Routes, experts: ExpertWeights, shared: Tensor | None
+    ) -> Tensor:
+        """The weighted sum of each row's experts and of a shared expert's output, reduced."""
+
+    def experts_add(
+        self,
+        stream: Residual,
+        routes: Routes,
+        experts: ExpertWeights,
+        shared: Tensor | None,
+        norm: Norm,
+    ) -> Residual:
+        """`experts` and `add` in one."""
 
     def pick(self, stream: Residual, x: Tensor, rows: Tensor) -> tuple[Residual, Tensor]:
         """Copies of those rows (int32) of both, for `project_add`. They have no norm yet."""

@@ -75,6 +75,28 @@ def fused(fuse: Callable[..., Tensor], parts: Sequence[Matrix]) -> Matrix | None
     return _by_rows(fuse, packed) if forms.count(forms[0]) == len(parts) else None
 
 
+def stacked(experts: Sequence[Matrix]) -> Matrix | None:
+    """None if they are not stored alike, or take their inputs in an order of their own."""
+    if any(isinstance(each, Quantised) and each.order is not None for each in experts):
+        return None
+    return fused(lambda *each: torch.cat(each), experts)
+
+
+def padded_stack(
+    weight: Matrix, bias: Tensor | None, count: int, multiple: int
+) -> tuple[Matrix, Tensor | None]:
+    """With zeros after each of the `count` experts, up to a multiple of so many rows."""
+    if not (padding := -(weight.shape[0] // count) % multiple):
+        return weight, bias
+
+    def padded(rows: Tensor) -> Tensor:
+        zeros = rows.new_zeros(count, padding, *rows.shape[1:])
+        return torch.cat([rows.unflatten(0, (count, -1)), zeros], 1).flatten(0, 1)
+
+    weight = padded(weight) if isinstance(weight, Tensor) else _by_rows(padded, [weight])
+    return weight, None if bias is None else padded(bias)
+
+
 def quantise(weight: Tensor, kind: Quantization) -> Quantised:
     """By rounding. 8 bits get a scale for each row; 4, a scale and zero for each group."""
     if kind == "int4":

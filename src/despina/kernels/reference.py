@@ -1,6 +1,7 @@
 """Plain PyTorch for every operation: what the fast kernels are tested against, and the fallback."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
@@ -13,13 +14,17 @@ from despina.kernels.interface import (
     Activation,
     AttentionParams,
     Batch,
+    ExpertWeights,
     Int32Array,
     Norm,
     Projection,
     Residual,
+    Router,
+    Routes,
     Spans,
 )
 from despina.kernels.quantised import FP8, FP8_MAX, Matrix
+from despina.kernels.reference_experts import choose_experts
 from despina.kernels.sampling import (
     LOGIT_LIMIT,
     RULE,
@@ -43,6 +48,9 @@ class ReferenceBackend:
     def projection(self, weight: Matrix, bias: Tensor | None) -> Projection:
         plain = weight.float() if isinstance(weight, Tensor) else weight.dequantised()
         return Projection(plain, None if bias is None else bias.float(), len(plain), plain.shape[1])
+
+    def stack(self, weight: Matrix, bias: Tensor | None, count: int) -> Projection:
+        return replace(self.projection(weight, bias), out_features=weight.shape[0] // count)
 
     def norm(self, weight: Tensor, eps: float) -> Norm:
         return Norm(weight.float(), eps)
@@ -144,6 +152,33 @@ class ReferenceBackend:
     ) -> Residual:
         return self.add(self.project(x, projection), stream, norm)
 
+    def route(self, stream: Residual, router: Router) -> Routes:
+        x = _rms_norm(stream.values, router.plain_norm) if router.plain_norm else stream.normed
+        return choose_experts(_project(x, router.projection), router)
+
+    def experts(
+        self, stream: Residual, routes: Routes, experts: ExpertWeights, shared: Tensor | None
+    ) -> Tensor:
+        out, top_k = torch.zeros_like(stream.values), routes.experts.shape[1]
+        for expert in routes.experts[routes.experts >= 0].unique().tolist():
+            rows, places = (routes.experts == expert).nonzero().T
+            gate_up = _project_by(expert, stream.normed[rows], experts.gate_up)
+            result = _project_by(expert, activated(gate_up, experts.activation), experts.down)
+            out.index_add_(0, rows, result * routes.weights[rows, places, None])
+        if shared is not None:
+            out += shared * routes.weights[:, top_k:].prod(1, keepdim=True)
+        return experts.reduce(out) if experts.reduce else out
+
+    def experts_add(
+        self,
+        stream: Residual,
+        routes: Routes,
+        experts: ExpertWeights,
+        shared: Tensor | None,
+        norm: Norm,
+    ) -> Residual:
+        return self.add(self.experts(stream, routes, experts, shared), stream, norm)
+
     def pick(self, stream: Residual, x: Tensor, rows: Tensor) -> tuple[Residual, Tensor]:
         return picked(stream, x, rows)
 
@@ -167,6 +202,8 @@ class ReferenceBackend:
 
 
 def activated(gate_up: Tensor, activation: Activation) -> Tensor:
+    if activation.relu2:
+        return gate_up.relu().square()
     gate, up = gate_up[..., 0::2], gate_up[..., 1::2]
     if limit := activation.limit:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
@@ -233,6 +270,11 @@ def _draw(logits: Tensor, position: int, settings: np.void) -> int:
 def _project(x: Tensor, projection: Projection) -> Tensor:
     product = F.linear(x, projection.weight, projection.bias)
     return projection.low_rank.add(x, product) if projection.low_rank else product
+
+
+def _project_by(expert: int, x: Tensor, stack: Projection) -> Tensor:
+    rows = slice(expert * stack.out_features, (expert + 1) * stack.out_features)
+    return F.linear(x, stack.weight[rows], None if stack.bias is None else stack.bias[rows])
 
 
 def _rms_norm(x: Tensor, norm: Norm) -> Tensor:

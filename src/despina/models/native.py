@@ -11,12 +11,14 @@ from despina.kernels.interface import Batch, LowRank, Norm, Residual
 from despina.models.decoder import Decoder, Hidden, LayerCache, Unfinished
 from despina.models.layers.attention import Attention
 from despina.models.layers.block import Block, FeedForward, Mixer
+from despina.models.layers.experts import Experts
 from despina.models.layers.mlp import Mlp
 from despina.models.specs import AttentionSpec, BlockSpec, MlpSpec
+from despina.models.specs.experts import ExpertsSpec
 from despina.models.weights.linear import Linear
 from despina.models.weights.loader import Loader
 
-_BLOCKS: dict[type[BlockSpec], Any] = {AttentionSpec: Attention, MlpSpec: Mlp}
+_BLOCKS: dict[type[BlockSpec], Any] = {AttentionSpec: Attention, MlpSpec: Mlp, ExpertsSpec: Experts}
 
 
 class Layer(NamedTuple):

@@ -2,6 +2,8 @@
 
 from despina.errors import StartupError
 from despina.models.specs import ModelSpec
+from despina.models.specs.experts import ExpertsSpec
+from despina.protocol.settings import EngineSettings
 
 _MOST_RANKS = 128  # That an error suggests.
 _UNITS = 128, 64, 8, 1  # A width is cut at multiples of the first that fits.
@@ -39,6 +41,26 @@ def split_heads(num_heads: int, rank: int, size: int) -> range:
 def split_width(width: int, rank: int, size: int) -> range:
     unit = next((each for each in _UNITS if width % each == 0 and width >= each * size), 1)
     return range(*(width // unit * edge // size * unit for edge in (rank, rank + 1)))
+
+
+def expert_groups(spec: ModelSpec, settings: EngineSettings) -> int:
+    """Among how many sets of ranks the experts are divided. A set divides their width."""
+    ranks = settings.tp_size
+    groups = settings.moe_expert_parallel_size or (ranks if settings.enable_expert_parallel else 1)
+    counts = [each.num_experts for each in spec.blocks if isinstance(each, ExpertsSpec)]
+    if counts and (ranks % groups or groups > min(counts)):
+        raise StartupError(
+            f"An expert-parallel size of {groups} must divide the tensor-parallel size of {ranks}, "
+            f"and be at most this model's {min(counts)} experts. Change one of the two."
+        )
+    return groups
+
+
+def split_experts(spec: ExpertsSpec, rank: int, size: int, groups: int) -> tuple[range, range]:
+    """A rank's experts, and its share of their width."""
+    group, within = divmod(rank, size // groups)
+    experts = range(*(spec.num_experts * edge // groups for edge in (group, group + 1)))
+    return experts, split_width(spec.width, within, size // groups)
 
 
 def split_vocabulary(vocab_size: int, rank: int, size: int) -> range:

@@ -136,6 +136,15 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
         trtllm_serve="--tp_size --tensor_parallel_size", yaml="tensor_parallel_size",
         pbtxt="tensor_parallel_size", vllm="--tensor-parallel-size -tp",
     )] = 1
+    enable_expert_parallel: Annotated[bool, Option(
+        "Give each rank some of a mixture's experts, and not a part of every expert.",
+        group="Workers",
+    )] = False
+    moe_expert_parallel_size: Annotated[int | None, Option(
+        "Divide a mixture's experts among so many sets of ranks.", between(1, MAX_RANKS),
+        unset="1, or tp_size with enable_expert_parallel", group="Workers",
+        trtllm_serve="--ep_size --moe_expert_parallel_size",
+    )] = None
     watchdog_seconds: Annotated[float, Option(
         "Restart an engine that is silent for this long. 0 is no limit.", between(0, 10**6),
         group="Workers",

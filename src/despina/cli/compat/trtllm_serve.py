@@ -28,8 +28,7 @@ _ONLY_ONE = [
     ("--cp_size", "--context_parallel_size"),
 ]
 _IGNORED = "--backend --num_postprocess_workers --gpus_per_node --max_beam_width"
-_LACKING = """--ep_size --moe_expert_parallel_size --cluster_size --moe_cluster_parallel_size
-    --otlp_traces_endpoint --media_io_kwargs"""
+_LACKING = "--cluster_size --moe_cluster_parallel_size --otlp_traces_endpoint --media_io_kwargs"
 _AUTOMATIC = "--reasoning_parser --tool_parser"
 _REFUSED = """--chat_template --disagg_cluster_uri
     --metadata_server_config_file --custom_tokenizer --custom_module_dirs --grpc"""

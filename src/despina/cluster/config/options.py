@@ -12,7 +12,7 @@ from despina.system.spelling import did_you_mean, quoted
 _KEYS = {key: each for each in SETTINGS.values() for key in each.names(each.yaml)}
 _ONLY_ONE = "pipeline_parallel_size", "context_parallel_size"
 _OF_NO_EFFECT = """backend gpus_per_node print_iter_log enable_attention_dp moe_config
-    moe_expert_parallel_size enable_overlap_scheduler disable_overlap_scheduler use_cuda_graph
+    enable_overlap_scheduler disable_overlap_scheduler use_cuda_graph
     cuda_graph_config pytorch_backend_config cache_transceiver_config
     max_beam_width guided_decoding_backend"""
 _LACKING = """speculative_config lora_config scheduler_config

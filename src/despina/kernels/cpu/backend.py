@@ -8,9 +8,10 @@ from numba.core import config
 from torch import Tensor
 
 from despina.kernels.cpu import attention, sampling
+from despina.kernels.cpu.experts import apply_experts, route
 from despina.kernels.cpu.gemm import Epilogue, project
 from despina.kernels.cpu.launch import openmp_parallel
-from despina.kernels.cpu.panels import pack, weight_rows
+from despina.kernels.cpu.panels import pack, pack_stack, weight_rows
 from despina.kernels.cpu.recording import fresh, perform, scratch
 from despina.kernels.cpu.rowwise import rms_norm, rope_and_cache
 from despina.kernels.cpu.vectors import CPU_FEATURES
@@ -19,10 +20,13 @@ from despina.kernels.interface import (
     Activation,
     AttentionParams,
     Batch,
+    ExpertWeights,
     Int32Array,
     Norm,
     Projection,
     Residual,
+    Router,
+    Routes,
     Spans,
 )
 from despina.kernels.quantised import Matrix
@@ -55,6 +59,9 @@ class CpuBackend:
 
     def projection(self, weight: Matrix, bias: Tensor | None) -> Projection:
         return pack(weight, bias)
+
+    def stack(self, weight: Matrix, bias: Tensor | None, count: int) -> Projection:
+        return pack_stack(weight, bias, count)
 
     def norm(self, weight: Tensor, eps: float) -> Norm:
         return Norm(weight.float().contiguous(), eps)
@@ -120,7 +127,7 @@ class CpuBackend:
         return out
 
     def glu(self, stream: Residual, gate_up: Projection, activation: Activation = SWIGLU) -> Tensor:
-        out = scratch("inner", len(stream.normed), gate_up.out_features // 2)
+        out = scratch("inner", len(stream.normed), activation.width(gate_up))
         return project(stream.normed, gate_up, out, Epilogue.GLU, activation)
 
     def add(
@@ -138,6 +145,29 @@ class CpuBackend:
         if projection.reduce:
             return self.add(self.project(x, projection), stream, norm)
         project(x, projection, stream.values, Epilogue.ADD)
+        rms_norm(stream.values, norm, stream.normed)
+        return stream
+
+    def route(self, stream: Residual, router: Router) -> Routes:
+        return route(stream, router)
+
+    def experts(
+        self, stream: Residual, routes: Routes, experts: ExpertWeights, shared: Tensor | None
+    ) -> Tensor:
+        out = apply_experts(stream.normed, routes, experts, shared, None)
+        return experts.reduce(out) if experts.reduce else out
+
+    def experts_add(
+        self,
+        stream: Residual,
+        routes: Routes,
+        experts: ExpertWeights,
+        shared: Tensor | None,
+        norm: Norm,
+    ) -> Residual:
+        if experts.reduce:
+            return self.add(self.experts(stream, routes, experts, shared), stream, norm)
+        apply_experts(stream.normed, routes, experts, shared, stream.values)
         rms_norm(stream.values, norm, stream.normed)
         return stream
 

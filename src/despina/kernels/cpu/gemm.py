@@ -22,6 +22,7 @@ from despina.kernels.cpu.vectors import (
     LANES,
     Bytes,
     Floats,
+    Ints,
     Pointer,
     claim,
     even_lanes,
@@ -58,9 +59,14 @@ def project(
     out: Tensor,
     epilogue: Epilogue,
     activation: Activation = SWIGLU,
+    grouped: tuple[Tensor, bool] | None = None,
 ) -> Tensor:
-    """Write `epilogue(x @ weight.T + bias)` to `out`. Both are contiguous fp32."""
+    """Write `epilogue(x @ weight.T + bias)` to `out`. Both are contiguous fp32.
+
+    For a stack of experts, `grouped` is `GemmJob.blocks`, and whether each block is one row.
+    """
     rows, K = x.shape
+    blocks, is_gemv = grouped or (None, rows == 1)
     assert projection.in_features == K and x.is_contiguous()
     assert isinstance(projection, Panels)
     bias = _row_biases(x, projection) if projection.low_rank else projection.bias
@@ -72,7 +78,7 @@ def project(
         projection.w_scales,
         projection.out_features,
     )
-    kernels = _GEMV_KERNELS if rows == 1 else _GEMM_KERNELS
+    kernels = _GEMV_KERNELS if is_gemv else _GEMM_KERNELS
     kernels[projection.format].launch(
         x.data_ptr(),
         weight.data_ptr(),
@@ -80,6 +86,7 @@ def project(
         bias.stride(0) if bias is not None and projection.low_rank else 0,
         None if w_scales is None else w_scales.data_ptr(),
         out.data_ptr(),
+        None if blocks is None else blocks.data_ptr(),
         projection.group,
         rows,
         K,
@@ -108,15 +115,17 @@ class GemmJob(NamedTuple):
     bias_stride: int  # From one row's to the next's.
     w_scales: Floats  # Or null.
     out: Floats
+    blocks: Ints  # Or null. For experts: a count, and then each block's first row, rows and expert.
     group: int
     rows: int
     K: int
     columns: int
     epilogue: int
-    slope: float  # These four are the activation.
+    slope: float  # These five are the activation.
     cubic: float
     shift: float
     limit: float
+    relu2: int
     shares: int  # A work item is a block of rows by one share of the panels.
 
 
@@ -128,17 +137,15 @@ def _gemm_kernel(format_name: str) -> Kernel:
         job = shared[0]
         sums = stack_floats(PANELS_TOGETHER * BLOCK_ROWS * PANEL)  # [panel, row, PANEL]
         num_panels = -(-job.columns // PANEL)
-        num_blocks = -(-job.rows // BLOCK_ROWS)
-        num_tiles = -(-job.rows // TILE_ROWS)
+        num_blocks = _count_blocks(job)
         group_bytes = header_bytes + job.group * step_bytes
         panel_bytes = -(-job.K // job.group) * group_bytes
         while True:
             item = claim(shared)
             if item >= num_blocks * job.shares:
                 return
-            block, share = item // job.shares, item % job.shares
-            first_row = num_tiles * block // num_blocks * TILE_ROWS
-            rows = min(num_tiles * (block + 1) // num_blocks * TILE_ROWS, job.rows) - first_row
+            first_row, rows, expert = _block(job, item // job.shares)
+            share, weight = item % job.shares, job.weight + expert * num_panels * panel_bytes
             block_k = -(-job.K // -(-rows * job.K // SLICE_FLOATS))
             block_k += -block_k % job.group
             run = job.group if header_bytes else block_k
@@ -158,7 +165,7 @@ def _gemm_kernel(format_name: str) -> Kernel:
                             ahead = block_k // job.group * group_bytes - index * panel_bytes
                         else:
                             ahead = panel_bytes - start // job.group * group_bytes
-                        panel = job.weight + (first + index) * panel_bytes
+                        panel = weight + (first + index) * panel_bytes
                         for at in range(start, end, run):
                             codes = panel + at // job.group * group_bytes
                             accumulate(
@@ -176,7 +183,7 @@ def _gemm_kernel(format_name: str) -> Kernel:
                 for row in range(rows):
                     for index in range(panels):
                         source = sums + (index * BLOCK_ROWS + row) * PANEL
-                        _epilogue(job, source, first_row + row, (first + index) * PANEL)
+                        _epilogue(job, source, first_row + row, (first + index) * PANEL, expert)
 
     return Kernel(gemm)
 
@@ -192,9 +199,11 @@ def _gemv_kernel(format_name: str) -> Kernel:
         group_bytes = header_bytes + group * step_bytes
         panel_bytes = -(-job.K // group) * group_bytes
         while True:
-            share = claim(shared)
-            if share >= job.shares:
+            item = claim(shared)
+            if item >= _count_blocks(job) * job.shares:
                 return
+            row, _, expert = _block(job, item // job.shares)
+            share, weight = item % job.shares, job.weight + expert * num_panels * panel_bytes
             begin, end = num_panels * share // job.shares, num_panels * (share + 1) // job.shares
             run = -((begin - end) // GEMV_PANELS)
             for first in range(begin, begin + run):
@@ -202,8 +211,8 @@ def _gemv_kernel(format_name: str) -> Kernel:
                 for at in range(0, job.K, group):
                     accumulate(
                         sums,
-                        job.x + at,
-                        job.weight + (first * panel_bytes + at // group * group_bytes),
+                        job.x + (row * job.K + at),
+                        weight + (first * panel_bytes + at // group * group_bytes),
                         run * panel_bytes,
                         count,
                         min(group, job.K - at),
@@ -211,25 +220,42 @@ def _gemv_kernel(format_name: str) -> Kernel:
                         PREFETCH_BYTES // GEMV_PANELS,
                     )
                 for index in range(count):
-                    _epilogue(job, sums + index * PANEL, 0, (first + index * run) * PANEL)
+                    _epilogue(job, sums + index * PANEL, row, (first + index * run) * PANEL, expert)
 
     return Kernel(gemv)
 
 
 @helper
-def _epilogue(job: GemmJob, sums: Floats, row: int, column: int) -> None:
+def _count_blocks(job: GemmJob) -> int:
+    return -(-job.rows // BLOCK_ROWS) if is_null(job.blocks) else job.blocks[0]
+
+
+@helper
+def _block(job: GemmJob, block: int) -> tuple[int, int, int]:
+    """Its first row, its number of rows, and its expert."""
+    if is_null(job.blocks):
+        num_tiles, num_blocks = -(-job.rows // TILE_ROWS), _count_blocks(job)
+        first = num_tiles * block // num_blocks * TILE_ROWS
+        rows, expert = min(num_tiles * (block + 1) // num_blocks * TILE_ROWS, job.rows) - first, 0
+    else:
+        listed = job.blocks + (1 + 3 * block)
+        first, rows, expert = listed[0], listed[1], listed[2]
+    return first, rows, expert
+
+
+@helper
+def _epilogue(job: GemmJob, sums: Floats, row: int, column: int, expert: int) -> None:
     """Write the output for one row of one panel's accumulators."""
     low, high = load(sums), load(sums + LANES)
+    channel = expert * -(-job.columns // PANEL) * PANEL + column
     if not is_null(job.w_scales):
-        low, high = (
-            low * load(job.w_scales + column),
-            high * load(job.w_scales + (column + LANES)),
-        )
+        w_scales = job.w_scales + channel
+        low, high = low * load(w_scales), high * load(w_scales + LANES)
     if not is_null(job.bias):
-        bias = job.bias + (row * job.bias_stride + column)
+        bias = job.bias + (row * job.bias_stride + channel)
         low, high = low + load(bias), high + load(bias + LANES)
     at, count = row * job.columns + column, job.columns - column
-    if job.epilogue == Epilogue.GLU:
+    if job.epilogue == Epilogue.GLU and not job.relu2:
         gate, up = even_lanes(low, high), odd_lanes(low, high)
         if job.limit:
             gate = where(gate >= job.limit, job.limit, gate)
@@ -238,7 +264,9 @@ def _epilogue(job: GemmJob, sums: Floats, row: int, column: int) -> None:
         store_first(job.out + at // 2, count // 2, gate / (1.0 + decay) * (up + job.shift))
     else:
         out = job.out + at
-        if job.epilogue == Epilogue.ADD:
+        if job.relu2:
+            low, high = maximum(0.0, low) * low, maximum(0.0, high) * high
+        elif job.epilogue == Epilogue.ADD:
             low, high = low + load_first(out, count), high + load_first(out + LANES, count - LANES)
         store_first(out, count, low)
         store_first(out + LANES, count - LANES, high)

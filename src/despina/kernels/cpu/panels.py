@@ -1,6 +1,6 @@
 """Packing a weight into panels, once, so that a GEMM reads it sequentially."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import torch.nn.functional as F
@@ -9,7 +9,7 @@ from torch import Tensor
 from despina.kernels.cpu.tiles import FORMATS, FP8_SHRINK, PANEL
 from despina.kernels.cpu.vectors import LANES
 from despina.kernels.interface import Projection
-from despina.kernels.quantised import Matrix, Quantised
+from despina.kernels.quantised import Matrix, Quantised, padded_stack
 
 _PLAIN = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 _MAX_GROUP = 128
@@ -30,6 +30,12 @@ def pack(weight: Matrix, bias: Tensor | None) -> Panels:
     name = _PLAIN.get(weight.dtype, "fp32")
     plain = weight if weight.dtype in _PLAIN else weight.float()
     return Panels(_in_panels(plain, FORMATS[name].interleaved), bias, rows, K, format=name)
+
+
+def pack_stack(weight: Matrix, bias: Tensor | None, count: int) -> Panels:
+    """Each expert begins a panel."""
+    panels = pack(*padded_stack(weight, bias, count, PANEL))
+    return replace(panels, out_features=weight.shape[0] // count)
 
 
 def weight_rows(projection: Projection, numbers: Tensor) -> Tensor:

@@ -2,17 +2,21 @@
 
 from despina.models.families.base import Family
 from despina.models.families.gemma import Gemma3
-from despina.models.families.granite import Granite
+from despina.models.families.granite import Granite, GraniteMoe
 from despina.models.families.llama import Llama, Mistral
-from despina.models.families.qwen import Qwen2, Qwen3
+from despina.models.families.mixtral import Mixtral
+from despina.models.families.qwen import Qwen2, Qwen3, Qwen3Moe
 
 FAMILIES: dict[str, type[Family]] = {
     "gemma3": Gemma3,
     "gemma3_text": Gemma3,
     "granite": Granite,
+    "granitemoe": GraniteMoe,
     "llama": Llama,
     "ministral": Mistral,
     "mistral": Mistral,
+    "mixtral": Mixtral,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+    "qwen3_moe": Qwen3Moe,
 }

@@ -16,6 +16,7 @@ from despina.models.specs import (
     Rope,
     Size,
 )
+from despina.models.specs.experts import ExpertsSpec
 
 _ORIGINAL = "original_max_position_embeddings"
 _ROPE_TYPES = "default", "linear", "dynamic", "llama3", "yarn", "proportional"
@@ -117,6 +118,16 @@ class Family(msgspec.Struct, kw_only=True):
             "activation": self.activation(),
         }
         return MlpSpec(**usual | differences)
+
+    def experts(self, index: int, count: int, top_k: int, **differences: Any) -> ExpertsSpec:
+        usual: dict[str, Any] = {
+            "module": f"layers.{index}.mlp",
+            "norm": f"layers.{index}.post_attention_layernorm",
+            "hidden_size": self.hidden_size,
+            "width": self.intermediate_size,
+            "activation": self.activation(),
+        }
+        return ExpertsSpec(num_experts=count, top_k=top_k, **usual | differences)
 
     def activation(self) -> str:
         if self.hidden_act not in _ACTIVATIONS:

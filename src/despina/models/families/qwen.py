@@ -27,3 +27,29 @@ class Qwen3(Qwen2, kw_only=True):
     def mixer(self, index: int) -> BlockSpec:
         bias, window = self.attention_bias, self.window(index)
         return self.attention(index, window=window, qkv_bias=bias, out_bias=bias, qk_norm=True)
+
+
+class Qwen3Moe(Qwen3, kw_only=True):
+    head_dim: Size | None = None
+    num_key_value_heads: Size | None = 4
+    num_experts: Size = 128
+    num_local_experts: Size | None = None  # What `transformers` 5 saves that as.
+    num_experts_per_tok: Size = 8
+    moe_intermediate_size: Size = 768
+    norm_topk_prob: bool = False
+    decoder_sparse_step: Size = 1
+    mlp_only_layers: frozenset[int] = frozenset()
+
+    def window(self, index: int) -> int | None:
+        return self.sliding_window if self.use_sliding_window else None
+
+    def feed_forward(self, index: int) -> BlockSpec:
+        if index in self.mlp_only_layers or (index + 1) % self.decoder_sparse_step:
+            return self.mlp(index)
+        return self.experts(
+            index,
+            self.num_local_experts or self.num_experts,
+            self.num_experts_per_tok,
+            width=self.moe_intermediate_size,
+            renormalise=self.norm_topk_prob,
+        )

@@ -18,6 +18,7 @@ from despina.protocol.tensors import DTYPES, Array, as_floats
 
 _NOT_NATIVE = "a model that runs through transformers takes no adapters"
 _PEFT_NAME = re.compile(r"(?P<path>.*\.(?P<module>layers\.\d+\.[\w.]+))\.lora_[AB]\.weight")
+_ROUTED = re.compile(r"\.(experts|block_sparse_moe|router|gate)\.")
 _PEFT_TYPES = {"F32": DTYPES["FP32"], "F16": DTYPES["FP16"], "BF16": DTYPES["BF16"]}
 _PEFT_FEATURES = [
     "use_dora",
@@ -85,6 +86,8 @@ def _peft_pair(
     found, partner = _PEFT_NAME.fullmatch(name), name.replace(".lora_A.", ".lora_B.")
     if not info.lora_shapes:
         raise ValueError(_NOT_NATIVE)
+    if _ROUTED.search(name):
+        raise ValueError(f"it has {name}, and despina cannot adapt routed experts or their router")
     if not found or partner not in stored:
         raise ValueError(f"it has {name}, and {_adaptable(info)}")
     a, b = (

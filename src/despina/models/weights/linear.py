@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 
@@ -27,3 +28,8 @@ class Linear:
     bias: bool = False
     fuse: Callable[..., Tensor] = lambda only: only  # From the parts' rows to the projection's.
     row_parallel: bool = False  # Each rank has some of the inputs, so the results are all-reduced.
+
+
+def interleaved(*parts: Tensor) -> Tensor:
+    """A row of each in turn, as gate and up are fused."""
+    return torch.stack(parts, dim=1).flatten(0, 1)

@@ -29,9 +29,11 @@ class Loader:
         group: Group,
         rounding: Quantization | None,
         max_seq_len: int,
+        expert_groups: int = 1,
     ) -> None:
         self.spec, self.backend, self.group = spec, backend, group
         self.weights, self._rounding = weights, rounding
+        self.expert_groups = expert_groups  # The experts are divided among so many sets of ranks.
         self.dequantised: list[str] = []  # Quantised modules that had to be kept in 16 bits.
         self._table, self._head = weights.tables(spec.embedding, tied=spec.tie_word_embeddings)
         # Layers with the same RoPE share its table.
@@ -49,7 +51,7 @@ class Loader:
         if self._head == self._table and group.alone and not is_rounded:
             return embedding
         words = Axis(spec.vocab_size, split_vocabulary(spec.vocab_size, group.rank, group.size))
-        weight = self._plain(self.matrix(self._head, words, Axis.whole(spec.hidden_size)))
+        weight = self.plain(self.matrix(self._head, words, Axis.whole(spec.hidden_size)))
         if padding := -(-words.size // group.size) - len(weight):  # To the others' width.
             weight = F.pad(weight, (0, 0, 0, padding))
         return self.backend.projection(quantise(weight, "int8") if is_rounded else weight, None)
@@ -66,12 +68,8 @@ class Loader:
 
     def projection(self, linear: Linear) -> Projection:
         parts, fuse = linear.parts, linear.fuse
-        matrices = [self.matrix(name, outputs, linear.inputs) for name, outputs in parts.items()]
-        if (weight := fused(fuse, matrices)) is None:
-            weight = fuse(*map(self._plain, matrices))
-            self.dequantised += parts
-        elif self._rounding and isinstance(weight, Tensor):
-            weight = quantise(weight, self._rounding)
+        matrices = {name: self.matrix(name, x, linear.inputs) for name, x in parts.items()}
+        weight = self.rounded(self.joined(fuse, matrices))
         is_reduced, get, bias = (
             linear.row_parallel and not self.group.alone,
             self.weights.get,
@@ -86,10 +84,25 @@ class Loader:
         shape, rows, columns = (outputs.size, inputs.size), outputs.ours, inputs.ours
         if (whole := self.weights.quantised(name, shape)) is None:
             return self.weights.get(f"{name}.weight", shape, (rows, columns))
-        if part := whole.part(rows, columns):
-            return part
-        self.dequantised.append(name)
-        return self._plain(whole)[rows.start : rows.stop, columns.start : columns.stop]
+        return self.part(name, whole, rows, columns)
 
-    def _plain(self, weight: Matrix) -> Tensor:
+    def part(self, name: str, whole: Matrix, rows: range, columns: range) -> Matrix:
+        if not isinstance(whole, Tensor):
+            if part := whole.part(rows, columns):
+                return part
+            self.dequantised.append(name)
+        return self.plain(whole)[rows.start : rows.stop, columns.start : columns.stop]
+
+    def joined(self, fuse: Callable[..., Tensor], parts: dict[str, Matrix]) -> Matrix:
+        if (weight := fused(fuse, [*parts.values()])) is not None:
+            return weight
+        self.dequantised += parts
+        return fuse(*map(self.plain, parts.values()))
+
+    def rounded(self, weight: Matrix) -> Matrix:
+        if self._rounding and isinstance(weight, Tensor):
+            return quantise(weight, self._rounding)
+        return weight
+
+    def plain(self, weight: Matrix) -> Tensor:
         return weight if isinstance(weight, Tensor) else weight.dequantised().to(self.backend.dtype)

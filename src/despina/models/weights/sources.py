@@ -34,8 +34,13 @@ class Weights(Protocol):
         Only `part` is read: a range for each of the first dimensions.
         """
 
-    def quantised(self, module: str, shape: Shape) -> Quantised | None:
-        """All of the module's weight, if it is stored so."""
+    def floats(self, name: str, shape: Shape) -> Tensor:
+        """The same in fp32, with all the precision that it is stored in."""
+
+    def has(self, name: str, shape: Shape | None = None) -> bool: ...
+
+    def quantised(self, module: str, shape: Shape, expert: int | None = None) -> Quantised | None:
+        """All of the module's weight, if it is stored so. Or one expert's, of a tensor of many."""
 
     def tables(self, embedding: str, *, tied: bool) -> tuple[str, str]:
         """The modules to read the embedding table and the output head from."""
@@ -80,6 +85,16 @@ class StoredWeights:
         return tensor
 
     def get(self, name: str, shape: Shape, part: Part = ()) -> Tensor:
+        wanted = self._checked(name, shape)[tuple(slice(each.start, each.stop) for each in part)]
+        return wanted.to(self._device).to(self._dtype)
+
+    def floats(self, name: str, shape: Shape) -> Tensor:
+        return self._checked(name, shape).to(self._device, torch.float32)
+
+    def has(self, name: str, shape: Shape | None = None) -> bool:
+        return (tensor := self.mapped(name)) is not None and shape in (None, tensor.shape)
+
+    def _checked(self, name: str, shape: Shape) -> Tensor:
         if (tensor := self.mapped(name)) is None:
             raise StartupError(
                 f"The weights in {self._folder} lack {name}. Check that they match config.json."
@@ -89,17 +104,20 @@ class StoredWeights:
                 f"{name} in {self._folder} is {tensor.dtype} {list(tensor.shape)}, but config.json "
                 f"implies floats of shape {list(shape)}. Check that they belong together."
             )
-        wanted = tensor[tuple(slice(each.start, each.stop) for each in part)]
-        return wanted.to(self._device).to(self._dtype)
+        return tensor
 
-    def quantised(self, module: str, shape: Shape) -> Quantised | None:
+    def quantised(self, module: str, shape: Shape, expert: int | None = None) -> Quantised | None:
+        def name(suffix: str) -> str:
+            if expert is None:
+                return f"{module}.{suffix}"
+            return f"{module}_{suffix}".replace("_weight", "")
+
         def read(suffix: str) -> Tensor | None:
-            tensor = self.mapped(f"{module}.{suffix}")
-            return None if tensor is None else tensor.to(self._device)
+            if (tensor := self.mapped(name(suffix))) is None:
+                return None
+            return (tensor if expert is None else tensor[expert]).to(self._device)
 
-        if not self._quantization or not any(
-            f"{module}.{each}" in self._stored for each in _SCALES
-        ):
+        if not self._quantization or not any(name(each) in self._stored for each in _SCALES):
             return None
         try:
             return read_quantised(read, self._quantization, *shape)
@@ -144,7 +162,13 @@ class DummyWeights:
             return tensor.fill_(1)
         return tensor.normal_(0, 0.02, generator=self._generator)
 
-    def quantised(self, module: str, shape: Shape) -> Quantised | None:
+    def floats(self, name: str, shape: Shape) -> Tensor:
+        return self.get(name, shape).float()
+
+    def has(self, name: str, shape: Shape | None = None) -> bool:
+        return False
+
+    def quantised(self, module: str, shape: Shape, expert: int | None = None) -> Quantised | None:
         return None
 
     def tables(self, embedding: str, *, tied: bool) -> tuple[str, str]:

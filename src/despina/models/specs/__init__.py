@@ -126,12 +126,16 @@ class AttentionSpec(BlockSpec):
 @dataclass(frozen=True, kw_only=True)
 class MlpSpec(BlockSpec):
     width: int
-    activation: Literal["silu", "gelu_tanh"] = "silu"
+    activation: Literal["silu", "gelu_tanh", "relu2"] = "silu"
     bias: bool = False
 
     @property
+    def gated(self) -> bool:
+        return self.activation != "relu2"
+
+    @property
     def num_parameters(self) -> int:
-        return 3 * self.width * self.hidden_size
+        return (2 + self.gated) * self.width * self.hidden_size
 
 
 class LayerSpec(NamedTuple):
