@@ -133,6 +133,8 @@ def quantised_forms():
         "int4 by row": regrouped("int4", 2**20),
         "int8 by 32, with zeros": regrouped("int8", 32, zeros=True),
         "fp8 by 128": regrouped("fp8", 128),
+        "fp4 by 32": partial(quantise, kind="fp4", group=32),
+        "fp4 by 16": partial(quantise, kind="fp4", group=16),
     }
 
 

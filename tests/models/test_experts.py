@@ -3,7 +3,7 @@
 import pytest
 from checkpoints import random_model
 from engines import engine_for
-from families import DEVICES, KERNELS, check_cache, check_logprobs, check_lora, check_ranks
+from families import check_cache, check_logprobs, check_lora, check_ranks
 
 from despina.errors import StartupError
 from despina.models.lora.reading import read_peft

@@ -3,18 +3,31 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from despina.protocol.settings import Quantization
+Kind = Literal["int4", "int8", "fp8", "fp4"]
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 LEAST_GROUP = 32
+FP4_VALUES = (
+    0.0,
+    0.5,
+    1.0,
+    1.5,
+    2.0,
+    3.0,
+    4.0,
+    6.0,
+)  # Of e2m1. The codes from 8 are their negatives.
 
+_LEAST_FP4_GROUP = 16
 _INT4_GROUPS = 128, 64, 32  # The first that divides the inputs, or else the last.
+_LARGEST = {"int8": 127, "fp8": FP8_MAX, "fp4": FP4_VALUES[-1]}
 _INT4_CLIPS = 1.0, 0.93, 0.86, 0.79  # Shares of a group's range. The one with least error is kept.
 
 
@@ -22,8 +35,8 @@ _INT4_CLIPS = 1.0, 0.93, 0.86, 0.79  # Shares of a group's range. The one with l
 class Quantised:
     """weight[:, order] = (codes - zeros) * scales, with a zero and a scale for each group."""
 
-    kind: Quantization
-    codes: Tensor  # [out, in]: 0 to 15 as uint8, or int8, or e4m3's bits as uint8.
+    kind: Kind
+    codes: Tensor  # [out, in]: int8, or as uint8: 0 to 15, or the bits of e4m3 or e2m1.
     scales: Tensor  # fp32 [out, group]
     zeros: Tensor | None  # fp32 [out, group], whole numbers. int4 always has them.
     group: int  # A power of two, unless one group is all. The last may be short.
@@ -36,10 +49,12 @@ class Quantised:
     @property
     def by_row(self) -> bool:
         """Whether the scale can wait until the sum is complete."""
-        return self.zeros is None and self.scales.shape[1] == 1
+        return self.zeros is None and self.scales.shape[1] == 1 and self.kind != "fp4"
 
     def dequantised(self) -> Tensor:
         values = (self.codes.view(FP8) if self.kind == "fp8" else self.codes).float()
+        if self.kind == "fp4":
+            values = values.new_tensor([*FP4_VALUES, *(-x for x in FP4_VALUES)])[self.codes.int()]
         groups = torch.arange(self.shape[1], device=values.device) // self.group
         if self.zeros is not None:
             values -= self.zeros[:, groups]
@@ -49,12 +64,15 @@ class Quantised:
     def part(self, rows: range, columns: range) -> "Quantised | None":
         """None if the kernels could not take its groups."""
         whole = _by_rows(lambda only: only[rows.start : rows.stop], [self])
+        least = _LEAST_FP4_GROUP if self.kind == "fp4" else LEAST_GROUP
+        if len(columns) == self.shape[1] and self.group >= least:
+            return whole
         if len(columns) < self.shape[1] and self.order is not None:
             return None
         codes = whole.codes[:, columns.start : columns.stop]
         if self.scales.shape[1] == 1:
             return replace(whole, codes=codes, group=len(columns))
-        if (group := math.gcd(self.group, columns.start)) < LEAST_GROUP:
+        if (group := math.gcd(self.group, columns.start)) < least:
             return None
         kept = [start // self.group for start in columns[::group]]
         zeros = None if whole.zeros is None else whole.zeros[:, kept]
@@ -97,15 +115,22 @@ def padded_stack(
     return weight, None if bias is None else padded(bias)
 
 
-def quantise(weight: Tensor, kind: Quantization) -> Quantised:
-    """By rounding. 8 bits get a scale for each row; 4, a scale and zero for each group."""
+def quantise(weight: Tensor, kind: Kind, group: int | None = None) -> Quantised:
+    """By rounding. int4 chooses its own groups. The others' is a whole row, unless it is given."""
     if kind == "int4":
         return _to_int4(weight.float())
-    scales = weight.abs().amax(1, keepdim=True).float().clamp(min=1e-12)
-    scales /= FP8_MAX if kind == "fp8" else 127
-    scaled = weight / scales
-    codes = scaled.to(FP8).view(torch.uint8) if kind == "fp8" else scaled.round_().to(torch.int8)
-    return Quantised(kind, codes, scales, None, weight.shape[1])
+    depth = weight.shape[1]
+    group = group or depth
+    values = F.pad(weight, (0, -depth % group)).unflatten(1, (-1, group))
+    scales = values.abs().amax(2, keepdim=True).float().clamp(min=1e-12) / _LARGEST[kind]
+    scaled = (values / scales).flatten(1)[:, :depth]
+    if kind == "fp4":  # Its values are 0.5 apart up to 2, then 1 apart up to 4, and then 2.
+        size = scaled.abs()
+        codes = (2 * size).minimum(size + 2).minimum(size / 2 + 4).round_() + 8 * (scaled < 0)
+        codes = codes.to(torch.uint8)
+    else:
+        codes = scaled.to(FP8).view(torch.uint8) if kind == "fp8" else scaled.round().to(torch.int8)
+    return Quantised(kind, codes, scales[..., 0], None, group)
 
 
 def _to_int4(weight: Tensor) -> Quantised:

@@ -71,14 +71,14 @@ def _address(tensor: Tensor | None) -> int | None:
 
 
 class RouteJob(NamedTuple):
-    logits: Floats  # [rows, count + gates]
+    logits: Floats  # [rows, num_experts + gates]
     bias: Floats  # Or null, as is `correction`.
     correction: Floats
     scales: Floats
     chosen: Ints  # [rows, top_k]
     weights: Floats  # [rows, top_k + gates]
     rows: int
-    count: int
+    num_experts: int
     gates: int  # 1 if a shared expert has one.
     top_k: int
     sigmoid: int
@@ -92,20 +92,20 @@ class RouteJob(NamedTuple):
 @Kernel
 def _route(shared: Pointer[RouteJob]) -> None:
     job = shared[0]
-    scores, ranking = stack_floats(job.count), stack_floats(job.count)
+    scores, ranking = stack_floats(job.num_experts), stack_floats(job.num_experts)
     groups = stack_floats(job.num_groups)
     while True:
         row = claim(shared)
         if row >= job.rows:
             return
-        logits = job.logits + row * (job.count + job.gates)
+        logits = job.logits + row * (job.num_experts + job.gates)
         chosen, weights = job.chosen + row * job.top_k, job.weights + row * (job.top_k + job.gates)
         _score(job, logits, scores, ranking)
         if job.num_groups > 1:
             _drop_groups(job, ranking, groups)
         total = 1e-20
         for place in range(job.top_k):
-            expert = _best(ranking, job.count)
+            expert = _best(ranking, job.num_experts)
             ranking[expert] = -math.inf
             chosen[place] = expert - job.first if job.first <= expert < job.end else -1
             weights[place] = scores[expert] * job.scales[expert]
@@ -114,18 +114,18 @@ def _route(shared: Pointer[RouteJob]) -> None:
             for place in range(job.top_k):
                 weights[place] /= total
         if job.gates:
-            weights[job.top_k] = 1 / (1 + math.exp(-logits[job.count]))
+            weights[job.top_k] = 1 / (1 + math.exp(-logits[job.num_experts]))
 
 
 @helper
 def _score(job: RouteJob, logits: Floats, scores: Floats, ranking: Floats) -> None:
-    for at in range(job.count):
+    for at in range(job.num_experts):
         scores[at] = logits[at] if is_null(job.bias) else logits[at] + job.bias[at]
-    most, total = scores[_best(scores, job.count)], 0.0
-    for at in range(job.count):
+    most, total = scores[_best(scores, job.num_experts)], 0.0
+    for at in range(job.num_experts):
         scores[at] = 1 / (1 + math.exp(-scores[at])) if job.sigmoid else math.exp(scores[at] - most)
         total += scores[at]
-    for at in range(job.count):
+    for at in range(job.num_experts):
         if not job.sigmoid:
             scores[at] /= total
         ranking[at] = scores[at] if is_null(job.correction) else scores[at] + job.correction[at]
@@ -133,7 +133,7 @@ def _score(job: RouteJob, logits: Floats, scores: Floats, ranking: Floats) -> No
 
 @helper
 def _drop_groups(job: RouteJob, ranking: Floats, groups: Floats) -> None:
-    size = job.count // job.num_groups
+    size = job.num_experts // job.num_groups
     for group in range(job.num_groups):
         first = second = -math.inf
         for at in range(group * size, (group + 1) * size):
@@ -160,25 +160,25 @@ class SortJob(NamedTuple):
     chosen: Ints  # [rows, top_k]
     ordered: Floats  # A copy of a row for each of its experts.
     places: Ints  # [rows, top_k]: where each copy is, or -1.
-    ends: Ints  # [count], to work in.
+    ends: Ints  # [num_experts], to work in.
     blocks: Ints  # As `GemmJob` takes them.
     rows: int
     hidden: int
     top_k: int
-    count: int
+    num_experts: int
 
 
 @Kernel
 def _sort(shared: Pointer[SortJob]) -> None:
     """A counting sort, on one thread."""
     job = shared[0]
-    for expert in range(job.count):
+    for expert in range(job.num_experts):
         job.ends[expert] = 0
     for pair in range(job.rows * job.top_k):
         if job.chosen[pair] >= 0:
             job.ends[job.chosen[pair]] += 1
     start = num_blocks = 0
-    for expert in range(job.count):
+    for expert in range(job.num_experts):
         end = start + job.ends[expert]
         for first in range(start, end, BLOCK_ROWS):
             block = job.blocks + (1 + 3 * num_blocks)

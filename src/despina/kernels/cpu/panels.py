@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from despina.kernels.cpu.tiles import FORMATS, FP8_SHRINK, PANEL
+from despina.kernels.cpu.tiles import FORMATS, PANEL, SHRINKS
 from despina.kernels.cpu.vectors import LANES
 from despina.kernels.interface import Projection
 from despina.kernels.quantised import Matrix, Quantised, padded_stack
@@ -46,7 +46,7 @@ def weight_rows(projection: Projection, numbers: Tensor) -> Tensor:
 
 def _pack_codes(weight: Quantised, bias: Tensor | None) -> Panels:
     (rows, K), codes = weight.shape, weight.codes.view(torch.uint8)
-    scales = weight.scales / (FP8_SHRINK if weight.kind == "fp8" else 1)
+    scales = weight.scales / SHRINKS.get(weight.kind, 1)
     if weight.by_row:
         packed, w_scales = _in_panels(codes, interleaved=False), _padded(scales[:, 0])
         return Panels(
@@ -58,7 +58,7 @@ def _pack_codes(weight: Quantised, bias: Tensor | None) -> Panels:
     table = _padded(torch.stack([scales[:, which], offsets[:, which]], 2))
     headers = table.unflatten(0, (-1, PANEL)).permute(0, 2, 3, 1).flatten(2).contiguous()
     low, high = _padded(F.pad(codes, (0, -K % group))).unflatten(0, (-1, 2, LANES)).unbind(1)
-    steps = low | high << 4 if weight.kind == "int4" else torch.cat([low, high], 1)
+    steps = low | high << 4 if weight.kind in ("int4", "fp4") else torch.cat([low, high], 1)
     bodies = steps.transpose(1, 2).reshape(*headers.shape[:2], -1)
     packed, name = torch.cat([headers.view(torch.uint8), bodies], 2), f"{weight.kind} in groups"
     return Panels(packed, bias, rows, K, order=weight.order, format=name, group=group)

@@ -89,13 +89,21 @@ def _from_int4(b: ir.IRBuilder, address: ir.Value) -> list[ir.Value]:
 
 
 def _from_fp8(b: ir.IRBuilder, address: ir.Value) -> list[ir.Value]:
-    """Its bits, moved to their places in an fp16, give its value times `FP8_SHRINK`."""
+    """Its bits, moved to their places in an fp16, give its value times its `SHRINKS`."""
     shorts, halves = ir.VectorType(ir.IntType(16), LANES), ir.VectorType(ir.HalfType(), LANES)
     moved = (b.shl(b.sext(_load_bytes(b, address, at), shorts), shorts(7)) for at in (0, LANES))
     return [b.fpext(b.bitcast(b.and_(x, shorts(-0x4080)), halves), F32_LANES) for x in moved]
 
 
-FP8_SHRINK = 2**-8
+def _from_fp4(b: ir.IRBuilder, address: ir.Value) -> list[ir.Value]:
+    """The same, for two codes in a byte."""
+    shorts, halves = ir.VectorType(ir.IntType(16), LANES), ir.VectorType(ir.HalfType(), LANES)
+    pairs = b.zext(_load_bytes(b, address, 0), shorts)
+    moved = (b.ashr(b.shl(pairs, shorts(shift)), shorts(3)) for shift in (12, 8))
+    return [b.fpext(b.bitcast(b.and_(x, shorts(-0x7200)), halves), F32_LANES) for x in moved]
+
+
+SHRINKS = {"fp8": 2**-8, "fp4": 2**-14}
 FORMATS = {
     "bf16": Format(16, _from_bf16, interleaved=True),
     "fp16": Format(16, _from_fp16),
@@ -103,6 +111,7 @@ FORMATS = {
     "int8": Format(8, _from_int8),
     "fp8": Format(8, _from_fp8),
     "int4 in groups": Format(4, _from_int4, interleaved=True, grouped=True),
+    "fp4 in groups": Format(4, _from_fp4, interleaved=True, grouped=True),
     "int8 in groups": Format(8, _from_int8, grouped=True),
     "fp8 in groups": Format(8, _from_fp8, grouped=True),
 }

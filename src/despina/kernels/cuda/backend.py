@@ -11,9 +11,12 @@ from torch import Tensor
 from despina.kernels.cuda import epilogues
 from despina.kernels.cuda.attention import paged_attention, work
 from despina.kernels.cuda.epilogues import Epilogue, HeadNorms, RopeCache
+from despina.kernels.cuda.experts import routing
+from despina.kernels.cuda.experts import tiles as expert_tiles
+from despina.kernels.cuda.experts.mixture import apply_experts
 from despina.kernels.cuda.launch import Card, Launcher
 from despina.kernels.cuda.linear import fp8, gemm, gemm_hopper, tiles, tiles_hopper
-from despina.kernels.cuda.linear.packed import Packed, pack, unpack
+from despina.kernels.cuda.linear.packed import PANEL, Packed, pack, unpack
 from despina.kernels.cuda.linear.tiles_hopper import HopperTile
 from despina.kernels.cuda.residual import FusedResidual, RowScale, add_normed, embed, gather_rows
 from despina.kernels.cuda.sampling import sampler
@@ -22,13 +25,16 @@ from despina.kernels.interface import (
     Activation,
     AttentionParams,
     Batch,
+    ExpertWeights,
     Int32Array,
     Norm,
     Projection,
     Residual,
+    Router,
+    Routes,
     Spans,
 )
-from despina.kernels.quantised import Matrix
+from despina.kernels.quantised import Matrix, padded_stack
 from despina.kernels.sampling import SamplingState
 
 
@@ -60,6 +66,10 @@ class CudaBackend:
         if isinstance(weight, Tensor):
             return Projection(weight.contiguous(), bias, len(weight), weight.shape[1])
         return pack(weight, bias, self.dtype)
+
+    def stack(self, weight: Matrix, bias: Tensor | None, count: int) -> Projection:
+        padded = padded_stack(weight, bias, count, 1 if isinstance(weight, Tensor) else PANEL)
+        return replace(self.projection(*padded), out_features=weight.shape[0] // count)
 
     def norm(self, weight: Tensor, eps: float) -> Norm:
         # The residual is multiplied by the weight before it is normalised, and must fit in fp16.
@@ -99,7 +109,11 @@ class CudaBackend:
         assert isinstance(stream, FusedResidual)
         x = stream.normed
         queries, epilogue = self._rope_epilogue(x, qk_norms, params, rope, cache, batch)
-        if qk_norms:
+        is_plain = not (isinstance(projection, Packed) or projection.low_rank)
+        shape = len(x), projection.out_features, projection.in_features, params.head_dim
+        if qk_norms and is_plain and (tile := tiles.choose_head_tile(self._card, *shape)):
+            gemm.matmul(self._launch, x, stream.scale, projection, epilogue, tile)
+        elif qk_norms:
             result = self._gemm(x, projection, x.new_empty(len(x), projection.out_features))
             gemm.apply_epilogue(
                 self._launch, result, stream.scale, projection.bias, epilogue, params.head_dim
@@ -130,7 +144,7 @@ class CudaBackend:
 
     def glu(self, stream: Residual, gate_up: Projection, activation: Activation = SWIGLU) -> Tensor:
         assert isinstance(stream, FusedResidual)
-        out = stream.normed.new_empty(len(stream.normed), gate_up.out_features // 2)
+        out = stream.normed.new_empty(len(stream.normed), activation.width(gate_up))
         self._project(stream.normed, stream.scale, gate_up, epilogues.glu(out, activation))
         return out
 
@@ -153,6 +167,40 @@ class CudaBackend:
         self._project(x, None, projection, epilogues.residual_add(stream, norm))
         return stream.after(norm)
 
+    def route(self, stream: Residual, router: Router) -> Routes:
+        assert isinstance(stream, FusedResidual)
+        x, weight = stream.values if router.plain_norm else stream.normed, router.projection
+        shape = len(x), weight.out_features, weight.in_features
+        logits = x.new_empty(shape[:2], dtype=torch.float32)
+        if tile := expert_tiles.choose_router_tile(self._card, *shape):
+            gemm.matmul(self._launch, x, None, weight, epilogues.store(logits), tile)
+        else:
+            self._gemm(x, weight, logits)
+        max_rows = None if expert_tiles.is_few(len(x), router) else self._max_rows
+        return routing.route(self._launch, logits, stream, router, max_rows)
+
+    def experts(
+        self, stream: Residual, routes: Routes, experts: ExpertWeights, shared: Tensor | None
+    ) -> Tensor:
+        out = torch.empty_like(stream.values)
+        apply_experts(self._launch, stream, routes, experts, shared, epilogues.store(out))
+        return experts.reduce(out) if experts.reduce else out
+
+    def experts_add(
+        self,
+        stream: Residual,
+        routes: Routes,
+        experts: ExpertWeights,
+        shared: Tensor | None,
+        norm: Norm,
+    ) -> Residual:
+        assert isinstance(stream, FusedResidual)
+        if experts.reduce:
+            return self.add(self.experts(stream, routes, experts, shared), stream, norm)
+        epilogue = epilogues.residual_add(stream, norm)
+        apply_experts(self._launch, stream, routes, experts, shared, epilogue)
+        return stream.after(norm)
+
     def pick(self, stream: Residual, x: Tensor, rows: Tensor) -> tuple[Residual, Tensor]:
         assert isinstance(stream, FusedResidual)
         aligned = len(rows) + len(rows) % 2  # To 16 bytes.
@@ -160,7 +208,7 @@ class CudaBackend:
         values = gather_rows(self._launch, stream.values, None, rows)
         scale = stream.scale._replace(squares=squares)
         x = gather_rows(self._launch, x, None, rows)  # Last, since no epilogue preloads it.
-        return FusedResidual(values, torch.empty_like(values), scale, spare), x
+        return FusedResidual(values, torch.empty_like(values), scale, spare, rows), x
 
     def logits(self, stream: Residual, rows: Tensor, head: Projection) -> Tensor:
         assert isinstance(stream, FusedResidual)
@@ -222,8 +270,16 @@ class CudaBackend:
         card, launch, shape = self._card, self._launch, (len(x), weight.out_features, x.shape[1])
         if weight.order is not None:
             x = x.index_select(1, weight.order)
-        suits_fp8 = weight.kind == "fp8" and weight.w_scales is not None and shape[1] % 16 == 0
-        if suits_fp8 and tiles.quantises_activations(card, len(x)):
+        if (
+            weight.takes_fp8
+            and weight.groups is not None
+            and (tile := tiles.choose_block_tile(card, *shape))
+        ):
+            x, scale = fp8.quantise_rows(launch, x, scale, weight.weight.shape[1])
+            gemm.matmul(launch, x, scale, weight, epilogue, tile)
+        elif (
+            weight.takes_fp8 and weight.groups is None and tiles.quantises_activations(card, len(x))
+        ):
             x, scale = fp8.quantise_rows(launch, x, scale, weight.weight.shape[1])
             if tile := tiles.choose_fp8_tile(card, *shape):
                 gemm.matmul(launch, x, scale, weight, epilogue, tile)

@@ -80,14 +80,21 @@ def _store(x: tl.tensor, at: TileCoords, out: tl.tensor, preloaded: int) -> None
 
 class Glu(NamedTuple):
     out: Tensor
-    SLOPE: tl.constexpr  # These four are an `Activation`.
+    SLOPE: tl.constexpr  # These four are from an `Activation`.
     CUBIC: tl.constexpr
     SHIFT: tl.constexpr
     LIMIT: tl.constexpr
 
 
 def glu(out: Tensor, activation: Activation) -> Epilogue:
-    return Epilogue(_preload_nothing, _glu, Glu(out, *map(tl.constexpr, activation)))
+    if activation.relu2:
+        return Epilogue(_preload_nothing, _relu2, out)
+    return Epilogue(_preload_nothing, _glu, Glu(out, *map(tl.constexpr, activation[:4])))
+
+
+@triton.jit
+def _relu2(x: tl.tensor, at: TileCoords, out: tl.tensor, preloaded: int) -> None:
+    tl.store(out + offsets(at), x * (x > 0) * x, tile_mask(at))
 
 
 @triton.jit

@@ -29,11 +29,12 @@ class RowScale(NamedTuple):
 class FusedResidual(Residual):
     scale: RowScale
     spare: Tensor  # Zeros, in which the next writer adds up its squares.
+    slots: Tensor  # A negative one marks a row of padding.
 
     def after(self, norm: Norm) -> "FusedResidual":
         """Once a writer has filled `spare`, and zeroed the squares that were in use."""
         scale = RowScale(self.spare, self.scale.width, norm.eps, norm.gain)
-        return FusedResidual(self.values, self.normed, scale, self.scale.squares)
+        return FusedResidual(self.values, self.normed, scale, self.scale.squares, self.slots)
 
 
 def embed(
@@ -54,7 +55,7 @@ def embed(
         PADDED=triton.next_power_of_2(width),
     )
     return FusedResidual(
-        values, normed, RowScale(squares, float(width), norm.eps, norm.gain), spare
+        values, normed, RowScale(squares, float(width), norm.eps, norm.gain), spare, batch.slots
     )
 
 

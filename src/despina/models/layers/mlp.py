@@ -1,8 +1,5 @@
 """The dense feed-forward."""
 
-import torch
-from torch import Tensor
-
 from despina.kernels.interface import GEGLU, RELU2, SWIGLU, Norm, Residual
 from despina.models.group import Group
 from despina.models.layers.block import FeedForward

@@ -15,22 +15,26 @@ import triton.language as tl
 from torch import Tensor
 
 from despina.kernels.cuda.launch import Launcher, pdl_sync
-from despina.kernels.cuda.linear.dequantise import INT4_UNIT, dequantise
+from despina.kernels.cuda.linear.dequantise import FP4_FACTOR, INT4_UNIT, dequantise
 from despina.kernels.interface import Projection
-from despina.kernels.quantised import Quantised
-from despina.protocol.settings import Quantization
+from despina.kernels.quantised import Kind, Quantised
 
 SLAB = 64  # Inputs in a slab, unless the quantisation group is smaller.
+PANEL = 128
 
 _GROUPS_ALIGN = tl.constexpr(256)  # `groups` is padded to a multiple of this, and needs no mask.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Packed(Projection):
-    kind: Quantization
-    w_scales: Tensor | None  # fp32 [out], if each row has one scale and no zero. Or else:
-    groups: Tensor | None  # [group, out], a scale and an offset in the halves of an int32.
+    kind: Kind
+    w_scales: Tensor | None  # fp32 [out], for the finished sum.
+    # [group, out], a scale and an offset in the halves of an int32. fp4 has no offsets, so there a
+    # group is two of the checkpoint's, and the halves are their scales.
+    groups: Tensor | None
     group: int
+    dtype: torch.dtype  # Of those halves.
+    slab: int
 
     @property
     def slabs(self) -> int:
@@ -42,25 +46,38 @@ class Packed(Projection):
 
     @property
     def block_k(self) -> int:
-        return self.slabs * min(self.group, SLAB)
+        return self.slabs * self.slab
+
+    @property
+    def takes_fp8(self) -> bool:
+        """Whether its codes can be multiplied as they are, by activations in fp8."""
+        return self.kind == "fp8" and self.slab == SLAB < self.group and self.in_features % 16 == 0
 
 
 def pack(weight: Quantised, bias: Tensor | None, dtype: torch.dtype) -> Packed:
     N, K = weight.shape
     group, count = weight.group if weight.scales.shape[1] > 1 else 2**30, _slabs(weight.kind)
-    codes = F.pad(weight.codes.view(torch.uint8), (0, -K % (count * min(group, SLAB))))
-    w_scales = groups = None
-    if weight.by_row:
+    slab = min(group, SLAB)
+    codes = F.pad(weight.codes.view(torch.uint8), (0, -K % (count * slab)))
+    w_scales = groups = pairs = None
+    if weight.kind == "fp4":
+        w_scales, group = weight.scales.amax(1).clamp(min=1e-30), 2 * slab
+        scales = weight.scales[:, torch.arange(0, K, slab, device=codes.device) // weight.group]
+        scales = F.pad(scales / w_scales[:, None], (0, scales.shape[1] % 2)) * FP4_FACTOR[dtype]
+        pairs = scales.unflatten(1, (-1, 2)).transpose(0, 1)
+    elif weight.by_row:
         w_scales = weight.scales[:, 0].contiguous()
     else:
         zeros = torch.zeros_like(weight.scales) if weight.zeros is None else weight.zeros
         unit = INT4_UNIT[dtype] if weight.kind == "int4" else 1
-        pairs = torch.stack([weight.scales.T / unit, -zeros.T * unit], 2).to(dtype).contiguous()
+        pairs = torch.stack([weight.scales.T / unit, -zeros.T * unit], 2)
+    if pairs is not None:
+        pairs = pairs.to(dtype).contiguous()
         padding = -(-codes.shape[1] // group) - len(pairs)
         groups = F.pad(
             pairs.view(torch.int32)[..., 0], (0, -N % _GROUPS_ALIGN.value, 0, padding)
         ).contiguous()
-    slabs = codes.view(N, -1, count, min(group, SLAB)).unbind(2)
+    slabs = codes.view(N, -1, count, slab).unbind(2)
     if count == 4:
         slabs = slabs[0] | slabs[1] << 4, slabs[2] | slabs[3] << 4
     words, panel = torch.stack(slabs, 3).flatten(2).view(torch.int16), _panel(weight.kind)
@@ -75,15 +92,17 @@ def pack(weight: Quantised, bias: Tensor | None, dtype: torch.dtype) -> Packed:
         w_scales=w_scales,
         groups=groups,
         group=group,
+        dtype=dtype,
+        slab=slab,
     )
 
 
-def _panel(kind: Quantization) -> int:
-    return 1 if kind == "fp8" else 128
+def _panel(kind: Kind) -> int:
+    return 1 if kind == "fp8" else PANEL
 
 
-def _slabs(kind: Quantization) -> int:
-    return 4 if kind == "int4" else 2
+def _slabs(kind: Kind) -> int:
+    return 4 if kind in ("int4", "fp4") else 2
 
 
 def unpack(launch: Launcher, projection: Packed, dtype: torch.dtype) -> Projection:

@@ -132,6 +132,17 @@ def _splits_to_fill(card: Card, programs: int) -> int:
     return min(1 << max(card.num_sms // programs, 1).bit_length() - 1, _MAX_SPLIT_K)
 
 
+@cache
+def choose_head_tile(card: Card, M: int, N: int, K: int, head_dim: int) -> Tile | None:
+    """One that is a whole head wide, for QK norm. None leaves that to a launch of its own."""
+    if M > 32 or head_dim not in (64, 128):
+        return None
+    split_k = max(min(card.num_sms // _programs((16, head_dim, 128), M, N), _MAX_SPLIT_K), 1)
+    stages = min(card.shared_bytes // (2 * (16 + head_dim) * 128), 4)
+    prefetch = 512 * (card.hopper and K % 8 == 0)
+    return Tile(16, head_dim, 128, stages=stages, split_k=split_k, prefetch=prefetch)
+
+
 def quantises_activations(card: Card, M: int) -> bool:
     """Whether to quantise x to fp8 for fp8 weights: one more launch, for a faster GEMM."""
     return card.has_fp8 and M > 16
@@ -144,6 +155,13 @@ def choose_fp8_tile(card: Card, M: int, N: int, K: int) -> Tile | None:
         return Tile(256, 128, 128, warps=8, tma=True, late_trigger=True, prefetch=256)
     tile = choose_tile(card, M, N, K)
     return tile and replace(tile, block_k=min(2 * tile.block_k, 256), prefetch=2 * tile.prefetch)
+
+
+def choose_block_tile(card: Card, M: int, N: int, K: int) -> Tile | None:
+    """For W8A8 with block scales. None leaves the activations as they are."""
+    if not card.has_fp8 or M <= 512:
+        return None
+    return Tile(128, 128, 128, stages=3, warps=8, tma=card.hopper, late_trigger=card.hopper)
 
 
 @cache
