@@ -90,7 +90,6 @@ def test_gpt2_gives_the_text_of_transformers():
     [
         ("mamba", {}, {}, "has no attention|layers of the type"),
         ("bloom", {}, {}, "does not let the attention be replaced"),
-        ("gpt_oss", {"num_local_experts": 4, "head_dim": 16}, {}, "it has attention sinks"),
         ("bert", {}, {}, "gave other logits than by itself"),
         ("phi", {}, {"tp_size": 2}, "no tensor parallelism for this model"),
         ("phi", {}, {"quantization": "int8"}, "Leave --quantization out"),

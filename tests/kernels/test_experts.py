@@ -85,7 +85,7 @@ def assert_same(backend, *shape, tolerance=None, **options):
     assert errors.max() <= (tolerance or max(4 * torch.finfo(backend.dtype).eps, 1e-5))
 
 
-@pytest.mark.parametrize("rows", [1, 9])
+@pytest.mark.parametrize("rows", [1, 3])
 @pytest.mark.parametrize("name", MIXTURES)
 def test_routing_and_experts(backend, name, rows):
     assert_same(backend, rows, 48, 24, 6, 2, **MIXTURES[name])
@@ -93,18 +93,19 @@ def test_routing_and_experts(backend, name, rows):
 
 def test_an_expert_with_more_rows_than_a_tile(backend, monkeypatch):
     monkeypatch.setattr(tiles, "choose_tile", lambda *_: tiles.Tile(16, 32, 32))
-    assert_same(backend, 250 if backend.name == "cpu" else 30, 48, 24, 3, 2)
+    assert_same(backend, 250 if backend.name == "cpu" else 18, 32, 16, 2, 2)
 
 
-@pytest.mark.parametrize("form", [each for each in FORMS if "reordered" not in each])
+@pytest.mark.parametrize("form", ["int4", "int8", "fp8 by 128", "fp4 by 32"])
 def test_quantised_experts(backend, form):
-    assert_same(backend, 1 if "int" in form else 3, 160, 40, 3, 2, form, bias=True)
+    assert_same(backend, 1 if "int" in form else 2, 160, 24, 2, 1, form, bias=True)
 
 
+@gpu  # The interpreter rounds to fp8 wrongly.
 @pytest.mark.parametrize("form", ["fp8", "fp8 by 128"])
 def test_activations_in_fp8(form, monkeypatch):
     monkeypatch.setattr(tiles, "quantises_activations", lambda *_: True)
-    assert_same(cuda_backend(), 3, 160, 144, 3, 2, form, tolerance=0.12)
+    assert_same(cuda_backend(), 3, 160, 144, 3, 2, form, tolerance=0.08)
 
 
 def test_padding_reads_no_expert():

@@ -13,6 +13,7 @@ VARIANTS = {
     "qwen3_moe": QWEN | {"num_hidden_layers": 3, "mlp_only_layers": [1]},
     "mixtral": {"num_local_experts": 4},
     "granitemoe": {"num_local_experts": 5, "residual_multiplier": 0.3, "attention_multiplier": 0.2},
+    "gpt_oss": {"num_local_experts": 6, "head_dim": 16, "sliding_window": 20, "swiglu_limit": 1.0},
 }
 
 

@@ -213,6 +213,11 @@ class Startup:
         else:
             weights = StoredWeights(self._checkpoint, spec.quantization, self.device, self._dtype)
             rounding = None if spec.quantization else rounding
+            if self._kv_dtype == FP8 and (scale := weights.largest_kv_scale()) > 1:
+                raise StartupError(
+                    f"The checkpoint's KV scales reach {scale:.3g}, so its keys or values overflow "
+                    "an fp8 cache without scales, as despina's is. Leave --kv-cache-dtype out."
+                )
         sizes = self._limits.max_seq_len, self._expert_groups
         loader = Loader(spec, weights, backend, self._group, rounding, *sizes)
         model = NativeDecoder(loader, report)
@@ -236,13 +241,13 @@ class Startup:
         return sizing.size_cache(settings, self._limits, device, self._groups, block_bytes, free)
 
     def _info(self, num_blocks: int) -> EngineInfo:
-        backend = self._model.backend
+        backend, form = self._model.backend, quantization_of(self.spec, self._settings)
         return EngineInfo(
             architecture=self.spec.model_type,
             device=devices.describe(self.device, self._group.size),
             kernels=backend.name,
             dtype=str(self._dtype).removeprefix("torch."),
-            quantization=quantization_of(self.spec, self._settings),
+            quantization=form.kind if form else None,
             vocab_size=self.spec.vocab_size,
             max_seq_len=self._limits.max_seq_len,
             max_batch_size=self._limits.max_batch_size,

@@ -3,13 +3,12 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Kind = Literal["int4", "int8", "fp8", "fp4"]
+from despina.protocol.settings import WeightKind
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
@@ -35,7 +34,7 @@ _INT4_CLIPS = 1.0, 0.93, 0.86, 0.79  # Shares of a group's range. The one with l
 class Quantised:
     """weight[:, order] = (codes - zeros) * scales, with a zero and a scale for each group."""
 
-    kind: Kind
+    kind: WeightKind
     codes: Tensor  # [out, in]: int8, or as uint8: 0 to 15, or the bits of e4m3 or e2m1.
     scales: Tensor  # fp32 [out, group]
     zeros: Tensor | None  # fp32 [out, group], whole numbers. int4 always has them.
@@ -115,7 +114,7 @@ def padded_stack(
     return weight, None if bias is None else padded(bias)
 
 
-def quantise(weight: Tensor, kind: Kind, group: int | None = None) -> Quantised:
+def quantise(weight: Tensor, kind: WeightKind, group: int | None = None) -> Quantised:
     """By rounding. int4 chooses its own groups. The others' is a whole row, unless it is given."""
     if kind == "int4":
         return _to_int4(weight.float())

@@ -34,6 +34,7 @@ def read_config(
         raise tensorrt_folder(folder)
     try:
         stored = config.get("quantization_config") or config.get("compression_config")
+        stored = _modelopt_config(folder) or stored
         quantization = read_quantization_config(stored) if stored else None
     except ValueError as error:
         raise StartupError(
@@ -58,6 +59,13 @@ def read_config(
     stored_bytes = sum(each.stat().st_size for each in folder.glob("model*.safetensors"))
     stored_values = stored_bytes // (4 if fields["dtype"] in (None, "float32") else 2)
     return replace(_described(path, Family, fields), not_native=reason, stored_values=stored_values)
+
+
+def _modelopt_config(folder: Path) -> dict[str, Any] | None:
+    """ModelOpt writes a file of its own. It has no `quant_algo` if only the cache has scales."""
+    path = folder / "hf_quant_config.json"
+    given = read_json(path).get("quantization") if path.is_file() else None
+    return given if isinstance(given, dict) and given.get("quant_algo") else None
 
 
 def own_class_of(config: dict[str, Any]) -> str | None:

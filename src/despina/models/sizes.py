@@ -1,26 +1,47 @@
 """The memory that one rank of a model takes, worked out from its config."""
 
 from despina.models.specs import ModelSpec
-from despina.protocol.settings import EngineSettings, Quantization
+from despina.models.specs.experts import ExpertsSpec
+from despina.models.weights.quantization_config import QuantizationConfig
+from despina.protocol.settings import EngineSettings
 
 GIB = 2**30
 
-_BITS: dict[Quantization | None, float] = {"int4": 4.25, "int8": 8, "fp8": 8}
 
-
-def quantization_of(spec: ModelSpec, settings: EngineSettings) -> Quantization | None:
-    if spec.quantization:
-        return spec.quantization.kind
-    return None if settings.quantization == "stored" else settings.quantization
+def quantization_of(spec: ModelSpec, settings: EngineSettings) -> QuantizationConfig | None:
+    if spec.quantization or settings.quantization is None or settings.quantization == "stored":
+        return spec.quantization
+    return QuantizationConfig("other", settings.quantization)
 
 
 def weight_bytes(spec: ModelSpec, settings: EngineSettings, itemsize: int = 2) -> int:
     table, ranks = spec.vocab_size * spec.hidden_size, settings.tp_size
     shared_head = spec.tie_word_embeddings and ranks == 1
     tables = table + (0 if shared_head else table // ranks)  # Each rank holds all embeddings.
-    layers = spec.num_parameters - table * (1 if spec.tie_word_embeddings else 2)
-    bits = _BITS.get(quantization_of(spec, settings), 8 * itemsize)
-    return tables * itemsize + int(layers // ranks * bits / 8)
+    dense = spec.num_parameters - table * (1 if spec.tie_word_embeddings else 2) - _routed(spec)
+    form = quantization_of(spec, settings)
+    each = itemsize if form and form.experts_only else _value_bytes(form, itemsize)
+    return tables * itemsize + int(dense // ranks * each) + routed_bytes(spec, settings, itemsize)
+
+
+def routed_bytes(spec: ModelSpec, settings: EngineSettings, itemsize: int = 2) -> int:
+    """The part of `weight_bytes` that is routed experts."""
+    each = _value_bytes(quantization_of(spec, settings), itemsize)
+    return int(_routed(spec) // settings.tp_size * each)
+
+
+def _routed(spec: ModelSpec) -> int:
+    mixtures = (each for each in spec.blocks if isinstance(each, ExpertsSpec))
+    return sum(each.num_experts * each.expert_parameters for each in mixtures)
+
+
+def _value_bytes(form: QuantizationConfig | None, itemsize: int) -> float:
+    """With its share of the scales."""
+    if form is None:
+        return itemsize
+    if form.kind == "fp4":
+        return 0.5 + 2 / (form.group or 32)
+    return 0.5 + 4 / 128 if form.kind == "int4" else 1 + (4 / form.group if form.group else 0)
 
 
 def token_bytes(spec: ModelSpec, settings: EngineSettings, itemsize: int = 2) -> int:

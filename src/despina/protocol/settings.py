@@ -12,6 +12,7 @@ from despina.protocol.options import FRACTION, Limit, Option, at_least, between,
 DType = Literal["auto", "bfloat16", "float16", "float32"]
 LoadFormat = Literal["auto", "safetensors", "dummy"]
 Quantization = Literal["int4", "int8", "fp8"]
+WeightKind = Literal[Quantization, "fp4"]  # A checkpoint may also be stored so.
 KvCacheDType = Literal["auto", "fp8"]
 KvTransport = Literal["auto", "direct", "nixl", "tcp"]
 

@@ -2,6 +2,7 @@
 
 from despina.models.families.base import Family
 from despina.models.families.gemma import Gemma3
+from despina.models.families.gpt_oss import GptOss
 from despina.models.families.granite import Granite, GraniteMoe
 from despina.models.families.llama import Llama, Mistral
 from despina.models.families.mixtral import Mixtral
@@ -10,6 +11,7 @@ from despina.models.families.qwen import Qwen2, Qwen3, Qwen3Moe
 FAMILIES: dict[str, type[Family]] = {
     "gemma3": Gemma3,
     "gemma3_text": Gemma3,
+    "gpt_oss": GptOss,
     "granite": Granite,
     "granitemoe": GraniteMoe,
     "llama": Llama,

@@ -21,7 +21,10 @@ def load_experts(
     name = f"{spec.module}.{spec.names.all_down}"
     is_fused = load.weights.has(name) or load.weights.has(f"{name}_blocks")
     read = _from_tensors if is_fused else _from_modules
-    gate_ups, downs = zip(*read(spec, load, ours, columns), strict=True)
+    experts = (
+        [load.rounded(x, is_expert=True) for x in each] for each in read(spec, load, ours, columns)
+    )
+    gate_ups, downs = zip(*experts, strict=True)
     gate_up_bias, down_bias = _biases(spec, load, ours, columns) if spec.bias else (None, None)
 
     def stack(matrices: tuple[Matrix, ...], bias: Tensor | None) -> Projection:
@@ -49,7 +52,7 @@ def _from_modules(
             for name in [names.gate] * spec.gated + [names.up, names.down]
         )
         gate_up = load.joined(interleaved, {x: load.matrix(x, inner, hidden) for x in ups})
-        yield load.rounded(gate_up), load.rounded(load.matrix(down, hidden, inner))
+        yield gate_up, load.matrix(down, hidden, inner)
 
 
 def _from_tensors(
@@ -77,7 +80,7 @@ def _from_tensors(
             for rows in _gate_up_rows(spec, columns)
         }
         narrowed = load.part(down, whole(down, number), range(hidden), columns)
-        yield load.rounded(load.joined(interleaved, parts)), load.rounded(narrowed)
+        yield load.joined(interleaved, parts), narrowed
 
 
 def _gate_up_rows(spec: ExpertsSpec, columns: range) -> list[range]:

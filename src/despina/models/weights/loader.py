@@ -13,9 +13,9 @@ from despina.models.group import Group
 from despina.models.sharding import split_vocabulary
 from despina.models.specs import ModelSpec
 from despina.models.weights.linear import Axis, Linear
+from despina.models.weights.quantization_config import QuantizationConfig
 from despina.models.weights.rope import rope_table
 from despina.models.weights.sources import Weights
-from despina.protocol.settings import Quantization
 
 
 class Loader:
@@ -27,7 +27,7 @@ class Loader:
         weights: Weights,
         backend: Backend,
         group: Group,
-        rounding: Quantization | None,
+        rounding: QuantizationConfig | None,
         max_seq_len: int,
         expert_groups: int = 1,
     ) -> None:
@@ -47,7 +47,8 @@ class Loader:
     def head(self, embedding: Projection) -> Projection:
         """It is the most sensitive weight, so only the CPU's is rounded, and only to 8 bits."""
         spec, group = self.spec, self.group
-        is_rounded = self.backend.name == "cpu" and self._rounding
+        rounds_dense = self._rounding and not self._rounding.experts_only
+        is_rounded = self.backend.name == "cpu" and rounds_dense
         if self._head == self._table and group.alone and not is_rounded:
             return embedding
         words = Axis(spec.vocab_size, split_vocabulary(spec.vocab_size, group.rank, group.size))
@@ -99,9 +100,10 @@ class Loader:
         self.dequantised += parts
         return fuse(*map(self.plain, parts.values()))
 
-    def rounded(self, weight: Matrix) -> Matrix:
-        if self._rounding and isinstance(weight, Tensor):
-            return quantise(weight, self._rounding)
+    def rounded(self, weight: Matrix, *, is_expert: bool = False) -> Matrix:
+        form = self._rounding
+        if form and isinstance(weight, Tensor) and (is_expert or not form.experts_only):
+            return quantise(weight, form.kind, form.group)
         return weight
 
     def plain(self, weight: Matrix) -> Tensor:

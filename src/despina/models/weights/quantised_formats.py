@@ -1,4 +1,4 @@
-"""Reading the layouts of quantised checkpoints: AWQ, GPTQ, FP8 and compressed-tensors."""
+"""Reading the layouts of quantised checkpoints: AWQ, GPTQ, fp8, fp4 and compressed-tensors."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -29,16 +29,20 @@ def read_quantised(
     zeros: Tensor | None
     if (packed := read("qweight")) is not None:
         bits = 4 if quantization.kind == "int4" else 8
-        scales, zeros = need("scales").T, _unpacked(need("qzeros"), bits)
+        scales, zeros = need("scales").T, need("qzeros")
+        if quantization.method == "gptq":  # Its first format took one off each zero, with borrows.
+            zeros = zeros + (0x11111111 if bits == 4 else 0x01010101)
+        zeros = _unpacked(zeros, bits)
         if quantization.method == "awq":
             codes, zeros = (
                 each.unflatten(1, (-1, 8))[..., _AWQ_NIBBLES].flatten(1).T
                 for each in (_unpacked(packed, bits), zeros)
             )
-        else:  # GPTQ's first format keeps each zero less one.
-            codes, group_of = _unpacked(packed.T, bits), read("g_idx")
-            zeros = (zeros.T + (quantization.method == "gptq")) & (2**bits - 1)
-    elif (packed := read("weight_packed")) is not None:
+        else:
+            codes, zeros, group_of = _unpacked(packed.T, bits), zeros.T, read("g_idx")
+    elif (packed := need("weight_packed", "weight_blocks", "weight")).dtype == torch.uint8:
+        return _fp4(packed, _numbers(need("weight_scale", "weight_scales")), read, rows, columns)
+    elif packed.dtype == torch.int32:
         bits = 4 if packed.shape[1] == -(-columns // 8) else 8
         codes, scales = _unpacked(packed, bits)[:, :columns], need("weight_scale")
         zeros, group_of = read("weight_zero_point"), read("weight_g_idx")
@@ -48,13 +52,12 @@ def read_quantised(
             zeros = _unpacked(zeros.T, bits).T[:rows]
         else:
             zeros = zeros.float() + 2 ** (bits - 1)
-    elif (codes := need("weight")).dtype in (FP8, torch.int8):
-        bits, scales = 0, need("weight_scale", "weight_scale_inv")
+    elif packed.dtype in (FP8, torch.int8):
+        codes, bits, scales = packed, 0, _numbers(need("weight_scale", "weight_scale_inv"))
         zeros, group_of = read("weight_zero_point"), read("weight_g_idx")
     else:
         return None
-    if codes.shape != (rows, columns):
-        raise ValueError(f"it is {list(codes.shape)}, but config.json implies {[rows, columns]}")
+    _check_shape(codes, rows, columns)
     scales, zeros = (
         _for_each_row(scales, rows),
         None if zeros is None else _for_each_row(zeros, rows),
@@ -74,12 +77,37 @@ def read_quantised(
     return _in_group_order(weight, group_of)
 
 
+def _fp4(octets: Tensor, scales: Tensor, read: Read, rows: int, columns: int) -> Quantised:
+    """mxfp4, or NVFP4, whose scales have a scale of their own."""
+    _check_shape(codes := _nibbles(octets), rows, columns)
+    if (factor := read("weight_scale_2")) is not None:  # ModelOpt's.
+        scales = scales * factor
+    if (divisor := read("weight_global_scale")) is not None:  # That of compressed-tensors.
+        scales = scales / divisor
+    scales = _for_each_row(scales, rows)
+    return Quantised("fp4", codes, scales, None, _span(columns, scales.shape[1]))
+
+
+def _check_shape(codes: Tensor, *shape: int) -> None:
+    if codes.shape != shape:
+        raise ValueError(f"it is {list(codes.shape)}, but config.json implies {list(shape)}")
+
+
+def _numbers(scales: Tensor) -> Tensor:
+    """Scales that are stored as bytes are biased exponents (ue8m0)."""
+    return (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()
+
+
+def _nibbles(octets: Tensor) -> Tensor:
+    return torch.stack([octets & 15, octets >> 4], -1).flatten(1)
+
+
 def _unpacked(words: Tensor, bits: int) -> Tensor:
     """Along the last dimension, from the low bits up, as uint8."""
     if words.dtype != torch.int32 or words.dim() != 2:
         raise ValueError("it is not packed in a matrix of int32")
     octets = words.contiguous().flatten().view(torch.uint8).view(len(words), -1)
-    return octets if bits == 8 else torch.stack([octets & 15, octets >> 4], 2).flatten(1)
+    return octets if bits == 8 else _nibbles(octets)
 
 
 def _for_each_row(table: Tensor, rows: int) -> Tensor:

@@ -20,7 +20,7 @@ Part = tuple[range, ...]
 _TEXT_MODEL = re.compile(r"^(model\.)?(language_model\.)?(model\.|backbone\.)?")
 # What tools store beside the weights, and no result here depends on.
 _UNNEEDED = re.compile(
-    r".*\.(inv_freq|weight_shape|g_idx|(input|output|k|v|kv)_(scale|zero_point))"
+    r".*\.(inv_freq|weight_shape|g_idx|(input|output|q|k|v|kv)_(global_scale|scale|zero_point))"
 )
 _SCALES = "scales", "weight_scale", "weight_scale_inv"
 
@@ -110,7 +110,7 @@ class StoredWeights:
         def name(suffix: str) -> str:
             if expert is None:
                 return f"{module}.{suffix}"
-            return f"{module}_{suffix}".replace("_weight", "")
+            return f"{module}_{suffix}".replace("_weight", "")  # Such as down_proj_scale_inv.
 
         def read(suffix: str) -> Tensor | None:
             if (tensor := self.mapped(name(suffix))) is None:
@@ -137,6 +137,10 @@ class StoredWeights:
         if table is None or head is None or torch.equal(table, head.to(table.dtype)):
             return embedding, embedding
         return embedding, "lm_head"
+
+    def largest_kv_scale(self) -> float:
+        scales = (self.mapped(x) for x in self._stored if x.endswith(("k_scale", "v_scale")))
+        return max((float(each.max()) for each in scales if each is not None), default=1.0)
 
     def unused(self) -> list[str]:
         def matters(name: str) -> bool:

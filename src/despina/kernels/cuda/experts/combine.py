@@ -41,12 +41,12 @@ def row_coords(
 
 
 @triton.jit
-def weighted_sum(terms: Terms, at: TileCoords) -> tl.tensor:
+def weighted_sum(terms: Terms, row: tl.tensor, at: TileCoords) -> tl.tensor:
     """Always in the order of the choices. A pair that is not this rank's holds any bytes."""
     total = tl.zeros((1, at.n.shape[0]), tl.float32)
-    weights = terms.weights + at.m[:, None] * terms.NUM_WEIGHTS
+    weights = terms.weights + row * terms.NUM_WEIGHTS
     for each in tl.static_range(terms.TOP_K):
-        pair = at.m[:, None] * terms.TOP_K + each
+        pair = row * terms.TOP_K + each
         addresses = terms.results + pair.to(tl.int64) * at.N + at.n[None, :]
         result = tl.load(addresses, at.mask_n[None, :], 0.0, cache_modifier=".cg").to(tl.float32)
         total += tl.where(tl.load(terms.chosen + pair) >= 0, result * tl.load(weights + each), 0.0)
@@ -71,7 +71,7 @@ def _combine(
     at = row_coords(tl.program_id(0), tl.program_id(1) * BN, M, N, BN)
     preloaded = PRELOAD(at, arguments)
     pdl_sync(PDL)
-    EPILOGUE(weighted_sum(terms, at), at, arguments, preloaded)
+    EPILOGUE(weighted_sum(terms, tl.program_id(0), at), at, arguments, preloaded)
     if lists is not None:
         e = tl.arange(0, triton.next_power_of_2(lists.COUNT))
         tl.store(lists.counts + e, 0, (e < lists.COUNT) & (tl.program_id(0) == 0))

@@ -108,8 +108,9 @@ def _grouped_gemm(
         if expert >= 0:
             prefetch_weights(weight_address, stride, base + first_n, base + N, 0, prefetched, cfg)
         if terms is not None:
-            row = row_coords(pair // terms.TOP_K, first_n, num_pairs // terms.TOP_K, N, cfg.BN)
-            preloaded = PRELOAD_SUM(row, sum_arguments)
+            row = pair // terms.TOP_K
+            at = row_coords(row, first_n, num_pairs // terms.TOP_K, N, cfg.BN)
+            preloaded = PRELOAD_SUM(at, sum_arguments)
         _wait(LATE_TRIGGER, PDL)
 
     if expert >= 0:
@@ -126,8 +127,8 @@ def _grouped_gemm(
         result += load_columns(bias, stacked, 0.0)
         EPILOGUE(result, TileCoords(pairs, n, first_n, num_pairs, N, n < N), arguments, 0)
     if terms is not None:  # noqa: SIM102  Triton settles this condition when it compiles.
-        if arrives_last(arrivals + pair // terms.TOP_K * tiles_n + tile_n, terms.TOP_K):
-            FINISH_SUM(weighted_sum(terms, row), row, sum_arguments, preloaded)
+        if arrives_last(arrivals + row * tiles_n + tile_n, terms.TOP_K):
+            FINISH_SUM(weighted_sum(terms, row, at), at, sum_arguments, preloaded)
 
 
 @triton.jit

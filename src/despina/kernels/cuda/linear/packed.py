@@ -17,7 +17,8 @@ from torch import Tensor
 from despina.kernels.cuda.launch import Launcher, pdl_sync
 from despina.kernels.cuda.linear.dequantise import FP4_FACTOR, INT4_UNIT, dequantise
 from despina.kernels.interface import Projection
-from despina.kernels.quantised import Kind, Quantised
+from despina.kernels.quantised import Quantised
+from despina.protocol.settings import WeightKind
 
 SLAB = 64  # Inputs in a slab, unless the quantisation group is smaller.
 PANEL = 128
@@ -27,7 +28,7 @@ _GROUPS_ALIGN = tl.constexpr(256)  # `groups` is padded to a multiple of this, a
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Packed(Projection):
-    kind: Kind
+    kind: WeightKind
     w_scales: Tensor | None  # fp32 [out], for the finished sum.
     # [group, out], a scale and an offset in the halves of an int32. fp4 has no offsets, so there a
     # group is two of the checkpoint's, and the halves are their scales.
@@ -97,11 +98,11 @@ def pack(weight: Quantised, bias: Tensor | None, dtype: torch.dtype) -> Packed:
     )
 
 
-def _panel(kind: Kind) -> int:
+def _panel(kind: WeightKind) -> int:
     return 1 if kind == "fp8" else PANEL
 
 
-def _slabs(kind: Kind) -> int:
+def _slabs(kind: WeightKind) -> int:
     return 4 if kind in ("int4", "fp4") else 2
 
 
