@@ -25,6 +25,8 @@ class SettingKeywords(TypedDict, total=False):
     kv_cache_memory_bytes: int | None
     gpu_memory_utilization: float | None
     tp_size: int
+    enable_expert_parallel: bool
+    moe_expert_parallel_size: int | None
     watchdog_seconds: float
 
 

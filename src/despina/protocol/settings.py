@@ -18,7 +18,8 @@ KvTransport = Literal["auto", "direct", "nixl", "tcp"]
 
 MAX_RANKS = 4096
 
-_STORED_FORMATS = "awq auto_awq awq_marlin gptq auto_gptq gptq_marlin compressed-tensors moe_wna16"
+_STORED_FORMATS = """awq auto_awq awq_marlin gptq auto_gptq gptq_marlin compressed-tensors moe_wna16
+    mxfp4 modelopt modelopt_fp4 modelopt_mixed"""
 _SAFETENSORS_READERS = "fastsafetensors", "instanttensor", "runai_streamer"
 
 
@@ -139,7 +140,7 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     )] = 1
     enable_expert_parallel: Annotated[bool, Option(
         "Give each rank some of a mixture's experts, and not a part of every expert.",
-        group="Workers",
+        group="Workers", vllm="-ep",
     )] = False
     moe_expert_parallel_size: Annotated[int | None, Option(
         "Divide a mixture's experts among so many sets of ranks.", between(1, MAX_RANKS),

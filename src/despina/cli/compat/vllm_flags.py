@@ -26,7 +26,7 @@ _HARMLESS = """
     master-addr master-port *-timeout-seconds numa-* *dcp* cp-kv-cache-interleave-size
     decode-context-parallel-size prefill-context-parallel-size pcp data-parallel-size-local dpl
     data-parallel-address dpa data-parallel-rpc-port dpp dpb data-parallel-supervisor-port dp-*
-    enable-expert-parallel ep enable-ep-weight-filter *elastic-ep* *eplb*
+    enable-ep-weight-filter *elastic-ep* *eplb*
     expert-placement-strategy enable-hc-sp enable-batch-sharded-sampling *dbo* ubatch-size
     enable-shm-tensor-arena ray-* disable-nccl-for-dp-synchronization disable-custom-all-reduce
     *fault-tolerance* watchdog-config api-server-count asc disable-frontend-multiprocessing
