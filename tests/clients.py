@@ -28,6 +28,12 @@ def openai_client(server):
     )
 
 
+def anthropic_client(server, api_key="none"):
+    import anthropic
+
+    return anthropic.Anthropic(base_url=server.url, api_key=api_key, max_retries=0, timeout=120)
+
+
 def vector(*values):
     """For a model with no batch dimension."""
     return np.array(values, _DTYPES[type(values[0])])

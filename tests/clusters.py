@@ -33,7 +33,9 @@ def complete(server, prompt, max_tokens=6, **options):
         for each in chunk.choices:
             before = choices.get(each.index, ("", None))[0]
             choices[each.index] = before + each.text, each.finish_reason
-    return [choices[index] for index in sorted(choices)], chunk.usage.model_dump()
+    return [choices[index] for index in sorted(choices)], chunk.usage.model_dump(
+        exclude={"prompt_tokens_details"}
+    )
 
 
 def cases(short, long):

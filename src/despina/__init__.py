@@ -12,7 +12,7 @@ from despina.version import __version__
 if TYPE_CHECKING:
     from despina.llm import LLM, Completion
     from despina.protocol.generation import Logprob
-    from despina.text.chat.parser import ToolCall
+    from despina.text.chat.conversation import ToolCall
 
 __all__ = [
     "LLM",
@@ -32,7 +32,7 @@ _LAZY = {
     "Completion": "despina.llm",
     "Logprob": "despina.protocol.generation",
 }
-_LAZY["ToolCall"] = "despina.text.chat.parser"
+_LAZY["ToolCall"] = "despina.text.chat.conversation"
 
 
 def __dir__() -> list[str]:

@@ -3,6 +3,7 @@
 DespinaError
 ├── StartupError      the model or server cannot start as asked
 ├── InvalidRequest    the request is at fault; others are unaffected
+│   └── PromptTooLong it leaves no room for any output
 ├── NotFound          the request names a model that is not served
 ├── AlreadyExists     the request would register a name twice
 ├── Cancelled, Unknown  a Python model chose these codes
@@ -32,9 +33,24 @@ class InvalidRequest(DespinaError):
     code = "INVALID_ARG"
 
     def __init__(self, problem: str, *, param: str | None = None) -> None:
-        super().__init__(f"{param} {problem}" if param else problem)
+        super().__init__(problem)
         self.problem = problem
         self.param = param
+
+    def __str__(self) -> str:
+        return f"{self.param} {self.problem}" if self.param else self.problem
+
+
+class PromptTooLong(InvalidRequest):
+    """Frameworks look for this one, and answer it by trimming the history."""
+
+    def __init__(self, num_tokens: int, max_seq_len: int, *, is_estimate: bool = False) -> None:
+        super().__init__(
+            f"has {'about ' * is_estimate}{num_tokens} tokens, but the maximum sequence length is "
+            f"{max_seq_len}, output included. Shorten it, or raise --max-seq-len.",
+            param="prompt",
+        )
+        self.num_tokens, self.max_seq_len = num_tokens, max_seq_len
 
 
 class NotFound(DespinaError):
@@ -86,5 +102,5 @@ def naming_fields(names: Mapping[str, str]) -> Iterator[None]:
     try:
         yield
     except InvalidRequest as error:
-        param = error.param and names.get(error.param, error.param)
-        raise InvalidRequest(error.problem, param=param) from None
+        error.param = error.param and names.get(error.param, error.param)
+        raise

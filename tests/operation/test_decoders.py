@@ -14,6 +14,7 @@ from hypothesis.extra import numpy as arrays
 from despina.api.bodies import MAX_JSON_DEPTH, json_object
 from despina.api.kserve import generate_format, infer_format
 from despina.api.kserve.shared_memory import Regions
+from despina.api.llms.fields import parse
 from despina.api.openai import requests
 from despina.cluster.routing import tickets
 from despina.errors import DespinaError, InvalidRequest
@@ -99,7 +100,7 @@ def test_generate_bodies(fields):
 )
 def test_chat_bodies(fields):
     with suppress(DespinaError):
-        body = requests.parse(json.dumps({"messages": []} | fields).encode(), requests.ChatRequest)
+        body = parse(json.dumps({"messages": []} | fields).encode(), requests.ChatRequest)
         grammars.requested(body), tools.Tools.read(body), options.beams_of(body, 1)
         assert None not in body.values()
 

@@ -46,7 +46,9 @@ def test_chat_ends_at_the_end_of_its_turn(client):
     first, *events, last = chat(client, parts, stream=True, stream_options={"include_usage": True})
     assert first.choices[0].delta.role == "assistant"
     assert "".join(e.choices[0].delta.content for e in events) == reply.choices[0].message.content
-    assert (last.choices, last.usage) == ([], reply.usage)
+    assert (last.choices, last.usage.total_tokens) == ([], sum(usage))
+    assert last.usage.prompt_tokens_details.cached_tokens == usage[0] - 1
+    assert not any(each.usage for each in [first, *events])
 
 
 def test_chat_logprobs(client):

@@ -77,7 +77,7 @@ def bounded_json(body: bytes) -> bytes:
             encoding = json.detect_encoding(body)
             body = body if encoding == "utf-8" else body.decode(encoding).encode()
         except UnicodeError as error:
-            raise _not_json(error) from None
+            raise not_json(error) from None
     if len(body) < MAX_JSON_PARTS and body.count(b"[") + body.count(b"{") <= MAX_JSON_DEPTH:
         return body
     frame = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _FILLING)
@@ -99,7 +99,7 @@ def json_object(body: bytes) -> dict[str, Any]:
     try:
         fields = msgspec.json.decode(bounded_json(body))
     except (msgspec.DecodeError, UnicodeError) as error:
-        raise _not_json(error) from None
+        raise not_json(error) from None
     if not isinstance(fields, dict):
         raise InvalidRequest('The body must be a JSON object, such as {"name": "value"}.')
     return fields
@@ -116,5 +116,5 @@ def event_stream() -> web.StreamResponse:
     return web.StreamResponse(headers=_EVENT_HEADERS)
 
 
-def _not_json(error: Exception) -> InvalidRequest:
+def not_json(error: Exception) -> InvalidRequest:
     return InvalidRequest(f"The body must be a JSON object in UTF-8: {error}.")

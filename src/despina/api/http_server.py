@@ -12,7 +12,7 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
-from despina.api import request_log
+from despina.api import cors, request_log
 from despina.api.bodies import RESERVATION, SETTINGS, json_reply
 from despina.api.errors import BodyTooLarge, client_message, error_headers
 from despina.api.limits import Reservation
@@ -144,8 +144,12 @@ async def _admit(request: web.Request, handler: Handler) -> web.StreamResponse:
     if timer := request.app[_SILENT].pop(request.protocol, None):
         timer.cancel()
     settings, api = request.app[SETTINGS], _api_of(request)
+    if cors.is_preflight(request, settings.allowed_origins):  # A browser sends it with no key.
+        return cors.preflight_reply(request)
     if request.path not in api.public_paths:
         authorization = request.headers.get("Authorization", "")
+        if settings.is_key(key := request.headers.get("X-Api-Key", "")):  # As Anthropic has it.
+            authorization = f"Bearer {key}"
         settings.check_key(authorization, api.other_keys.get(request.path, ""))
     if (request.content_length or 0) > settings.max_body_bytes:
         raise BodyTooLarge(settings.max_body_bytes)
@@ -156,6 +160,7 @@ async def _admit(request: web.Request, handler: Handler) -> web.StreamResponse:
 async def _add_headers(request: web.Request, response: web.StreamResponse) -> None:
     if chosen_id := request_id.get():
         response.headers["X-Request-Id"] = chosen_id
+    cors.add_headers(request, response, request.app[SETTINGS].allowed_origins)
     if request.app[_DRAINING].is_set():  # So that the client's next request goes elsewhere.
         response.force_close()
         response.headers["Connection"] = "close"

@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 from aiohttp import web
 
-from despina.api import metrics, openai, status
+from despina.api import anthropic, metrics, openai, status
 from despina.api.bodies import json_reply
 from despina.api.grpc import standard_services
 from despina.api.grpc.calls import serve_grpc
@@ -13,6 +13,7 @@ from despina.api.http_server import Api, serve_http
 from despina.api.kserve import grpc_service, http_routes
 from despina.api.kserve.descriptions import Service
 from despina.api.kserve.shared_memory import Regions
+from despina.api.llms.models import Models
 from despina.api.ports import Ports
 from despina.api.settings import ApiSettings
 from despina.cluster.launch.remote import RENDEZVOUS_ROUTE, rendezvous_key
@@ -23,10 +24,11 @@ from despina.repository.registry import Repository
 async def serve(repository: Repository, ports: Ports, settings: ApiSettings) -> AsyncIterator[None]:
     """Answer clients until the block is left, which cancels their requests."""
     kserve = Service(repository, Regions(allowed=settings.allow_client_shm), settings)
-    prometheus = metrics.api(repository)
+    prometheus, models = metrics.api(repository), Models(repository, settings)
     apis = [
         http_routes.api(kserve),
-        openai.api(repository, settings),
+        openai.api(repository, models, settings),
+        anthropic.api(models),
         *status.apis(repository),
         prometheus,
     ]

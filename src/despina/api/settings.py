@@ -19,11 +19,17 @@ class ApiSettings:
     api_key: str | None = field(default=None, repr=False)
     http_tls: ssl.SSLContext | None = None
     grpc_tls: ssl.SSLContext | None = None
+    allowed_origins: frozenset[str] = frozenset()  # For CORS. "*" is any.
     allow_client_shm: bool = False
     max_body_bytes: int = MAX_BODY_BYTES  # Of HTTP, and of anything once it is decompressed.
     client_timeout_s: float = CLIENT_TIMEOUT_S
     log_requests: bool = False
     log_prompts: bool = False
+    continuous_usage: bool = False  # What a stream's `continuous_usage_stats` is when absent.
+
+    def is_key(self, given: str) -> bool:
+        key = self.api_key
+        return bool(key and hmac.compare_digest(given.encode(errors="replace"), key.encode()))
 
     def check_key(self, authorization: str, also: str = "") -> None:
         """`also` is another key that will do."""

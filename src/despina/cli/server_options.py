@@ -3,7 +3,8 @@
 import logging
 import math
 import os
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Self
 
@@ -19,6 +20,16 @@ from despina.system.logs import Logging
 KEY_VARIABLE = "DESPINA_API_KEY"
 
 _LOG_FORMATS = {"text": False, "json": True, "default": False, "iso8601": False}  # And Triton's.
+
+
+def _origins(given: Sequence[str]) -> frozenset[str]:
+    """vLLM takes them as one JSON list."""
+    listed = " ".join(given).lower().strip().removeprefix("[").removesuffix("]")
+    return frozenset(x.rstrip("/") for x in re.findall(r'[^\s,"]+', listed))
+
+
+def _are_origins(given: Sequence[str]) -> bool:
+    return all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*]+", each) for each in _origins(given))
 
 
 class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
@@ -37,6 +48,11 @@ class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
     tls_client_ca: Annotated[Path | None, Option(
         "Admit only clients that this authority has signed.", group="Security",
     )] = None
+    allowed_origins: Annotated[tuple[str, ...], Option(
+        "Let pages from this origin call the server, or from any with *. Repeat it for more.",
+        Limit("origins such as https://example.com, or *", _are_origins), unset="none",
+        group="Security", metavar="ORIGIN",
+    )] = ()
     allow_client_shm: Annotated[bool, Option(
         "Let KServe clients pass tensors in shared memory.", group="Security",
     )] = False
@@ -103,6 +119,7 @@ class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
             api_key=key,
             http_tls=http_tls,
             grpc_tls=grpc_tls,
+            allowed_origins=_origins(self.allowed_origins or ()),
             allow_client_shm=self.allow_client_shm,
             max_body_bytes=self.max_body_bytes,
             client_timeout_s=self.client_timeout,

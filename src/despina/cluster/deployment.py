@@ -25,7 +25,13 @@ from despina.cluster.routing.worker import Worker
 from despina.errors import StartupError
 from despina.models.config import read_config
 from despina.models.specs import ModelSpec
-from despina.models.weights.checkpoint import config_of, is_local, locate, locate_tokenizer
+from despina.models.weights.checkpoint import (
+    TEMPLATES_FOLDER,
+    config_of,
+    is_local,
+    locate,
+    locate_tokenizer,
+)
 from despina.protocol.latency import Latencies
 from despina.protocol.messages import Address, Progress, RankSpec
 from despina.protocol.settings import EngineSettings
@@ -62,6 +68,7 @@ class Deployment:
     tokenizer: Path
 
     def __init__(self, plan: Plan, part: Part, stack: AsyncExitStack, stages: Stages) -> None:
+        self.settings = plan.workers[0].settings  # For those that the server process applies.
         self._plan, self._part, self._stack, self._stages = plan, part, stack, stages
         self.leads = part.leads
         self._latencies = Latencies()
@@ -229,7 +236,10 @@ class Deployment:
         folder = self._stack.enter_context(tempfile.TemporaryDirectory())
         self.checkpoint = self.tokenizer = Path(folder)
         for name, content in info.tokenizer_files.items():
-            (self.tokenizer / Path(name).name).write_bytes(content)
+            is_template = Path(name).parent.name == TEMPLATES_FOLDER
+            place = self.tokenizer / TEMPLATES_FOLDER if is_template else self.tokenizer
+            place.mkdir(exist_ok=True)
+            (place / Path(name).name).write_bytes(content)
 
 
 def _unseen(_: Progress) -> None:

@@ -1,11 +1,17 @@
 """What a request may bring besides its prompt and its sampling settings."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
 MAX_BEAM_WIDTH = 64
 MAX_LORA_RANK = 256  # Of one adapter, and of all that are in use at once.
+# For llguidance. An object's optional properties take four items each, so it may have 2,000.
+GRAMMAR_LIMITS: dict[str, Any] = {
+    "max_items_in_row": 8192,
+    "step_max_items": 2**20,
+    "verbose_errors": False,
+}
 
 FloatType = Literal["float16", "float32"]
 

@@ -141,6 +141,7 @@ class TokenDelta(msgspec.Struct, gc=False):
     finish_reason: FinishReason | None = None
     ticket: Ticket | None = None
     measures: Measures | None = None
+    cached_tokens: int = 0  # Those of the prompt that the prefix cache supplied.
 
 
 class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):

@@ -102,6 +102,7 @@ class StepOutput(msgspec.Struct, tag=True, array_like=True):
     tickets: dict[int, Ticket] = {}
     measures: dict[int, Measures] = {}
     failed: dict[int, str] = {}  # Why each could not follow its grammar.
+    cached_tokens: dict[int, int] = {}  # Once for a request that has any, before its first token.
 
 
 ToEngine = Submit | Keep | Cancel | Revoke

@@ -15,6 +15,15 @@ Quantization = Literal["int4", "int8", "fp8"]
 WeightKind = Literal[Quantization, "fp4"]  # A checkpoint may also be stored so.
 KvCacheDType = Literal["auto", "fp8"]
 KvTransport = Literal["auto", "direct", "nixl", "tcp"]
+# fmt: off
+ToolCallParser = Literal[
+    "hermes", "qwen3_coder", "qwen3_xml", "llama3_json", "llama4_json", "mistral", "gemma4",
+    "openai", "glm45", "glm47", "deepseek_v3", "deepseek_v31", "deepseek_v32", "deepseek_v4",
+]
+ReasoningParser = Literal[
+    "qwen3", "deepseek_r1", "deepseek_v3", "glm45", "mistral", "gemma4", "openai_gptoss", "none",
+]
+# fmt: on
 
 MAX_RANKS = 4096
 
@@ -70,6 +79,21 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
         Limit("NAME=PATH for each adapter, each name once", lambda x: len(_adapters(x)) == len(x)),
         group="Model", metavar="NAME=PATH",
     )] = ()
+
+    # The server process applies these four.
+    chat_template: Annotated[str | None, Option(
+        "A file that holds a Jinja chat template, or the template itself.",
+        unset="the checkpoint's", group="Chat", metavar="FILE",
+    )] = None
+    default_chat_template_kwargs: Annotated[dict[str, Any] | None, Option(
+        "The template's variables. A request's own take precedence.", group="Chat", metavar="JSON",
+    )] = None
+    tool_call_parser: Annotated[ToolCallParser | None, Option(
+        "How the model writes a tool call.", unset="by its template", group="Chat",
+    )] = None
+    reasoning_parser: Annotated[ReasoningParser | None, Option(
+        "How the model marks its reasoning.", unset="by its template", group="Chat",
+    )] = None
 
     max_seq_len: Annotated[int | None, Option(
         "Most tokens in a prompt and its output together.", at_least(2), unset="the model's",

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection
 
-from despina.errors import InvalidRequest
+from despina.errors import InvalidRequest, PromptTooLong
 from despina.protocol.attachments import MAX_BEAM_WIDTH, Beams
 from despina.protocol.generation import EngineInfo, GenerateRequest, Sampling
 from despina.protocol.options import options_of
@@ -20,13 +20,9 @@ def validate(request: GenerateRequest, info: EngineInfo) -> None:
     if not request.prompt:
         raise InvalidRequest("is empty. Send at least one token.", param="prompt")
     if len(request.prompt) >= info.max_seq_len:
-        raise InvalidRequest(
-            f"has {len(request.prompt)} tokens, but the maximum sequence length is "
-            f"{info.max_seq_len}, output included. Shorten it, or raise --max-seq-len.",
-            param="prompt",
-        )
+        raise PromptTooLong(len(request.prompt), info.max_seq_len)
     embedded_rows = request.embeddings.rows if request.embeddings else 0
-    _check_ids("prompt", request.prompt, info.vocab_size + embedded_rows)
+    check_ids("prompt", request.prompt, info.vocab_size + embedded_rows)
     if not 1 <= request.num_samples <= MAX_SAMPLES:
         raise InvalidRequest(
             f"must be from 1 to {MAX_SAMPLES}, not {request.num_samples}.", param="num_samples"
@@ -42,13 +38,13 @@ def validate(request: GenerateRequest, info: EngineInfo) -> None:
             "Lower it, or ask for more.",
             param="min_tokens",
         )
-    _check_ids("logit_bias", sampling.logit_bias, info.vocab_size)
+    check_ids("logit_bias", sampling.logit_bias, info.vocab_size)
     if any(math.isnan(bias) or bias == math.inf for bias in sampling.logit_bias.values()):
         raise InvalidRequest("must hold finite numbers, or -inf for a ban.", param="logit_bias")
     _check_words("end_token_ids", [[token] for token in sampling.end_token_ids], info.vocab_size)
     _check_words("stop_sequences", sampling.stop_sequences, info.vocab_size)
     _check_words("bad_sequences", sampling.bad_sequences, info.vocab_size)
-    _check_ids("draft", request.draft or (), info.vocab_size)
+    check_ids("draft", request.draft or (), info.vocab_size)
     if request.draft and info.is_recurrent:
         raise InvalidRequest("cannot be verified by recurrent layers. Leave it out.", param="draft")
     if request.beams:
@@ -90,7 +86,7 @@ def _check_logits(request: GenerateRequest, info: EngineInfo) -> None:
         )
 
 
-def _check_ids(name: str, token_ids: Collection[int], vocab_size: int) -> None:
+def check_ids(name: str, token_ids: Collection[int], vocab_size: int) -> None:
     for token in (min(token_ids), max(token_ids)) if token_ids else ():
         if not 0 <= token < vocab_size:
             raise InvalidRequest(
@@ -109,4 +105,4 @@ def _check_words(name: str, words: list[list[int]], vocab_size: int) -> None:
             f"holds {total} tokens; the limit is {MAX_WORD_LIST_TOKENS}.", param=name
         )
     for word in words:
-        _check_ids(name, word, vocab_size)
+        check_ids(name, word, vocab_size)

@@ -13,8 +13,8 @@ def quoted(value: object) -> str:
     return _QUOTER.repr(value)
 
 
-def did_you_mean(name: str, known: Iterable[str]) -> str:
+def did_you_mean(name: str, known: Iterable[str], likeness: float = 0.7) -> str:
     """A sentence to add to a message about a misspelt name, or nothing."""
     spellings = {each.lower(): each for each in known}
-    matches = difflib.get_close_matches(name[:100].lower(), spellings, n=1, cutoff=0.7)
+    matches = difflib.get_close_matches(name[:100].lower(), spellings, n=1, cutoff=likeness)
     return f" Did you mean '{spellings[matches[0]]}'?" if matches else ""

@@ -25,9 +25,9 @@ def naming_row(row: int, num_rows: int) -> Iterator[None]:
     try:
         yield
     except InvalidRequest as error:
-        if error.param != "prompt" or num_rows == 1:
-            raise
-        raise InvalidRequest(f"at index {row} {error.problem}", param="prompt") from None
+        if error.param == "prompt" and num_rows > 1:
+            error.problem = f"at index {row} {error.problem}"
+        raise
 
 
 class Batch(Generic[Delta]):

@@ -1,6 +1,8 @@
 """Completing a batch of prompts as `Options` ask."""
 
+import asyncio
 from collections.abc import AsyncIterable, Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,10 +11,11 @@ from msgspec.structs import replace
 from despina.errors import naming_fields
 from despina.protocol.attachments import Adapter, Embeddings
 from despina.protocol.generation import GenerateRequest, Sampling
+from despina.protocol.validation import validate
 from despina.text import grammars
-from despina.text.batch import Batch
+from despina.text.batch import Batch, naming_row
 from despina.text.chat.prompting import Chat
-from despina.text.generator import TextDelta, TextGenerator, TextOptions
+from despina.text.generator import TextDelta, TextGeneration, TextGenerator, TextOptions
 from despina.text.options import Options, beams_of, sampling_fields, scheduling_fields
 
 Outcome = Literal["stop", "length", "tool_calls"]
@@ -34,6 +37,7 @@ class RequestContext:
     logits: bool = False
     prompt_logits: bool = False
     chat: Chat | None = None
+    content_logprobs: bool = False
     adapter: Adapter | None = None
     embeddings: Embeddings | None = None
     phase: Callable[[GenerateRequest], GenerateRequest] | None = None
@@ -47,7 +51,7 @@ def num_samples(options: Options) -> int:
 def outcome(delta: TextDelta) -> Outcome | None:
     if delta.finish_reason is None or delta.finish_reason == "length":
         return delta.finish_reason
-    return "tool_calls" if delta.num_tool_calls else "stop"
+    return "tool_calls" if delta.has_whole_call else "stop"
 
 
 async def start(
@@ -72,12 +76,14 @@ async def start(
         include_stop=include_stop,
         include_end=include_stop,
         skip_special_tokens=options.get("skip_special_tokens") is not False,
+        content_logprobs=context.content_logprobs,
     )
     n, chat, constraint = num_samples(options), context.chat, grammars.requested(options)
     beams, requests, texts = beams_of(options, n), [], []
     for prompt in prompts:
+        form = chat.reply_format(prompt) if chat else None
         if chat:
-            grammar = await chat.grammar(prompt, constraint)
+            grammar = await chat.grammar(form, constraint)
         else:
             grammar = await grammars.compiled(constraint) if constraint else None
         request = GenerateRequest(
@@ -92,9 +98,28 @@ async def start(
             **scheduling,
         )
         requests.append(context.phase(request) if context.phase else request)
-        texts.append(replace(shared, reader=chat.reader(prompt)) if chat else shared)
+        texts.append(replace(shared, reply_format=form) if form else shared)
     with naming_fields(_OPTION_NAMES | {"grammar": constraint.param if constraint else "tools"}):
-        return requests, Batch(len(requests), lambda row: llm.generate(requests[row], texts[row]))
+        return requests, await _start_all(llm, requests, texts)
+
+
+async def _start_all(
+    llm: TextGenerator, requests: Sequence[GenerateRequest], texts: Sequence[TextOptions]
+) -> Batch[TextDelta]:
+    """The engine sees none of them before all are known to be valid. Streams go on meanwhile."""
+    for row, request in enumerate(requests if len(requests) > 1 else ()):
+        await asyncio.sleep(0)
+        with naming_row(row, len(requests)):
+            validate(request, llm.tokens.info)
+    generations: list[TextGeneration] = []
+    with ExitStack() as undo:
+        for request, text in zip(requests, texts, strict=True):
+            if generations:
+                await asyncio.sleep(0)
+            generations.append(llm.generate(request, text))
+            undo.callback(generations[-1].cancel)
+        undo.pop_all()
+    return Batch(len(generations), generations.__getitem__)
 
 
 async def collect(batch: AsyncIterable[tuple[int, TextDelta]]) -> list[tuple[int, TextDelta]]:
@@ -102,22 +127,25 @@ async def collect(batch: AsyncIterable[tuple[int, TextDelta]]) -> list[tuple[int
     pieces: dict[tuple[int, int], list[TextDelta]] = {}
     async for row, delta in batch:
         pieces.setdefault((row, delta.sample), []).append(delta)
-    return [(row, _joined(pieces[row, sample])) for row, sample in sorted(pieces)]
+    samples: list[tuple[int, TextDelta]] = []
+    for row, sample in sorted(pieces):
+        if samples:
+            await asyncio.sleep(0)
+        samples.append((row, _joined(pieces.pop((row, sample)))))
+    return samples
 
 
 def _joined(deltas: list[TextDelta]) -> TextDelta:
     first, last = deltas[0], deltas[-1]
-    return TextDelta(
-        first.sample,
-        "".join(delta.text for delta in deltas),
-        [token for delta in deltas for token in delta.token_ids],
-        first.logprobs and [logprob for delta in deltas for logprob in delta.logprobs or ()],
-        first.prompt_logprobs,
-        last.finish_reason,
-        last.stop_reason,
-        last.ticket,
-        last.measures,
-        "".join(delta.reasoning for delta in deltas),
-        [call for delta in deltas for call in delta.tool_calls],
-        last.num_tool_calls,
+    has_events = any(delta.chat_events for delta in deltas)
+    return replace(
+        last,
+        text="".join(delta.text for delta in deltas),
+        token_ids=[token for delta in deltas for token in delta.token_ids],
+        logprobs=first.logprobs and [each for delta in deltas for each in delta.logprobs or ()],
+        prompt_logprobs=first.prompt_logprobs,
+        chat_events=[event for delta in deltas for event in delta.events] if has_events else (),
+        content_logprobs=None
+        if first.content_logprobs is None
+        else [each for delta in deltas for each in delta.content_logprobs or ()],
     )

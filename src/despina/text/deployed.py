@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from pathlib import Path
 
+from despina.cluster.config.plan import Plan
 from despina.cluster.deployment import Deployment
 from despina.cluster.routing.pool import WorkerPool
 from despina.errors import StartupError
@@ -24,7 +25,7 @@ async def start_with_tokenizer(
 
     def load() -> Tokenizer | None:
         absent = optional and not has_tokenizer(deployment.tokenizer)
-        loaded = None if absent else Tokenizer.load(deployment.tokenizer)
+        loaded = None if absent else Tokenizer.load(deployment.tokenizer, deployment.settings)
         meanwhile()
         return loaded
 
@@ -45,6 +46,7 @@ async def text_generator(tokenizer: Tokenizer, pool: WorkerPool, checkpoint: Pat
     """With the adapters and defaults that the workers' settings name. Raises `StartupError`."""
     defaults = Defaults.read(checkpoint, pool.plan.workers[0].settings)
     llm, info = TextGenerator(tokenizer, pool, defaults), pool.info
+    llm.checkpoint_names = _checkpoint_names(pool.plan)
     paths = {name: x for each in pool.plan.workers for name, x in each.settings.adapters.items()}
     for name, path in paths.items():
         folder = await asyncio.to_thread(locate_adapter, path)
@@ -55,3 +57,8 @@ async def text_generator(tokenizer: Tokenizer, pool: WorkerPool, checkpoint: Pat
                 f"{info.max_lora_rank}. On a GPU, a lower --kv-cache-tokens leaves more."
             )
     return llm
+
+
+def _checkpoint_names(plan: Plan) -> set[str]:
+    given = {each.model.rstrip("/") for each in plan.workers if each.model}
+    return given | {str(Path(each).expanduser().absolute()) for each in given}

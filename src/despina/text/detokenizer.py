@@ -8,7 +8,7 @@ arrival cannot change the result.
 import codecs
 import json
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -19,7 +19,6 @@ _BYTE_OF_CHAR = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + rank): byte for rank, byte in enumerate(_UNPRINTABLE)
 }
 _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-_MARKERS = re.compile(r"</?(think|tool_call)>|\[(TOOL_CALLS|ARGS|CALL_ID)\]|<\|python_tag\|>")
 
 
 class _Memo(dict[int, bytes]):
@@ -50,10 +49,14 @@ class Vocabulary:
         self.all_bytes = _Memo(self._bytes_of)
         self.plain_bytes = _Memo(self._bytes_of)  # Special tokens add nothing.
         self.plain_bytes.update(dict.fromkeys(self.special_ids.values(), b""))
-        self.marked_bytes = _Memo(self._bytes_of)  # But for those that divide a chat reply.
-        self.marked_bytes.update(
-            {each: b"" for text, each in self.special_ids.items() if not _MARKERS.fullmatch(text)}
-        )
+        self._keeping: dict[frozenset[str], _Memo] = {frozenset(): self.plain_bytes}
+
+    def bytes_keeping(self, kept: frozenset[str]) -> Mapping[int, bytes]:
+        """As `plain_bytes`, but for those special tokens, which divide a chat reply."""
+        if kept not in self._keeping:
+            table = self._keeping[kept] = _Memo(self._bytes_of)
+            table.update({each: b"" for text, each in self.special_ids.items() if text not in kept})
+        return self._keeping[kept]
 
     @cached_property
     def special_pattern(self) -> re.Pattern[str]:
@@ -100,13 +103,15 @@ class Detokenizer:
         prompt: Sequence[int],
         *,
         skip_special_tokens: bool,
-        keep_markers: bool = False,
+        kept: frozenset[str] = frozenset(),
     ) -> None:
-        plain = vocabulary.marked_bytes if keep_markers else vocabulary.plain_bytes
-        table = plain if skip_special_tokens else vocabulary.all_bytes
+        table = vocabulary.bytes_keeping(kept) if skip_special_tokens else vocabulary.all_bytes
         self._bytes_of = table.__getitem__
         self._unfinished = b""
         self.add(prompt[-3:])  # A prompt of ids may end up to three bytes into a character.
+
+    def shows(self, token_id: int) -> bool:
+        return bool(self._bytes_of(token_id))
 
     def add(self, token_ids: Iterable[int]) -> str:
         data = self._unfinished + b"".join(map(self._bytes_of, token_ids))

@@ -1,7 +1,8 @@
 """A token generator whose deltas also carry text, and that ends at stop strings."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Self
 
 import msgspec
@@ -18,7 +19,11 @@ from despina.protocol.generation import (
     TokenDelta,
     TokenGenerator,
 )
-from despina.text.chat.parser import ReplyReader, ToolCall
+from despina.text.chat.conversation import ToolCall
+from despina.text.chat.events import CallEnd, Event, Reasoning, Text
+from despina.text.chat.formats import PLAIN_REPLY, ReplyFormat
+from despina.text.chat.parsing.logprobs import ContentLogprobs
+from despina.text.chat.parsing.parser import ReplyParser
 from despina.text.defaults import Defaults
 from despina.text.detokenizer import Detokenizer
 from despina.text.stops import StopStrings
@@ -34,7 +39,8 @@ class TextOptions(msgspec.Struct, frozen=True, kw_only=True):
     include_stop: bool = False  # Keep the stop string in the text.
     include_end: bool = False  # Keep the end token in the text.
     skip_special_tokens: bool = True
-    reader: Callable[[], ReplyReader] | None = None  # Makes one for each sample.
+    reply_format: ReplyFormat | None = None  # Of a chat reply that may hold more than content.
+    content_logprobs: bool = False
 
 
 class TextDelta(msgspec.Struct, gc=False):
@@ -52,9 +58,26 @@ class TextDelta(msgspec.Struct, gc=False):
     stop_reason: str | int | None = None  # The stop string, or an end token that is not an EOS.
     ticket: Ticket | None = None
     measures: Measures | None = None
-    reasoning: str = ""
-    tool_calls: Sequence[ToolCall] = ()
-    num_tool_calls: int = 0  # So far, these included.
+    cached_tokens: int = 0  # Of the prompt.
+    # In a chat, `text` is the content alone. If there is more, this holds all of it, in order.
+    chat_events: Sequence[Event] = ()
+    content_logprobs: list[tuple[int, Logprob]] | None = None  # With each one's token id.
+    # On a sample's last delta:
+    reasoning_tokens: int = 0
+    has_whole_call: bool = False
+
+    @property
+    def events(self) -> Sequence[Event]:
+        return self.chat_events or ([Text(self.text)] if self.text else ())
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(each.text for each in self.chat_events if isinstance(each, Reasoning))
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        """Those that have ended."""
+        return [each.call for each in self.chat_events if isinstance(each, CallEnd)]
 
 
 class TextGenerator:
@@ -65,6 +88,7 @@ class TextGenerator:
         self.tokenizer = tokenizer
         self.tokens = tokens
         self.adapters: dict[str, Adapter] = {}
+        self.checkpoint_names: set[str] = set()  # Its path or hub name, which clients may send.
 
     @property
     def eos_token_ids(self) -> list[int]:
@@ -137,13 +161,23 @@ class _Sample:
         options: TextOptions,
         stops: StopStrings | None,
     ) -> None:
-        self._reader = options.reader() if options.reader else None
-        self._detokenizer = Detokenizer(
+        form = options.reply_format or (PLAIN_REPLY if options.content_logprobs else None)
+        markup = tokenizer.markup_tokens(form) if form else {}
+        detokenizer = partial(
+            Detokenizer,
             tokenizer.vocabulary,
             request.prompt,
             skip_special_tokens=options.skip_special_tokens,
-            keep_markers=self._reader is not None,
+            kept=frozenset(markup),
         )
+        self._detokenizer = detokenizer()
+        self._parser = ReplyParser(form) if form else None
+        self._end_of_reasoning = (
+            markup.get(form.reasoning.close) if form and form.reasoning else None
+        )
+        self._counts_reasoning = bool(form and form.reasoning)
+        self._num_tokens = self._reasoning_tokens = 0
+        self._logprobs = ContentLogprobs(detokenizer()) if options.content_logprobs else None
         self._eos_token_ids = tokenizer.eos_token_ids
         self._include_stop, self._include_end = options.include_stop, options.include_end
         self._stops = stops
@@ -156,6 +190,7 @@ class _Sample:
             tokens.sample, "", spoken, tokens.logprobs, tokens.prompt_logprobs, tokens.finish_reason
         )
         delta.ticket, delta.measures = tokens.ticket, tokens.measures
+        delta.cached_tokens = tokens.cached_tokens
         if tokens.finish_reason == "end":
             if spoken[-1] not in self._eos_token_ids:
                 delta.stop_reason = spoken[-1]
@@ -165,11 +200,36 @@ class _Sample:
             delta.text = self._detokenizer.add(spoken)
         else:
             delta.text = self._stops.unmarked(self._text_before_stop(self._stops, spoken, delta))
-        if self._reader:
-            parts = self._reader.add(delta.text, last=delta.finish_reason is not None)
-            delta.reasoning, delta.text = parts.reasoning, parts.content
-            delta.tool_calls, delta.num_tool_calls = parts.tool_calls, self._reader.num_calls
+        if self._parser:
+            self._parse(self._parser, delta, spoken)
         return delta
+
+    def _parse(self, parser: ReplyParser, delta: TextDelta, spoken: list[int]) -> None:
+        if delta.finish_reason:
+            is_cut = delta.finish_reason == "length" or isinstance(delta.stop_reason, str)
+            events = parser.finish(delta.text, is_cut=is_cut)
+        else:
+            events = parser.add(delta.text)
+        if len(events) == 1 and isinstance(only := events[0], Text):
+            delta.text = only.text
+        else:
+            delta.chat_events = events
+            delta.text = "".join([each.text for each in events if isinstance(each, Text)])
+        if self._counts_reasoning:
+            self._count_reasoning(parser, delta.token_ids)
+        if self._logprobs:
+            delta.content_logprobs = self._logprobs.add(spoken, delta.logprobs or (), events)
+        if delta.finish_reason:
+            delta.reasoning_tokens = self._reasoning_tokens
+            delta.has_whole_call = parser.has_whole_call
+
+    def _count_reasoning(self, parser: ReplyParser, token_ids: list[int]) -> None:
+        """It leads the reply, so it is all the tokens up to the one that closes it."""
+        before, self._num_tokens = self._num_tokens, self._num_tokens + len(token_ids)
+        if parser.has_reasoned:
+            self._reasoning_tokens, self._counts_reasoning = self._num_tokens, parser.is_reasoning
+            if (end := self._end_of_reasoning) is not None and end in token_ids:
+                self._reasoning_tokens = before + token_ids.index(end) + 1
 
     def _text_before_stop(self, stops: StopStrings, spoken: list[int], delta: TextDelta) -> str:
         """Go token by token, so that a match can cut `delta` at the token that completed it."""

@@ -16,7 +16,7 @@ from despina.protocol.generation import Logprob
 from despina.system.spelling import quoted
 from despina.text import completion
 from despina.text.batch import Batch
-from despina.text.chat.parser import ToolCall
+from despina.text.chat.conversation import ToolCall
 from despina.text.chat.prompting import Chat
 from despina.text.generator import TextDelta, TextGenerator
 from despina.text.options import ChatOptions, Options, checked

@@ -56,6 +56,9 @@ class Options(_SamplingOptions, total=False):
     add_special_tokens: Annotated[bool | None, Option(
         "Add the tokenizer's BOS and the like.", unset="true; false in chat",
     )]
+    truncate_prompt_tokens: Annotated[int | None, Option(
+        "Keep only this many of the prompt's last tokens. -1 keeps as many as fit.",
+    )]
     # fmt: on
     # docs/generation.md explains the rest.
     use_beam_search: bool | None
@@ -72,6 +75,8 @@ class Options(_SamplingOptions, total=False):
 
 class ChatOptions(Options, total=False):
     add_generation_prompt: bool | None
+    continue_final_message: bool | None
+    reasoning_effort: str | None
     chat_template_kwargs: dict[str, Any] | None
     tools: list[dict[str, Any]] | None
     tool_choice: str | dict[str, Any] | None
@@ -113,6 +118,8 @@ def sampling_fields(options: Mapping[str, Any]) -> dict[str, Any]:
     fields = {name: options[name] for name in _SAMPLING.keys() & options.keys()}
     if fields.get("top_k") == -1:  # vLLM's way of saying "no limit".
         fields["top_k"] = 0
+    if fields.get("top_p") == 0:  # OpenAI keeps the likeliest token even then.
+        fields |= {"top_p": 1.0, "top_k": 1}
     return fields
 
 

@@ -37,7 +37,7 @@ def split_chats(given: Any) -> list[list[Any]]:
 async def encode_prompts(
     llm: TextGenerator, prompts: Sequence[Prompt], options: Options
 ) -> list[list[int]]:
-    return await _encode_all(llm, prompts, options.get("add_special_tokens") is not False)
+    return await _encode_all(llm, prompts, options, options.get("add_special_tokens") is not False)
 
 
 async def encode_chats(
@@ -45,21 +45,35 @@ async def encode_chats(
 ) -> list[list[int]]:
     """Templates write the special tokens themselves, so by default none are added."""
     texts = [await chat.render(messages) for messages in conversations]
-    return await _encode_all(llm, texts, bool(options.get("add_special_tokens")))
+    return await _encode_all(llm, texts, options, bool(options.get("add_special_tokens")))
 
 
 async def _encode_all(
-    llm: TextGenerator, prompts: Sequence[Prompt], add_special_tokens: bool
+    llm: TextGenerator, prompts: Sequence[Prompt], options: Options, add_special_tokens: bool
 ) -> list[list[int]]:
-    encoded = []
+    encoded, most = [], _most_tokens(llm, options)
     for row, prompt in enumerate(prompts):
         if isinstance(prompt, str):
             if row:
                 await asyncio.sleep(0)  # Many short texts must not hold up the streams either.
             with naming_row(row, len(prompts)):
-                prompt = await llm.encode(prompt, add_special_tokens=add_special_tokens)
-        encoded.append(prompt)
+                if most:
+                    prompt = await llm.tokenizer.encode_end(prompt, most, add_special_tokens)
+                else:
+                    prompt = await llm.encode(prompt, add_special_tokens=add_special_tokens)
+        encoded.append(prompt[-most:] if most else prompt)
     return encoded
+
+
+def _most_tokens(llm: TextGenerator, options: Options) -> int | None:
+    most, max_seq_len = options.get("truncate_prompt_tokens"), llm.tokens.info.max_seq_len
+    if most == -1:
+        return max(max_seq_len - (options.get("max_tokens") or 1), 1)
+    if most is not None and not 1 <= most <= max_seq_len:
+        raise InvalidRequest(
+            f"must be from 1 to {max_seq_len}, or -1, not {most}.", param="truncate_prompt_tokens"
+        )
+    return most
 
 
 def _is_token_ids(given: Any) -> bool:

@@ -7,15 +7,20 @@ import json
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
-from despina.errors import InvalidRequest, StartupError
+import jinja2
+
+from despina.errors import InvalidRequest, PromptTooLong, StartupError
 from despina.models.config import read_json
 from despina.protocol.attachments import TokenizerSpec
+from despina.protocol.settings import EngineSettings
 from despina.system import trust
 from despina.system.logs import current_logging
+from despina.text.chat.formats import ReplyFormat, all_markup
+from despina.text.chat.template import ChatTemplate
 from despina.text.detokenizer import Vocabulary
 
 _INLINE_CHARS = 1024  # Shorter texts are encoded inline: a thread would cost more.
@@ -26,17 +31,46 @@ _TEXT_SUFFIXES = (".json", ".jinja", ".txt")
 
 
 class Tokenizer:
-    def __init__(self, pretrained: Any, eos_token_ids: Sequence[int]) -> None:
+    def __init__(
+        self, pretrained: Any, eos_token_ids: Sequence[int], settings: EngineSettings
+    ) -> None:
         self.eos_token_ids = list(eos_token_ids)
-        self._pretrained = pretrained
         self.pretrained = pretrained
         self._backend = pretrained.backend_tokenizer
         self._backend.no_truncation()  # Some tokenizer.json files keep these from training.
         self._backend.no_padding()
         self.vocabulary = Vocabulary(self._backend)
+        self._markup_tokens: dict[object, dict[str, int]] = {}
+        apply, added = pretrained.apply_chat_template, self.vocabulary.added_ids
+        sources = _given_template(settings.chat_template) or pretrained.chat_template or {}
+        sources = sources if isinstance(sources, dict) else {"default": sources}
+        self.chat_template: str = sources.get("default", "")
+        self.vocab_size: int = len(pretrained)
+        self.description = {
+            "tokenizer_class": type(pretrained).__name__,
+            "vocab_size": self.vocab_size,
+            "chat_template": self.chat_template or None,
+            **{
+                f"{x}_token": getattr(pretrained, f"{x}_token")
+                for x in ("bos", "eos", "pad", "unk")
+            },
+        }
+        parsers = settings.tool_call_parser, settings.reasoning_parser
+        self._templates = {
+            name: ChatTemplate(partial(apply, chat_template=source), source, added, *parsers)
+            for name, source in sources.items()
+            if name in ("default", "tool_use")
+        }
+        self._reserved = inspect.signature(apply).parameters.keys()
+        self.template_variables = settings.default_chat_template_kwargs or {}
+        if taken := self.reserved_variable(self.template_variables):
+            raise StartupError(
+                f"default_chat_template_kwargs may hold only the template's own variables, not "
+                f"{taken!r}. Remove it."
+            )
 
     @classmethod
-    def load(cls, folder: Path) -> Self:
+    def load(cls, folder: Path, settings: EngineSettings | None = None) -> Self:
         """Blocks for seconds, most of them spent importing `transformers`."""
         if not has_tokenizer(folder):
             raise StartupError(
@@ -61,13 +95,8 @@ class Tokenizer:
             ) from error
         if not hasattr(pretrained, "backend_tokenizer"):
             raise StartupError(f"The tokenizer in {folder} needs a tokenizer.json. Add that file.")
-        return cls(pretrained, _eos_token_ids(folder, pretrained.eos_token_id))
-
-    @cached_property
-    def chat_template(self) -> str:
-        """The template's source, or all of them if there are several. Empty if there is none."""
-        template = self._pretrained.chat_template or ""
-        return "".join(template.values()) if isinstance(template, dict) else str(template)
+        eos_token_ids = _eos_token_ids(folder, pretrained.eos_token_id)
+        return cls(pretrained, eos_token_ids, settings or EngineSettings())
 
     @cached_property
     def spec(self) -> TokenizerSpec:
@@ -86,57 +115,54 @@ class Tokenizer:
             while window < len(text):
                 count = len(await asyncio.to_thread(self._encode, text[:window], False))
                 if count > max_seq_len + _CUT_TOKENS:
-                    raise InvalidRequest(
-                        f"has about {count * len(text) // window} tokens ({len(text)} characters), "
-                        f"but the maximum sequence length is {max_seq_len}, output included. "
-                        "Shorten it, or raise --max-seq-len.",
-                        param="prompt",
-                    )
+                    raise PromptTooLong(count * len(text) // window, max_seq_len, is_estimate=True)
                 window *= 2
         return await asyncio.to_thread(self._encode, text, add_special_tokens)
 
+    async def encode_end(self, text: str, num_tokens: int, add_special_tokens: bool) -> list[int]:
+        """At least that many of the text's last tokens, without reading much more of it."""
+        window = max(_FIRST_WINDOW_CHARS, 6 * num_tokens)
+        while True:
+            token_ids = await self.encode(text[-window:], add_special_tokens=add_special_tokens)
+            if window >= len(text) or len(token_ids) > num_tokens + _CUT_TOKENS:
+                return token_ids
+            window *= 2
+
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
         """Decode a text from its beginning. For a continuation, use a `Detokenizer`."""
-        text: str = self._backend.decode(token_ids, skip_special_tokens=skip_special_tokens)
-        return text
+        (text,) = self._backend.decode_batch([token_ids], skip_special_tokens=skip_special_tokens)
+        return str(text)
 
-    async def render_chat(
-        self,
-        messages: Sequence[Mapping[str, Any]],
-        *,
-        tools: list[dict[str, Any]] | None = None,
-        add_generation_prompt: bool = True,
-        template_kwargs: Mapping[str, Any] | None = None,
-    ) -> str:
-        """The prompt for a conversation. It holds its special tokens already."""
-        if not self.chat_template:
+    def pieces(self, token_ids: Sequence[int]) -> list[str]:
+        """The tokens as the vocabulary spells them."""
+        return [self._backend.id_to_token(each) for each in token_ids]
+
+    def template_for(self, *, has_tools: bool) -> ChatTemplate:
+        """A checkpoint may have several templates, of which one is for tools."""
+        name = "tool_use" if has_tools and "tool_use" in self._templates else "default"
+        if name not in self._templates:
             raise InvalidRequest(
                 "This model has no chat template, so it cannot chat. Send it a plain prompt "
-                "(/v1/completions), or add a chat_template.jinja file to the checkpoint."
+                "(/v1/completions), or start the server with --chat-template."
             )
-        if not messages:
-            raise InvalidRequest("is empty. Send at least one message.", param="messages")
-        apply = self._pretrained.apply_chat_template
-        variables = template_kwargs or {}
-        if variables and (taken := variables.keys() & inspect.signature(apply).parameters.keys()):
-            raise InvalidRequest(
-                f"may hold only the template's own variables, not {min(taken)!r}. Remove it.",
-                param="chat_template_kwargs",
-            )
-        try:
-            text: str = await asyncio.to_thread(
-                apply,
-                list(messages),
-                tools=tools,
-                tokenize=False,
-                add_generation_prompt=add_generation_prompt,
-                **variables,
-            )
-        except Exception as error:  # A template is a program, and can raise anything.
-            raise InvalidRequest(
-                f"were refused by the model's chat template: {error}", param="messages"
-            ) from error
-        return text
+        return self._templates[name]
+
+    def reserved_variable(self, variables: Mapping[str, Any]) -> str | None:
+        """One that `transformers` would take for an argument of its own."""
+        return min(variables.keys() & self._reserved, default=None)
+
+    def markup_tokens(self, form: ReplyFormat) -> Mapping[str, int]:
+        """The ids of the tokens that a reply's markup is written with, by their texts."""
+        key = form.calls if form.tools else None, form.reasoning
+        if key not in self._markup_tokens:
+            markup, special = "\0".join(all_markup(*key)), self.vocabulary.special_ids
+            self._markup_tokens[key] = {
+                text: token_id
+                for text, token_id in self.vocabulary.added_ids.items()
+                # To llguidance, any other added token is the plain text that it spells.
+                if text in markup and (text in special or text[0] + text[-1] == "<>")
+            }
+        return self._markup_tokens[key]
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         try:
@@ -152,6 +178,24 @@ class Tokenizer:
 
 def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in _VOCABULARY_FILES)
+
+
+def _given_template(setting: str | None) -> str | None:
+    if setting is None:
+        return None
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    try:
+        is_source = "{{" in setting or "{%" in setting
+        data = setting.encode() if is_source else Path(setting).expanduser().read_bytes()
+        source = data.decode(json.detect_encoding(data))
+        render_jinja_template([], chat_template=source)  # With nothing to render, it only compiles.
+    except (OSError, UnicodeError, jinja2.TemplateSyntaxError) as error:
+        raise StartupError(
+            f"chat_template cannot be used: {str(error).rstrip('.')}. Give a file that holds a "
+            "Jinja template."
+        ) from None
+    return source
 
 
 def _eos_token_ids(folder: Path, tokenizers_own: int | None) -> list[int]:

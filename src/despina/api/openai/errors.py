@@ -5,31 +5,29 @@ from typing import Any
 from aiohttp import web
 
 from despina.api.bodies import json_reply
-from despina.api.errors import BodyTooLarge, client_message, error_headers
-from despina.errors import DespinaError, NotFound, Overloaded, Unauthenticated, Unavailable
+from despina.api.errors import client_message, error_headers
+from despina.api.llms.errors import status_of
+from despina.errors import DespinaError, PromptTooLong
+
+_TYPES = {
+    401: "AuthenticationError",
+    404: "NotFoundError",
+    429: "RateLimitError",
+    503: "ServiceUnavailableError",
+}
 
 
 def error_reply(error: DespinaError) -> web.Response:
-    body = error_body(error)
-    return json_reply(body, body["code"], **error_headers(error))
+    return json_reply(error_body(error), status_of(error), **error_headers(error))
 
 
 def error_body(error: DespinaError) -> dict[str, Any]:
     """`trtllm-serve`'s flat fields, and the same under "error", where most SDKs look."""
-    if isinstance(error, NotFound):
-        kind, code = "NotFoundError", 404
-    elif isinstance(error, Unauthenticated):
-        kind, code = "AuthenticationError", 401
-    elif isinstance(error, Overloaded):
-        kind, code = "RateLimitError", 429
-    elif isinstance(error, Unavailable):
-        kind, code = "ServiceUnavailableError", 503
-    else:
-        kind, code = "BadRequestError", 413 if isinstance(error, BodyTooLarge) else 400
-    fields = {
-        "message": client_message(error),
-        "type": kind,
-        "param": getattr(error, "param", None),
-        "code": code,
-    }
-    return {"object": "error", **fields, "error": fields}
+    status, message = status_of(error), client_message(error)
+    code: int | str = status
+    if isinstance(error, PromptTooLong):  # LiteLLM knows it by these words, LangChain by the code.
+        message = f"This model's maximum context length is {error.max_seq_len} tokens: {message}"
+        code = "context_length_exceeded"
+    kind, param = _TYPES.get(status, "BadRequestError"), getattr(error, "param", None)
+    fields = {"message": message, "type": kind, "param": param}
+    return {"object": "error", **fields, "code": status, "error": fields | {"code": code}}

@@ -1,12 +1,14 @@
 """Sending the choices: in one body, or as server-sent events."""
 
+import asyncio
 import secrets
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from aiohttp import web
 
-from despina.api.bodies import encode_json, event_stream, json_reply
+from despina.api.bodies import encode_json, event_stream
 from despina.api.openai.choices import Choice, Choices
 from despina.api.openai.errors import error_body
 from despina.api.openai.requests import StreamOptions
@@ -18,22 +20,45 @@ from despina.text.completion import collect
 from despina.text.generator import TextDelta
 
 _DONE = b"data: [DONE]\n\n"
-_USAGE = b'],"usage":{"prompt_tokens":%d,"completion_tokens":%d,"total_tokens":%d}}\n\n'
+_RUNNING_USAGE = b'],"usage":{"prompt_tokens":%d,"completion_tokens":%d,"total_tokens":%d}}\n\n'
+_MANY_TOKENS = 256  # With log-probabilities, more take milliseconds to encode.
 
 
 async def whole_reply(
-    model: str, choices: Choices, requests: list[GenerateRequest], batch: Batch[TextDelta]
-) -> web.Response:
-    samples = await collect(batch)
-    prompt_tokens = sum(map(len, choices.prompts))
-    completion_tokens = sum(choices.count(delta) for _, delta in samples)
-    body = _heading(model, choices.id_prefix, choices.whole_object)
-    body["choices"] = [choices.whole(index, delta) for index, (_, delta) in enumerate(samples)]
-    for choice, (row, delta) in zip(body["choices"], samples, strict=True):
+    request: web.Request,
+    model: str,
+    choices: Choices,
+    requests: list[GenerateRequest],
+    batch: Batch[TextDelta],
+) -> web.StreamResponse:
+    parts = _body_parts(model, choices, requests, await collect(batch))
+    if choices.plain:
+        return web.Response(body=b"".join(parts), content_type="application/json")
+    # It may take hundreds of megabytes, so only one choice at a time is built, off the loop.
+    stream = web.StreamResponse(headers={"Content-Type": "application/json"})
+    await stream.prepare(request)
+    while part := await asyncio.to_thread(next, parts, b""):
+        await stream.write(part)
+    await stream.write_eof()
+    return stream
+
+
+def _body_parts(
+    model: str,
+    choices: Choices,
+    requests: list[GenerateRequest],
+    samples: list[tuple[int, TextDelta]],
+) -> Iterator[bytes]:
+    body, usage = _heading(model, choices.id_prefix, choices.whole_object), _Usage(choices)
+    body |= choices.beside_choices(samples[0][1]) if samples else {}
+    if any(delta.ticket for _, delta in samples):
+        prompts = choices.prompts
+        body["prompt_token_ids"] = prompts[0] if len(prompts) == 1 else prompts
+    yield b'%b,"choices":[' % encode_json(body)[:-1]
+    for index, (row, delta) in enumerate(samples):
+        usage.add(row, delta)
+        choice = choices.whole(index, delta)
         if delta.ticket:
-            body["prompt_token_ids"] = (
-                choices.prompts[0] if len(choices.prompts) == 1 else choices.prompts
-            )
             choice["disaggregated_params"] = {
                 "request_type": "context_only",
                 "first_gen_tokens": delta.token_ids,
@@ -41,12 +66,8 @@ async def whole_reply(
                 "encoded_opaque_state": seal(delta.ticket, requests[row]),
                 "draft_tokens": None,
             }
-    body["usage"] = {
-        "prompt_tokens": prompt_tokens,
-        "completion_tokens": completion_tokens,
-        "total_tokens": prompt_tokens + completion_tokens,
-    }
-    return json_reply(body)
+        yield b"," * bool(index) + encode_json(choice)
+    yield b'],"usage":%b}' % usage.encode()
 
 
 async def streamed_reply(
@@ -54,16 +75,19 @@ async def streamed_reply(
     model: str,
     choices: Choices,
     batch: Batch[TextDelta],
-    options: StreamOptions | None,
+    options: StreamOptions,
 ) -> web.StreamResponse:
     """The server's hot loop. While a write waits for a slow client, its tokens merge."""
     events, stream = _Events(model, choices, options), event_stream()
     await stream.prepare(request)
-    await stream.write(b"".join(map(events.of_choice, choices.opening())))
-    n, unfinished = choices.n, len(choices.prompts) * choices.n
+    await stream.write(events.opening())
+    n, unfinished, plain = choices.n, len(choices.prompts) * choices.n, choices.plain
     try:
         async for row, delta in batch:
-            event = events.of_delta(row * n + delta.sample, delta)
+            if plain or not (delta.prompt_logprobs or len(delta.token_ids) > _MANY_TOKENS):
+                event = events.of_delta(row * n + delta.sample, delta)
+            else:
+                event = await asyncio.to_thread(events.of_delta, row * n + delta.sample, delta)
             if delta.finish_reason and not (unfinished := unfinished - 1):
                 await stream.write_eof(event + events.closing())
             else:
@@ -73,34 +97,65 @@ async def streamed_reply(
     return stream
 
 
+class _Usage:
+    def __init__(self, choices: Choices) -> None:
+        self._choices, self._prompt_tokens = choices, sum(map(len, choices.prompts))
+        self.completion_tokens = self._reasoning_tokens = 0
+        self._cached_tokens: dict[int, int] = {}  # By row.
+
+    def add(self, row: int, delta: TextDelta) -> None:
+        self.completion_tokens += self._choices.count(delta)
+        self._reasoning_tokens += delta.reasoning_tokens
+        self._cached_tokens[row] = delta.cached_tokens
+
+    @property
+    def counts(self) -> tuple[int, int, int]:
+        prompt, completion = self._prompt_tokens, self.completion_tokens
+        return prompt, completion, prompt + completion
+
+    def encode(self) -> bytes:
+        names = "prompt_tokens", "completion_tokens", "total_tokens"
+        details = {
+            "prompt_tokens_details": {"cached_tokens": sum(self._cached_tokens.values())},
+            "completion_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
+        }
+        return encode_json(dict(zip(names, self.counts, strict=True)) | details)
+
+
 class _Events:
     """Encodes a stream's events, and whatever they have in common only once."""
 
-    def __init__(self, model: str, choices: Choices, options: StreamOptions | None) -> None:
-        self._choices = choices
-        heading = _heading(model, choices.id_prefix, choices.chunk_object)
-        self._head = b'data: %b,"choices":[' % encode_json(heading)[:-1]
-        self._final_usage = self._running_usage = False
-        if options is not None and options.include_usage is not False:
-            self._final_usage = True
-            self._running_usage = options.continuous_usage_stats is not False
-        self._prompt_tokens = sum(map(len, choices.prompts))
-        self._completion_tokens = 0
+    def __init__(self, model: str, choices: Choices, options: StreamOptions) -> None:
+        self._choices, self._usage = choices, _Usage(choices)
+        self._heading = _heading(model, choices.id_prefix, choices.chunk_object)
+        self._head = _event_head(self._heading)
+        self._final_usage = options.include_usage
+        self._running_usage = options.include_usage and options.continuous_usage_stats
         self._around_text: dict[int, tuple[bytes, bytes]] = {}  # By choice.
 
+    def opening(self) -> bytes:
+        head, events = (
+            _event_head(self._heading | self._choices.beside_choices(None)),
+            list[bytes](),
+        )
+        for choice in self._choices.opening():
+            events += self._head if events else head, encode_json(choice), self._tail()
+        return b"".join(events)
+
     def of_delta(self, index: int, delta: TextDelta) -> bytes:
-        if delta.finish_reason or delta.reasoning or delta.tool_calls or not self._choices.plain:
-            self._completion_tokens += self._choices.count(delta)
-            return self.of_choice(self._choices.chunk(index, delta))
-        self._completion_tokens += len(delta.token_ids)
+        if delta.finish_reason or delta.chat_events or not self._choices.plain:
+            self._usage.add(index // self._choices.n, delta)
+            return self._of_choice(self._choices.chunk(index, delta))
+        self._usage.completion_tokens += len(delta.token_ids)
         before, after = self._around_text.get(index) or self._pre_encode(index)
         return b"".join((before, encode_json(delta.text), after, self._tail()))
 
-    def of_choice(self, choice: Choice) -> bytes:
-        return b"".join((self._head, encode_json(choice), self._tail()))
-
     def closing(self) -> bytes:
-        return self._head + self._usage() + _DONE if self._final_usage else _DONE
+        usage = b'%b],"usage":%b}\n\n' % (self._head, self._usage.encode())
+        return usage + _DONE if self._final_usage else _DONE
+
+    def _of_choice(self, choice: Choice) -> bytes:
+        return b"".join((self._head, encode_json(choice), self._tail()))
 
     def _pre_encode(self, index: int) -> tuple[bytes, bytes]:
         before, after = encode_json(self._choices.chunk(index, TextDelta(0, "", []))).split(b'""')
@@ -108,11 +163,11 @@ class _Events:
         return parts
 
     def _tail(self) -> bytes:
-        return self._usage() if self._running_usage else b"]}\n\n"
+        return _RUNNING_USAGE % self._usage.counts if self._running_usage else b"]}\n\n"
 
-    def _usage(self) -> bytes:
-        prompt, completion = self._prompt_tokens, self._completion_tokens
-        return _USAGE % (prompt, completion, prompt + completion)
+
+def _event_head(heading: dict[str, Any]) -> bytes:
+    return b'data: %b,"choices":[' % encode_json(heading)[:-1]
 
 
 def _heading(model: str, id_prefix: str, kind: str) -> dict[str, Any]:

@@ -1,22 +1,24 @@
-"""Request bodies: which fields there are, and which of them work."""
+"""The bodies of completions and chat completions."""
 
-import json
-from typing import Any, Required, TypeVar
+from typing import Any, Required
 
 import msgspec
 
-from despina.api.bodies import json_object
 from despina.cluster.routing import tickets
-from despina.errors import InvalidRequest
 from despina.protocol.generation import GenerateRequest
-from despina.text.options import ChatOptions, Options, checked, option_names
+from despina.text.options import ChatOptions, Options
 
 
-class StreamOptions(msgspec.Struct, forbid_unknown_fields=True):
-    """Both flags count as true when absent, as in `trtllm-serve`."""
-
+class StreamOptions(msgspec.Struct):
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
+
+    def with_defaults(self, continuous: bool) -> "StreamOptions":
+        """`include_usage` counts as true when absent, as in `trtllm-serve`."""
+        asked = self.continuous_usage_stats
+        return StreamOptions(
+            self.include_usage is not False, continuous if asked is None else asked
+        )
 
 
 class HandOff(msgspec.Struct):
@@ -36,6 +38,8 @@ class Request(Options, total=False):
     stream: bool
     stream_options: StreamOptions
     disaggregated_params: HandOff
+    prompt_logprobs: int
+    return_token_ids: bool
 
 
 class CompletionRequest(Request, total=False):
@@ -50,43 +54,3 @@ class ChatRequest(Request, ChatOptions, total=False):
     prompt_token_ids: list[int]
     logprobs: bool
     top_logprobs: int
-
-
-# Features that despina lacks, each with the values, besides null, that do not ask for it.
-_NEUTRAL: dict[str, tuple[Any, ...]] = {
-    "audio": (),
-    "chat_template": (),
-    "detokenize": (True,),
-    "documents": ([],),
-    "echo": (False,),  # In chat.
-    "function_call": ("none", "auto"),
-    "functions": ([],),
-    "lora_request": (),
-    "metadata": ({},),
-    "modalities": (["text"],),
-    "parallel_tool_calls": (True, False),
-    "prediction": (),
-    "prompt_embeds": (),
-    "reasoning_effort": (),
-    "return_context_logits": (False,),
-    "service_tier": ("auto", "default"),
-    "spaces_between_special_tokens": (True, False),
-    "store": (False,),
-    "suffix": ("",),
-    "tool_choice": ("none", "auto"),  # In completions, as are tools.
-    "tools": ([],),
-    "top_p_min": (0,),
-    "truncate_prompt_tokens": (),
-}
-
-Schema = TypeVar("Schema", bound=Request)
-
-
-def parse(body: bytes, schema: type[Schema]) -> Schema:
-    fields = json_object(body)
-    for name in sorted((fields.keys() & _NEUTRAL.keys()) - option_names(schema)):
-        value = fields.pop(name)
-        if value is not None and value not in _NEUTRAL[name]:
-            other = f", or send {json.dumps(_NEUTRAL[name][0])}" if _NEUTRAL[name] else ""
-            raise InvalidRequest(f"is not supported. Leave it out{other}.", param=name)
-    return checked(fields, schema)

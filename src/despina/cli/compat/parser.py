@@ -23,7 +23,9 @@ class Parser(argparse.ArgumentParser):
 
     def add_option(self, option: options.Option, flags: list[str], **details: Any) -> None:
         """The value goes by the option's own name, and `read` checks it."""
-        if option.kind is not bool:
+        if option.kind is tuple:
+            details |= {"action": "append", "default": [], "metavar": metavar_of(option)}
+        elif option.kind is not bool:
             details |= {"type": option.read, "metavar": metavar_of(option)}
         elif "action" not in details:
             details |= {"type": boolean, "nargs": "?", "const": True, "metavar": "BOOL"}

@@ -147,7 +147,10 @@ def _proxy(arguments: list[str]) -> ServerSettings:
 
 def _with_options(settings: ServerSettings, given: Any) -> ServerSettings:
     return replace(
-        settings, options=ServerOptions.of(given), log_level=_LOG_LEVELS[given.log_level]
+        settings,
+        options=ServerOptions.of(given),
+        log_level=_LOG_LEVELS[given.log_level],
+        api_overrides={"continuous_usage": True},
     )
 
 

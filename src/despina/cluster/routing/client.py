@@ -67,6 +67,10 @@ class EngineClient(asyncio.Protocol):
         self._started, self._closed = asyncio.Event(), asyncio.Event()
         self._generations: dict[int, _Generation] = {}  # By sequence id, until it ends.
         self._kept: OrderedDict[bytes, int] = OrderedDict()  # Their sizes, least recent first.
+        # Requests wait here while the socket is full, by first id. The engine reads between two
+        # steps, so if they were written it would work through them all before it saw a cancel.
+        self._unsent: OrderedDict[int, GenerateRequest] = OrderedDict()
+        self._is_full = False
         self.open_prompt_tokens = 0  # Counted for each open sequence.
         self.hung = False
         self.watchdog = Watchdog(
@@ -98,11 +102,6 @@ class EngineClient(asyncio.Protocol):
             raise Unavailable(ENGINE_LOST)
         first, *_ = islice(_ids, request.num_samples)
         ids = range(first, first + request.num_samples)
-        for name in ("adapter", "tokenizer_spec"):
-            if attachment := getattr(request, name):
-                self._have_kept(attachment)
-                request = replace(request, **{name: type(attachment)(attachment.digest)})
-        self._send(Submit(first, request))
         if since is not None:
             self.latencies.submitted(ids, since)
         generation = _Generation(ids, len(request.prompt), self._cancel)
@@ -110,6 +109,8 @@ class EngineClient(asyncio.Protocol):
             generation.end_lease = partial(self._end_lease, first, request.lease_s)
         self._generations.update(dict.fromkeys(ids, generation))
         self.open_prompt_tokens += len(request.prompt) * len(ids)
+        self._unsent[first] = request
+        self._submit_unsent()
         self.watchdog.wake()
         return generation
 
@@ -146,6 +147,25 @@ class EngineClient(asyncio.Protocol):
         self._started.set()
         self._closed.set()
 
+    def pause_writing(self) -> None:
+        self._is_full = True
+
+    def resume_writing(self) -> None:
+        self._is_full = False
+        asyncio.get_running_loop().call_soon(self._submit_unsent)
+
+    def _submit_unsent(self) -> None:
+        while self._unsent and not self._is_full:
+            first, request = self._unsent.popitem(last=False)
+            for name in ("adapter", "tokenizer_spec"):
+                if attachment := getattr(request, name):
+                    self._have_kept(attachment)
+                    request = replace(request, **{name: type(attachment)(attachment.digest)})
+            self._send(Submit(first, request))
+            ids = range(first, first + request.num_samples)
+            if cancelled := [each for each in ids if each not in self._generations]:
+                self._send(Cancel(cancelled))
+
     def _send(self, message: ToEngine) -> None:
         if self.ready and self._transport and not self._transport.is_closing():
             self._transport.write(encode(message))
@@ -175,7 +195,9 @@ class EngineClient(asyncio.Protocol):
     def _cancel(self, ids: range) -> None:
         live = [each for each in ids if self._forget(each)]
         self.latencies.ended(live)
-        if live:
+        if (unsent := self._unsent.get(ids.start)) and unsent.num_samples == len(ids):
+            del self._unsent[ids.start]
+        elif live:
             self._send(Cancel(live))
 
     def _deliver(self, step: StepOutput) -> None:
@@ -187,6 +209,9 @@ class EngineClient(asyncio.Protocol):
         for sequence_id, cause in step.failed.items():
             if generation := generations.get(sequence_id):
                 generation.fail(InvalidRequest(cause))
+        for sequence_id, num_tokens in step.cached_tokens.items():
+            if generation := generations.get(sequence_id):
+                generation.cached_tokens = num_tokens
         for sequence_id, logprobs in step.prompt_logprobs.items():
             if generation := generations.get(sequence_id):
                 generation.prompt_logprobs = logprobs
@@ -214,7 +239,7 @@ class EngineClient(asyncio.Protocol):
 
 class _Generation:
     def __init__(self, ids: range, prompt_len: int, cancel: Callable[[range], None]) -> None:
-        self.prompt_len = prompt_len
+        self.prompt_len, self.cached_tokens = prompt_len, 0
         self.end_lease: Callable[[bool], None] | None = None
         self.prompt_logprobs: list[Logprob] | None = None
         self._ids = ids
@@ -231,6 +256,7 @@ class _Generation:
         delta = self.unread.get(sequence_id)
         if delta is None:
             delta = self.unread[sequence_id] = TokenDelta(sequence_id - self._ids.start, [])
+            delta.cached_tokens = self.cached_tokens
             if self.prompt_logprobs is not None and sequence_id not in self._begun:
                 self._begun.add(sequence_id)
                 delta.prompt_logprobs = self.prompt_logprobs

@@ -122,6 +122,7 @@ class _RoutedGeneration:
         self._cancelled: set[int | None] = set()
         self._prompt_logprobs: list[Logprob] | None = None  # From the context worker.
         self._sent_logprobs: set[int] = set()
+        self._cached_tokens = 0  # In the context worker.
         self._dispatch()
 
     def __aiter__(self) -> Self:
@@ -135,6 +136,7 @@ class _RoutedGeneration:
         if self._prompt_logprobs is not None and delta.sample not in self._sent_logprobs:
             self._sent_logprobs.add(delta.sample)
             delta.prompt_logprobs = self._prompt_logprobs
+        delta.cached_tokens = delta.cached_tokens or self._cached_tokens
         return delta
 
     def cancel(self, sample: int | None = None) -> None:
@@ -200,7 +202,7 @@ class _RoutedGeneration:
         if not (decode := self._pool.choose("generation", request, self._tried)):
             raise Unavailable(ENGINE_LOST)
         self._worker = self._pool.record("generation", decode, request)
-        self._prompt_logprobs = first.prompt_logprobs
+        self._prompt_logprobs, self._cached_tokens = first.prompt_logprobs, first.cached_tokens
         sampling = replace(request.sampling, prompt_logprobs=None)
         self._submit(replace(request, sampling=sampling, ticket=first.ticket))
 

@@ -8,7 +8,7 @@ import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from numpy.typing import NDArray
 
-from despina.protocol.attachments import TokenizerSpec
+from despina.protocol.attachments import GRAMMAR_LIMITS, TokenizerSpec
 from despina.protocol.generation import FinishReason
 
 _COMPILERS = 4  # So that a slow grammar does not hold up the others.
@@ -42,6 +42,11 @@ class GrammarMatcher:
         if token in (*self._end_token_ids, *self._eos_token_ids) and matcher.is_accepting():
             return "end"
         if not matcher.consume_token(token):
+            if "max is" in matcher.get_error():
+                raise GrammarError(
+                    "The grammar has too many choices at one point. The limit is about 2,000 "
+                    "optional properties in an object, or 8,000 alternatives in a rule."
+                )
             raise GrammarError(
                 "The grammar allows no token that the request's bans, biases and minimum length "
                 "allow too. Loosen one of them."
@@ -80,7 +85,7 @@ class Compiler:
         return self._matcher_for(grammar, tokenizer_spec.digest)
 
     def _compile(self, grammar: str, tokenizer_spec: bytes) -> GrammarMatcher:
-        tokenizer, limits = self._tokenizers[tokenizer_spec], LLParserLimits(verbose_errors=False)
+        tokenizer, limits = self._tokenizers[tokenizer_spec], LLParserLimits(**GRAMMAR_LIMITS)
         matcher = GrammarMatcher(
             LLMatcher(tokenizer, grammar, log_level=0, limits=limits), tokenizer.eos_tokens
         )

@@ -77,6 +77,7 @@ class Scheduler:
         self._lora_slots = LoraSlots(info.max_lora_rank)
         self._fetches: dict[Fetch, list[Sequence]] = {}  # Each has a claim on a slot.
         self._new_fetches: list[Fetch] = []
+        self._prefix_hits: list[tuple[Request, int]] = []  # In tokens, until they are reported.
         self._sequences: dict[tuple[int, int], Sequence] = {}  # By client and id.
         self._waiting = WaitingLine()
         self._preempted: set[Sequence] = set()
@@ -195,6 +196,9 @@ class Scheduler:
             for sequence in outputs.confirm(planned.slots[kept], kept, result):
                 self._end(sequence)
         self._speculator.look_ahead()
+        for request, num_tokens in self._prefix_hits:
+            outputs.by_client[request.client].cached_tokens[request.first_id] = num_tokens
+        self._prefix_hits.clear()
         return outputs.by_client
 
     def _grow_streams(self) -> bool:
@@ -323,6 +327,9 @@ class Scheduler:
         changes.arrivals.append(Arrival(slot, request.sampling, request.prompt_len, *state))
         reused = hit.num_tokens // self._info.block_size
         self._stats.reused_blocks += reused
+        if hit.num_tokens and not request.has_begun:
+            self._prefix_hits.append((request, hit.num_tokens))
+        request.has_begun = True
         if (measures := sequence.measures) and not measures.first_scheduled_time_ns:
             measures.first_scheduled_time_ns = time.time_ns()
             measures.kv_cache_reused_blocks = reused

@@ -42,6 +42,7 @@ class Request:
     priority: int
     is_beam: bool = False  # It gives one token's best choices, and others go on from its blocks.
     granted: Ticket | None = None
+    has_begun: bool = False  # From then on, what the cache holds may be its own work.
 
     def finish_reason(self, tokens: Int32Array, limit: int) -> FinishReason | None:
         """Why a sample with these tokens is over, if it is."""
@@ -108,6 +109,7 @@ def new_sequences(
         embeddings=given.embeddings,
         draft=given.draft,
         priority=given.priority,
+        has_begun=given.ticket is not None,
     )
     return [
         Sequence(

@@ -18,7 +18,9 @@ from despina.system.trust import trusts_remote_code
 
 _INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
-_SMALL_FILES = ["*.json", "*.jinja", "tokenizer.model", "merges.txt"]
+TEMPLATES_FOLDER = "additional_chat_templates"
+_SMALL_FILES = ["*.json", "*.jinja", f"{TEMPLATES_FOLDER}/*.jinja", "tokenizer.model", "merges.txt"]
+_NESTED_FILES = ["*/*.json", "*/*.py"]  # In the hub's patterns, a star matches slashes too.
 _SAMPLES, _SAMPLE_BYTES = 256, 256
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _DEFAULTS = EngineSettings()
@@ -78,7 +80,7 @@ def locate_adapter(name: str) -> Path:
 
 def tokenizer_files(folder: Path) -> dict[str, bytes]:
     paths = {path for pattern in _SMALL_FILES for path in folder.glob(pattern) if path.is_file()}
-    return {path.name: path.read_bytes() for path in paths if path.name != _INDEX}
+    return {str(x.relative_to(folder)): x.read_bytes() for x in paths if x.name != _INDEX}
 
 
 def is_local(name: str) -> bool:
@@ -158,7 +160,7 @@ def _download(
         with suppress(errors.RemoteEntryNotFoundError):  # The caller names what is missing.
             first = hf_hub_download(model, patterns[0], revision=revision, tqdm_class=Reporter)
             commit = Path(first).parent.name
-        wanted: dict[str, Any] = {"allow_patterns": patterns, "ignore_patterns": "*/*"}
+        wanted: dict[str, Any] = {"allow_patterns": patterns, "ignore_patterns": _NESTED_FILES}
         return Path(snapshot_download(model, revision=commit, tqdm_class=Reporter, **wanted))
     except errors.GatedRepoError:
         raise StartupError(

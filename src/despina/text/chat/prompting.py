@@ -1,110 +1,99 @@
 """What a chat adds to a completion: its template, its tools, and the model's reasoning."""
 
-import json
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+import asyncio
+from collections.abc import Sequence
 from typing import Any
+
+from msgspec.structs import replace
 
 from despina.errors import InvalidRequest
 from despina.text import grammars
-from despina.text.chat.parser import END_OF_THINK, THINK, ReplyReader
-from despina.text.chat.tools import Tools, format_of, taught, with_parsed_calls
+from despina.text.chat.conversation import Message, read_messages
+from despina.text.chat.formats import Opening, ReplyFormat
+from despina.text.chat.tools import Tool, Tools
 from despina.text.grammars import Constraint
 from despina.text.options import ChatOptions
 from despina.text.tokenizer import Tokenizer
 
-_LAST_TOKENS = 4  # Of a prompt: a template may open the reasoning there, or close it.
+_LAST_TOKENS = 16  # Of a prompt: a template may open the reasoning there, or close it.
+_ANY_ARGUMENTS = {"type": "object"}
 
 
 class Chat:
     def __init__(self, tokenizer: Tokenizer, options: ChatOptions) -> None:
-        self._tokenizer, self._options = tokenizer, options
-        self._tools, self._form = Tools.read(options), format_of(tokenizer.chat_template)
-        self._added = tokenizer.vocabulary.added_ids
-
-    async def render(self, given: Sequence[Any]) -> str:
-        messages = [with_parsed_calls(_plain_message(*each), each[0]) for each in enumerate(given)]
-        tools, is_known = self._tools, self._form.known_to_template
-        return await self._tokenizer.render_chat(
-            messages if is_known else taught(messages, tools),
-            tools=tools.offered if tools and is_known else None,
-            add_generation_prompt=self._options.get("add_generation_prompt") is not False,
-            template_kwargs=self._options.get("chat_template_kwargs"),
-        )
-
-    def reader(self, prompt: list[int]) -> Callable[[], ReplyReader] | None:
-        may_think, is_thinking = self._thinking(prompt)
-        if not (self._tools or may_think or is_thinking):
-            return None
-        return partial(
-            ReplyReader, self._form, self._tools, may_think=may_think, is_thinking=is_thinking
-        )
-
-    async def grammar(self, prompt: list[int], answer: Constraint | None) -> str | None:
-        """The model reasons freely first, if it is one that does."""
-        tools, (may_think, is_thinking) = self._tools, self._thinking(prompt)
-        if not (answer or (tools and (tools.required or tools.strict))):
-            return None
-        markers = self._form.marker, "</tool_call>", "[ARGS]", THINK, END_OF_THINK
-        spell = {x: f"<[{self._added[x]}]>" if x in self._added else json.dumps(x) for x in markers}
-        thought = f"TEXT {spell[END_OF_THINK]} /\\n{{0,2}}/" * (may_think or is_thinking)
-        rules = [
-            f"start: ({spell[THINK]} {thought})? reply" if may_think else f"start: {thought} reply",
-            "TEXT: /(?s:.*)/",
-        ]
-        if tools:
-            answer = None if tools.required else answer
-            rules += self._tool_rules(tools, spell, has_answer=answer is not None)
-        else:
-            rules.append("reply: @answer")
-        return await grammars.compiled(Constraint("lark", "\n".join(rules), "tools"), answer)
-
-    def _tool_rules(self, tools: Tools, spell: Mapping[str, str], *, has_answer: bool) -> list[str]:
-        form, is_free = self._form, not (tools.required or has_answer)
-        is_spelt_out = is_free and not form.bare and form.marker not in self._added
-        if not is_free:
-            reply = "reply: calls" + " | @answer" * has_answer
-        elif is_spelt_out:
-            reply = f"reply: TEXT | head calls\nhead[lazy]: TEXT {spell[form.marker]}"
-        else:
-            reply = r"reply: calls | /[^{\s](?s:.*)/" if form.bare else "reply: TEXT calls?"
-        return [reply, tools.rules(form, spell, after_marker=is_spelt_out)]
-
-    def _thinking(self, prompt: list[int]) -> tuple[bool, bool]:
-        """Whether the reply may open a reasoning, and whether the prompt has done so."""
-        if not {THINK, END_OF_THINK} <= self._added.keys():
-            return False, False
-        opened, closed = (self._added[x] in prompt[-_LAST_TOKENS:] for x in (THINK, END_OF_THINK))
-        return not (opened or closed), opened and not closed
-
-
-def _plain_message(index: int, message: Any) -> dict[str, Any]:
-    """The message as chat templates expect it: with a role, and one string of content."""
-
-    def refuse(problem: str) -> InvalidRequest:
-        return InvalidRequest(f"at index {index} {problem}", param="messages")
-
-    if not isinstance(message, Mapping):
-        raise refuse('must look like {"role": "user", "content": "Hello"}.')
-    role, content = message.get("role"), message.get("content")
-    if not role or not isinstance(role, str):
-        raise refuse("needs a role, such as system, user or assistant.")
-    if isinstance(content, list):
-        content = [part if isinstance(part, str) else _text_of(part) for part in content]
-        if None in content:
-            raise refuse(
-                'has a part that is not text. Only {"type": "text", "text": ...} is supported.'
+        self._tokenizer, self._options, self._tools = tokenizer, options, Tools.read(options)
+        self._template = tokenizer.template_for(has_tools=self._tools is not None)
+        self._continues = bool(options.get("continue_final_message"))
+        if self._continues and options.get("add_generation_prompt"):
+            raise InvalidRequest(
+                "cannot be combined with add_generation_prompt. Drop one.",
+                param="continue_final_message",
             )
-        content = "\n".join(content)
-    elif content is None and role == "assistant":
-        content = ""
-    elif not isinstance(content, str):
-        raise refuse("needs content: a string, or a list of text parts.")
-    # Clients send back whole replies, with null in every unused field; templates test for keys.
-    others = {key: value for key, value in message.items() if value is not None}
-    return others | {"role": "system" if role == "developer" else role, "content": content}
 
+    async def render(self, messages: Sequence[Message | Any]) -> str:
+        """Each message may still be a mapping, as `read_messages` takes it."""
+        offered = self._tools.offered if self._tools else ()
+        variables = self._variables()
+        return await asyncio.to_thread(
+            lambda: self._template.render(read_messages(messages), offered, variables)
+        )
 
-def _text_of(part: Any) -> str | None:
-    text = part.get("text") if isinstance(part, Mapping) and part.get("type") == "text" else None
-    return text if isinstance(text, str) else None
+    def reply_format(self, prompt: list[int]) -> ReplyFormat | None:
+        """None if the reply can only be plain content."""
+        template, opening = self._template, self._opening(prompt)
+        reasoning = template.reasoning_format
+        if reasoning and opening == "answer" and not reasoning.has_channels:
+            reasoning = None
+        if not (self._tools or reasoning):
+            return None
+        return ReplyFormat(template.call_format, self._tools, reasoning, opening)
+
+    async def grammar(self, form: ReplyFormat | None, answer: Constraint | None) -> str | None:
+        tools = self._tools
+        if not (answer or (tools and tools.need_grammar)):
+            return None
+        if form is None:
+            return await grammars.compiled(answer)
+        if tools:
+            # What the grammar does not depend on is left out, so that more requests share one.
+            allowed = {
+                name: Tool(name, None, each.schema, each.strict)
+                if each.strict or tools.required
+                else Tool(name, None, _ANY_ARGUMENTS)
+                for name, each in tools.allowed.items()
+            }
+            form = replace(form, tools=replace(tools, offered=[], allowed=allowed))
+            answer = None if tools.required else answer
+        return await grammars.compiled(answer, form, self._tokenizer.markup_tokens(form))
+
+    def _variables(self) -> dict[str, Any]:
+        options, effort = self._options, self._options.get("reasoning_effort")
+        variables = dict(self._tokenizer.template_variables)
+        if effort:
+            thinks = effort != "none"
+            variables |= {"reasoning_effort": effort, "enable_thinking": thinks, "thinking": thinks}
+        own = options.get("chat_template_kwargs") or {}
+        if taken := self._tokenizer.reserved_variable(own):
+            raise InvalidRequest(
+                f"may hold only the template's own variables, not {taken!r}. Remove it.",
+                param="chat_template_kwargs",
+            )
+        return (
+            variables
+            | own
+            | {
+                "add_generation_prompt": options.get("add_generation_prompt", not self._continues),
+                "continue_final_message": self._continues,
+            }
+        )
+
+    def _opening(self, prompt: list[int]) -> Opening:
+        if not (reasoning := self._template.reasoning_format):
+            return "answer"
+        try:
+            ending = self._tokenizer.decode(prompt[-_LAST_TOKENS:], skip_special_tokens=False)
+        except OverflowError:  # The ids are the client's own, and will be refused by name.
+            return "answer"
+        if ending.rstrip().endswith(reasoning.open):
+            return "reasoning"
+        return "answer" if self._continues or ending.rstrip().endswith(reasoning.close) else "free"

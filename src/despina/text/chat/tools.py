@@ -1,155 +1,113 @@
-"""The tools that a chat offers, and how each family of models writes a call."""
+"""The tools that a chat offers, and which of them the reply may or must call."""
 
-import json
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from collections.abc import Mapping
+from typing import Any, Self
+
+import msgspec
 
 from despina.errors import InvalidRequest
 from despina.system.spelling import did_you_mean, quoted
-from despina.text.grammars import styled_schema
 
 MAX_TOOLS = 512
+NAME_CHARS = r"[\w.:/-]"
 
-_NAME = re.compile(r"[\w.:/-]{1,128}")
+_NAME = re.compile(NAME_CHARS + "{1,128}")
 _NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
-_INSTRUCTIONS = """You can call these tools:
-{tools}
-
-To call one, answer in this form:
-<tool_call>
-{{"name": "its name", "arguments": {{...}}}}
-</tool_call>"""
 
 
-class CallFormat(NamedTuple):
-    """In the Lark expressions, OPEN, CLOSE and ARGS stand for the markers, and NAME for a name."""
+class Tool(msgspec.Struct, frozen=True):
+    name: str
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool = False  # Even a call that the model chooses freely must fit the schema.
+    other_keys: dict[str, Any] = {}  # For the template, as they were sent.
 
-    marker: str  # After which calls come.
-    calls: str  # Of `call`, and MORE for the further ones.
-    more: str
-    call: str = '"{\\"name\\": \\"NAME\\", \\"arguments\\": " SCHEMA "}"'
-    bare: bool = False  # A call may begin the answer with no marker.
-    known_to_template: bool = True
+    @property
+    def schema(self) -> dict[str, Any]:
+        return self.parameters or _NO_ARGUMENTS
 
-
-_TAGGED = '"\\n" call "\\n" CLOSE'
-QWEN = CallFormat("<tool_call>", f"OPEN {_TAGGED} MORE", f'("\\n" OPEN {_TAGGED})*')
-LLAMA = CallFormat(
-    "<|python_tag|>",
-    "call MORE",
-    '("; " call)*',
-    '"{\\"name\\": \\"NAME\\", \\"parameters\\": " SCHEMA "}"',
-    bare=True,
-)
-MISTRAL = CallFormat("[TOOL_CALLS]", 'OPEN " "? "[" call MORE "]"', '(", " call)*')
-LATER_MISTRAL = CallFormat("[TOOL_CALLS]", "OPEN call MORE", "(OPEN call)*", '"NAME" ARGS SCHEMA')
-TAUGHT = QWEN._replace(known_to_template=False)  # For any other model, by a system prompt.
+    def for_template(self) -> dict[str, Any]:
+        """The same keys in the same order, whichever API brought the tool."""
+        own = {"name": self.name, "description": self.description, "parameters": self.parameters}
+        function = {key: value for key, value in own.items() if value is not None}
+        return {"type": "function", "function": function | self.other_keys}
 
 
-def format_of(template: str) -> CallFormat:
-    if MISTRAL.marker in template:
-        return LATER_MISTRAL if "[ARGS]" in template else MISTRAL
-    if QWEN.marker in template and not re.search("<function=|<arg_key>", template):
-        return QWEN
-    return LLAMA if "ipython" in template and '"parameters"' in template else TAUGHT
-
-
-@dataclass(frozen=True)
-class Tools:
-    offered: list[dict[str, Any]]  # As they were sent.
-    schemas: dict[str, Any]  # Of the arguments, for those that may be called.
-    required: bool
-    strict: bool  # Even a call that the model chooses freely must fit its schema.
-    parallel: bool
+class Tools(msgspec.Struct, frozen=True):
+    offered: list[Tool]  # The prompt shows them all.
+    allowed: dict[str, Tool]  # Those that may be called, by name.
+    required: bool = False
+    parallel: bool = True
 
     @classmethod
     def read(cls, options: Mapping[str, Any]) -> Self | None:
-        offered, choice = options.get("tools") or [], options.get("tool_choice", "auto")
-        if len(offered) > MAX_TOOLS:
-            raise InvalidRequest(f"has {len(offered)}; the limit is {MAX_TOOLS}.", param="tools")
-        functions = [_function(each, "tools") for each in offered]
-        schemas = {each["name"]: each.get("parameters") or _NO_ARGUMENTS for each in functions}
-        if choice == "none" or (choice == "auto" and not offered):
-            return None
+        """From `tools`, `tool_choice` and `parallel_tool_calls`, as chat completions have them."""
+        given, choice = options.get("tools") or [], options.get("tool_choice", "auto")
+        if len(given) > MAX_TOOLS:
+            raise InvalidRequest(f"has {len(given)}; the limit is {MAX_TOOLS}.", param="tools")
+        offered = [_read_tool(each, "tools") for each in given]
+        tools = {each.name: each for each in offered}
         parallel = options.get("parallel_tool_calls") is not False
-        if choice not in ("auto", "required"):
-            if isinstance(choice, str):
-                raise InvalidRequest("must be none, auto, required or a tool.", param="tool_choice")
-            if (name := _function(choice, "tool_choice")["name"]) not in schemas:
+        match choice:
+            case "none" | "auto" | "required":
+                mode, allowed = choice, tools
+            case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(named)}}:
+                allowed = _chosen(named[:MAX_TOOLS], tools)
+            case {"function": _}:
+                mode, allowed, parallel = "required", _chosen([choice], tools), False
+            case _:
                 raise InvalidRequest(
-                    f"names {quoted(name)}, which is not in tools.{did_you_mean(name, schemas)}",
+                    "must be none, auto, required, a function or allowed_tools.",
                     param="tool_choice",
                 )
-            schemas, parallel = {name: schemas[name]}, False
-        elif not offered:
+        if mode == "required" and not allowed:
             raise InvalidRequest("is required, but tools is empty.", param="tool_choice")
-        strict = any(each.get("strict") for each in functions)
-        return cls(offered, schemas, choice != "auto", strict, parallel)
+        if mode == "none" or not allowed:
+            return None
+        return cls(offered, allowed, mode == "required", parallel)
 
-    def rules(self, form: CallFormat, spell: Mapping[str, str], *, after_marker: bool) -> str:
-        """Lark for `calls`. `spell` has each marker as a terminal."""
-
-        def filled(expression: str, **more: str) -> str:
-            words = {"OPEN": form.marker, "CLOSE": "</tool_call>", "ARGS": "[ARGS]"}
-            words = {word: spell[marker] for word, marker in words.items()} | more
-            return re.sub("|".join(words), lambda found: words[found[0]], expression)
-
-        calls = form.calls.replace("MORE", form.more * self.parallel)
-        choices = [
-            filled(form.call, NAME=name, SCHEMA=f"%json {styled_schema(schema, 'tools')}")
-            for name, schema in self.schemas.items()
-        ]
-        calls = filled(calls.removeprefix("OPEN") if after_marker else calls)
-        return f"calls: {calls}\ncall: {' | '.join(choices)}"
+    @property
+    def need_grammar(self) -> bool:
+        is_narrowed = any(each.name not in self.allowed for each in self.offered)
+        return self.required or is_narrowed or any(each.strict for each in self.allowed.values())
 
 
-def with_parsed_calls(message: dict[str, Any], index: int) -> dict[str, Any]:
-    """Clients send a call's arguments as a string, and templates take them as an object."""
-    if not isinstance(calls := message.get("tool_calls") or [], list):
-        raise InvalidRequest(f"at index {index} needs a list as tool_calls.", param="messages")
-    parsed = []
-    for call in calls:
-        function = _function(call, "messages")
-        arguments = function.get("arguments") or {}
-        try:
-            arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-        except (ValueError, RecursionError):
+def _chosen(named: list[Any], tools: Mapping[str, Tool]) -> dict[str, Tool]:
+    names = [_read_tool(each, "tool_choice").name for each in named]
+    for name in names:
+        if name not in tools:
             raise InvalidRequest(
-                f"at index {index} has a call whose arguments are not JSON.", param="messages"
-            ) from None
-        parsed.append(call | {"function": function | {"arguments": arguments}})
-    others = {key: value for key, value in message.items() if key != "tool_calls"}
-    return others | {"tool_calls": parsed} if parsed else others
+                f"names {quoted(name)}, which is not in tools.{did_you_mean(name, tools)}",
+                param="tool_choice",
+            )
+    return {name: tools[name] for name in names}
 
 
-def taught(messages: Sequence[dict[str, Any]], tools: Tools | None) -> list[dict[str, Any]]:
-    """For a template that knows no tools: they, the calls and the results, as plain text."""
-    plain = []
-    for message in messages:
-        role, lines = message["role"], [message["content"]]
-        for function in (call["function"] for call in message.get("tool_calls", ())):
-            call = {"name": function["name"], "arguments": function["arguments"]}
-            lines.append(f"<tool_call>\n{json.dumps(call, ensure_ascii=False)}\n</tool_call>")
-        if role == "tool":
-            role, lines = "user", ["<tool_response>", *lines, "</tool_response>"]
-        others = {key: value for key, value in message.items() if key != "tool_calls"}
-        plain.append(others | {"role": role, "content": "\n".join(filter(None, lines))})
-    if tools and plain:
-        listed = "\n".join(json.dumps(x["function"], ensure_ascii=False) for x in tools.offered)
-        system = f"{plain.pop(0)['content']}\n\n" if plain[0]["role"] == "system" else ""
-        plain.insert(0, {"role": "system", "content": system + _INSTRUCTIONS.format(tools=listed)})
-    return plain
+def _read_tool(given: Any, param: str) -> Tool:
+    match given:
+        case {"function": {"name": str(name), **keys}} if _NAME.fullmatch(name):
+            description, parameters = keys.pop("description", None), keys.pop("parameters", None)
+            if not (isinstance(description, str | None) and isinstance(parameters, dict | None)):
+                raise InvalidRequest(
+                    f"needs a string as the description of {name}, and a JSON schema as its "
+                    "parameters.",
+                    param=param,
+                )
+            strict = bool(keys.pop("strict", None))
+            return Tool(name, description, parameters, strict, {str(x): keys[x] for x in keys})
+        case {"type": str(kind)} if kind != "function":
+            raise unsupported_tool(kind, param)
+    raise InvalidRequest(
+        'needs each tool as {"type": "function", "function": {"name": ...}}, with a name of up '
+        "to 128 letters, digits, dashes or underscores.",
+        param=param,
+    )
 
 
-def _function(given: Any, param: str) -> dict[str, Any]:
-    function = given.get("function") if isinstance(given, dict) else None
-    name = function.get("name") if isinstance(function, dict) else None
-    if not (function and isinstance(name, str) and _NAME.fullmatch(name)):
-        raise InvalidRequest(
-            'needs each tool as {"type": "function", "function": {"name": ...}}, with a name of up '
-            "to 128 letters, digits, dashes or underscores.",
-            param=param,
-        )
-    return function  # type: ignore[no-any-return]
+def unsupported_tool(kind: object, param: str) -> InvalidRequest:
+    return InvalidRequest(
+        f"has a tool of type {quoted(kind)}. Only functions, which the client runs, are "
+        "supported. Remove it.",
+        param=param,
+    )

@@ -1,0 +1,5 @@
+"""Anthropic's Messages API."""
+
+from despina.api.anthropic.routes import api
+
+__all__ = ["api"]

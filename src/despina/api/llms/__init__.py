@@ -1,0 +1,1 @@
+"""What the routes of the OpenAI and Anthropic APIs have in common."""

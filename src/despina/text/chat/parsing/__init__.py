@@ -1,0 +1,1 @@
+"""Dividing a reply, as it arrives, into reasoning, content and tool calls."""
