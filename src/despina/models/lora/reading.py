@@ -1,6 +1,7 @@
 """Reading LoRA adapters: PEFT's folders, and TensorRT-LLM's tensors."""
 
 import hashlib
+import logging
 import math
 import re
 from pathlib import Path
@@ -16,17 +17,27 @@ from despina.protocol.attachments import MAX_LORA_RANK, Adapter, FloatType, Lora
 from despina.protocol.generation import EngineInfo
 from despina.protocol.tensors import DTYPES, Array, as_floats
 
+logger = logging.getLogger(__name__)
+
 _NOT_NATIVE = "a model that runs through transformers takes no adapters"
 _PEFT_NAME = re.compile(r"(?P<path>.*\.(?P<module>layers\.\d+\.[\w.]+))\.lora_[AB]\.weight")
 _ROUTED = re.compile(r"\.(experts|block_sparse_moe|router|gate)\.")
 _PEFT_TYPES = {"F32": DTYPES["FP32"], "F16": DTYPES["FP16"], "BF16": DTYPES["BF16"]}
-_PEFT_FEATURES = [
-    "use_dora",
-    "lora_bias",
-    "alora_invocation_tokens",
-    "layer_replication",
-    "use_qalora",
-]
+# The values of init_lora_weights that leave the base model as it is. The others, such as PiSSA,
+# subtract the adapter's starting point from it.
+_PLAIN_INITS = {"true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora"}
+# Settings that are read here, that show in the stored tensors, or that matter only in training.
+_PLAIN_SETTINGS = {
+    *("peft_type", "peft_version", "task_type", "auto_mapping", "base_model_name_or_path"),
+    *("revision", "inference_mode", "runtime_config", "r", "rank_pattern", "lora_alpha"),
+    *("alpha_pattern", "use_rslora", "lora_dropout", "fan_in_fan_out", "bias", "target_modules"),
+    *("target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("modules_to_save", "trainable_token_indices", "ensure_weight_tying", "megatron_config"),
+    *("megatron_core", "qalora_group_size", "init_lora_weights", "loftq_config", "eva_config"),
+    *("corda_config", "astra_config", "lora_ga_config", "velora_config", "monteclora_config"),
+}
+# How PEFT names the settings that turn on a variant of LoRA, which computes something else.
+_VARIANT = re.compile(r"use_.*|.*_config|lora_bias|alora_invocation_tokens|layer_replication")
 # TensorRT-LLM's modules, by their numbers.
 _MODULES = [[f"self_attn.{name}_proj" for name in names] for names in ("qkv", *"qkvo")]
 _MODULES += [[f"mlp.{name}_proj"] for name in ("gate", "down", "up")]
@@ -40,12 +51,7 @@ def read_peft(folder: Path, info: EngineInfo) -> Adapter:
     except (OSError, safetensors.SafetensorError) as error:
         raise StartupError(f"{path} cannot be read: {error}.") from None
     try:
-        if str(config.get("peft_type")).upper() != "LORA":
-            raise ValueError("its peft_type is not LORA")
-        if used := [name for name in _PEFT_FEATURES if config.get(name)]:
-            raise ValueError(f"it has {used[0]}, which despina lacks")
-        if re.match("pissa|olora|corda|loftq", str(config.get("init_lora_weights"))):
-            raise ValueError("its init_lora_weights changed the base model")
+        _check_plain_lora(config, folder)
         names = [name for name in sorted(stored) if not name.endswith(".lora_B.weight")]
         return _adapter([_peft_pair(name, stored, config, info) for name in names])
     except (ValueError, TypeError, LookupError, re.error) as error:
@@ -78,6 +84,18 @@ def from_tensors(weights: Array, config: Array, info: EngineInfo) -> Adapter:
         return _adapter(pairs)
     except ValueError as error:
         raise InvalidRequest(f"is not valid: {error}.", param="lora_weights") from None
+
+
+def _check_plain_lora(config: dict[str, Any], folder: Path) -> None:
+    if str(config.get("peft_type")).upper() != "LORA":
+        raise ValueError("its peft_type is not LORA")
+    if str(init := config.get("init_lora_weights")).lower() not in _PLAIN_INITS:
+        raise ValueError(f"its init_lora_weights is {init}, which may have changed the base model")
+    others = [name for name, value in config.items() if value and name not in _PLAIN_SETTINGS]
+    if variants := [name for name in others if _VARIANT.fullmatch(name)]:
+        raise ValueError(f"it has {variants[0]}, which despina lacks")
+    if others:
+        logger.warning("The adapter in %s has unknown settings: %s.", folder, ", ".join(others))
 
 
 def _peft_pair(
