@@ -10,6 +10,8 @@ RUN pip install --no-cache-dir '/source[triton]'
 RUN useradd --uid 1000 despina && install --directory --owner despina /cache
 USER 1000
 ENV HOME=/cache NUMBA_CACHE_DIR=/cache/numba NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the driver here, and does not tell the loader.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib:/usr/local/nvidia/lib64 PATH=/usr/local/nvidia/bin:$PATH
 VOLUME /cache
 EXPOSE 8000 8001 8002
 ENTRYPOINT ["despina"]

@@ -19,6 +19,7 @@ spec:
             - serve
             - HuggingFaceTB/SmolLM2-135M-Instruct
             - --host=0.0.0.0
+            - --device=cuda  # Without a usable GPU it fails, and does not serve from the CPU.
             - --log-format=json
             - --drain-seconds=60
           env:

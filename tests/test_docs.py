@@ -117,6 +117,7 @@ def test_the_kubernetes_example(folder):
     deployment, _ = yaml.safe_load_all((ROOT / "examples/kubernetes.yaml").read_text())
     (container,) = deployment["spec"]["template"]["spec"]["containers"]
     command, _, *flags = (each.replace("0.0.0.0", "127.0.0.1") for each in container["args"])
+    flags[flags.index("--device=cuda")] = "--device=cpu"
     variables = {each["name"]: "secret" for each in container["env"]}
     with started_server(folder / "model", *flags, command=command, env=variables) as server:
         server.wait_for_output("Status page")

@@ -9,6 +9,7 @@ from despina.kernels.interface import Backend
 from despina.kernels.reference import ReferenceBackend
 from despina.models.specs import ModelSpec
 from despina.protocol.settings import EngineSettings
+from despina.system import cuda_driver
 
 _DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _LEAST_CAPABILITY = (8, 0)
@@ -27,7 +28,14 @@ def take_device(settings: EngineSettings, warnings: list[str]) -> torch.device:
 
 def _choose_device(settings: EngineSettings, warnings: list[str]) -> torch.device:
     automatic = settings.device == "auto"
-    if settings.device == "cpu" or (automatic and not torch.cuda.is_available()):
+    if settings.device == "cpu":
+        return torch.device("cpu")
+    if not torch.cuda.is_available() and cuda_driver.has_gpu():
+        problem = f"This machine has a GPU that cannot be used: {_why_unusable()}."
+        if not automatic:
+            raise StartupError(problem)
+        warnings.append(f"{problem} THE MODEL RUNS ON THE CPU, many times slower.")
+    if automatic and not torch.cuda.is_available():
         return torch.device("cpu")
     index = int(settings.device.partition(":")[2] or settings.gpu)
     if index >= (count := torch.cuda.device_count()):
@@ -44,6 +52,15 @@ def _choose_device(settings: EngineSettings, warnings: list[str]) -> torch.devic
         warnings.append(f"{problem} It runs on the CPU instead.")
         return torch.device("cpu")
     return device
+
+
+def _why_unusable() -> str:
+    if not torch.version.cuda:
+        return "this PyTorch is built for CPUs only. Install a build for CUDA"
+    return cuda_driver.driver_fault() or (
+        f"this PyTorch needs a driver for CUDA {torch.version.cuda}. Update the driver, or install "
+        "a PyTorch that is built for it"
+    )
 
 
 def choose_dtype(spec: ModelSpec, settings: EngineSettings, device: torch.device) -> torch.dtype:

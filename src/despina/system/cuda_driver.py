@@ -1,9 +1,12 @@
 """The few direct calls to the CUDA driver API. Failures are `OSError`s."""
 
 import ctypes
+import os
 from functools import cache
+from pathlib import Path
 
 _LAZY_PEER_ACCESS = 1
+_DEVICE_FILES = Path("/dev")
 
 
 class _IpcHandle(ctypes.Structure):
@@ -20,6 +23,28 @@ def count_gpus() -> int:
     except OSError:
         return 0
     return found.value
+
+
+def has_gpu() -> bool:
+    """Whether this process was given a GPU, usable or not."""
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES", "0").strip() in ("", "-1")
+    return not hidden and any(_DEVICE_FILES.glob("nvidia[0-9]*"))
+
+
+def driver_fault() -> str | None:
+    """What keeps the driver from starting, with the remedy."""
+    try:
+        _driver()
+    except OSError:
+        return (
+            "libcuda.so.1 cannot be loaded. Add the driver's folder to LD_LIBRARY_PATH; on GKE it "
+            "is /usr/local/nvidia/lib64"
+        )
+    try:
+        _call("cuInit", 0)
+    except OSError as error:
+        return f"{error}. Check CUDA_VISIBLE_DEVICES, and that nvidia-smi works"
+    return None
 
 
 def free_bytes(gpu: int) -> int:
