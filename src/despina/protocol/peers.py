@@ -128,7 +128,10 @@ def admit_peers(listener: socket.socket, serve: Callable[[Channel], object]) -> 
                     return
                 time.sleep(0.1)  # Perhaps it is out of descriptors for now.
                 continue
-            threading.Thread(target=greet, args=[channel], daemon=True).start()
+            try:
+                threading.Thread(target=greet, args=[channel], daemon=True).start()
+            except RuntimeError:  # It is out of threads for now.
+                channel.close()
 
     threading.Thread(target=accept, name="peers", daemon=True).start()
 

@@ -79,9 +79,9 @@ async def _spawned(
     """
     try:
         listener = peers.listen(host)
-    except (OSError, UnicodeError):
+    except (OSError, UnicodeError) as error:
         raise StartupError(
-            f"{spec.name} cannot listen on {host}, which is not this machine."
+            f"{spec.name} cannot listen on {host}: {error}. Check that it names this machine."
         ) from None
     ours, theirs = socket.socketpair()
     with listener, theirs:

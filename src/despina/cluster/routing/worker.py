@@ -8,7 +8,6 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from despina.cluster.config.plan import WorkerPlan
 from despina.cluster.routing.client import EngineClient
 from despina.cluster.routing.watchdog import Backoff
-from despina.errors import StartupError
 from despina.protocol.generation import EngineStats, WorkerState
 from despina.protocol.latency import Latencies
 
@@ -71,10 +70,10 @@ class Worker:
         while True:
             try:
                 await self._run_once()
-            except (StartupError, OSError) as error:
+            except Exception as error:  # Descriptors, threads or memory may have run out, for now.
                 if not self.restarts:
                     raise
-                logger.error("%s did not start again: %s", self.name, error)
+                logger.error("%s did not start again: %s", self.name, str(error) or repr(error))
             await backoff.pause()
 
     async def _run_once(self) -> None:

@@ -2,6 +2,7 @@
 
 import select
 import socket
+import struct
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,6 +14,7 @@ from despina.engine.cache.leases import Fetch
 from despina.engine.engine import Engine
 from despina.engine.inbox import Inbox
 from despina.engine.rank.intake import Intake
+from despina.engine.rank.outbox import Outbox
 from despina.engine.schedule.grammar import Compiler
 from despina.protocol.messages import (
     Address,
@@ -26,7 +28,7 @@ from despina.protocol.messages import (
 
 _READ_BYTES = 2**20
 _STATS_EVERY_S = 0.1  # For the clients that have no outputs.
-_SEND_TIMEOUT_S = 10.0  # A client from afar that reads nothing for this long is dropped.
+_SEND_TIMEOUT_S = 10  # A client from afar that reads nothing for this long is dropped.
 
 
 class Service:
@@ -36,6 +38,7 @@ class Service:
         self._engine, self._scheduler = engine, engine.scheduler
         self._sockets: dict[int, socket.socket] = {}
         self._readers: dict[int, MessageReader[ToEngine]] = {}
+        self._outboxes: dict[int, Outbox] = {}
         self._buffer = memoryview(bytearray(_READ_BYTES))
         self._inbox = Inbox[Callable[[], object]]()
         self._intakes: dict[int, Intake] = {}
@@ -49,7 +52,9 @@ class Service:
 
     def attach(self, client: socket.socket) -> None:
         """From any thread."""
-        client.settimeout(_SEND_TIMEOUT_S)
+        client.setsockopt(
+            socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", _SEND_TIMEOUT_S, 0)
+        )
         self._inbox.put(partial(self._add, client))
 
     def run(self, supervisor: socket.socket) -> None:
@@ -79,6 +84,7 @@ class Service:
     def _add(self, connection: socket.socket) -> None:
         client = connection.fileno()
         self._sockets[client], self._readers[client] = connection, MessageReader(ToEngine)
+        self._outboxes[client] = Outbox(connection)
         tell = partial(self._tell, client)
         self._intakes[client] = Intake(self._engine, client, self._compiler, self._inbox.put, tell)
         self._poll.register(client, select.POLLIN)
@@ -91,13 +97,11 @@ class Service:
         if not size:
             self._intakes.pop(client).close()
             self._poll.unregister(client)
-            self._sockets.pop(client).close()
+            self._outboxes.pop(client).close()
+            del self._sockets[client], self._readers[client]
+            return
         for message in self._readers[client].feed(bytes(self._buffer[:size])):
             intake.take(message)
 
     def _tell(self, client: int, message: FromEngine) -> None:
-        try:
-            self._sockets[client].sendall(encode(message))
-        except OSError:
-            with suppress(OSError):  # The next read finds that it has left.
-                self._sockets[client].shutdown(socket.SHUT_RDWR)
+        self._outboxes[client].send(encode(message))
