@@ -74,6 +74,13 @@ def to_bytes(tensor: Array) -> bytes:
     return b"".join([_LENGTH.pack(len(string)) + string for string in tensor.ravel().tolist()])
 
 
+def to_buffer(tensor: Array) -> bytes | memoryview:
+    """The same as `to_bytes`, without a copy where that can be."""
+    if tensor.dtype.kind == "O" or not tensor.size:
+        return to_bytes(tensor)
+    return np.ascontiguousarray(tensor).reshape(-1).view(np.uint8).data
+
+
 def from_values(name: str, datatype: str, shape: Sequence[int], values: list[Any]) -> Array:
     """Read a flat list. A value that the datatype cannot hold is refused, never wrapped."""
     dtype, count = _layout(name, datatype, shape)

@@ -1,7 +1,8 @@
 """The fork server, from which model processes start with NumPy already loaded.
 
 python -m despina.python_backend DESCRIPTOR. Each packet on that socket gets a number in reply:
-"fork", with a process's sockets attached, gets its pid; "end PID" kills it and gets its exit code.
+"fork", with a process's sockets attached, gets its pid, or 0 if there is none; "end PID" kills it
+and gets its exit code.
 """
 
 import ctypes
@@ -36,10 +37,15 @@ def _become_model(descriptors: list[int]) -> None:
 
 
 def _fork(server: socket.socket, descriptors: list[int]) -> int:
-    if pid := os.fork():
+    pid = None
+    try:
+        pid = os.fork()
+    except OSError:  # If this process ended, so would every model.
+        traceback.print_exc()
+    if pid != 0:
         for each in descriptors:
             os.close(each)
-        return pid
+        return pid or 0
     status = 1
     try:
         server.close()
@@ -67,7 +73,8 @@ def main() -> None:
             if not packet:
                 break
             if packet == b"fork":
-                children.add(number := _fork(server, descriptors))
+                if number := _fork(server, descriptors):
+                    children.add(number)
             else:
                 children.remove(pid := int(packet.split()[1]))
                 number = _end(pid)

@@ -3,6 +3,7 @@
 import os
 import socket
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextvars import ContextVar
@@ -11,6 +12,7 @@ from itertools import count
 from queue import SimpleQueue
 from typing import Any
 
+from despina.errors import DespinaError
 from despina.protocol.messages import MessageReader, encode
 from despina.python_backend import wire
 from despina.python_backend.transfer import Transfer
@@ -151,7 +153,10 @@ class Link:
 
     def _run_deferred(self) -> None:
         while True:
-            self._deferred.get()()
+            try:
+                self._deferred.get()()
+            except Exception:
+                traceback.print_exc()
 
     def _read_control(self) -> None:
         try:
@@ -169,7 +174,7 @@ class Link:
     def _on_response(self, message: wire.Response) -> None:
         try:
             response = unpack_response(self._control_transfer, message)
-        except (OSError, RuntimeError, ValueError) as error:
+        except (OSError, RuntimeError, ValueError, DespinaError) as error:
             response = InferenceResponse(error=TritonError(f"A tensor did not arrive: {error}"))
         if any(isinstance(each.data, wire.DeviceHandle) for each in message.outputs or ()):
             self.send(wire.Copied())

@@ -57,11 +57,14 @@ class Worker:
         self._link.model_dir = str(path.parent)
         sys.path += [str(path.parent), str(path.parent.parent)]
         sys.modules["triton_python_backend_utils"] = pb_utils
-        spec = importlib.util.spec_from_file_location(path.stem, path)
+        # As in Triton, the version's folder is a package, so that relative imports work.
+        name = f"{importlib.import_module(path.parent.name).__name__}.{path.stem}"
+        spec = importlib.util.spec_from_file_location(name, path)
         assert spec and spec.loader
-        module = importlib.util.module_from_spec(spec)
-        sys.modules.setdefault(path.stem, module)
-        spec.loader.exec_module(module)
+        if not (module := sys.modules.get(name)):  # The package may have imported it.
+            module = sys.modules[name] = importlib.util.module_from_spec(spec)
+            sys.modules.setdefault(path.stem, module)
+            spec.loader.exec_module(module)
         self._class = getattr(module, "TritonPythonModel", None)
         if not hasattr(self._class, "execute"):
             raise TritonModelException(

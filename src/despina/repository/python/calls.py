@@ -35,7 +35,10 @@ class Calls:
     def handle(self, message: wire.FromModel) -> None:
         match message:
             case wire.Call(request=asked):
-                inputs = self._process.unpack(asked.inputs)
+                try:
+                    inputs = self._process.unpack(asked.inputs)
+                except DespinaError as error:
+                    return self._reply(asked.number, InferResponse({}, final=True, error=error))
                 request = InferRequest(inputs, asked.outputs, asked.id, asked.parameters)
                 request.device_outputs = not message.outputs_on_cpu
                 self._start(asked.number, self._call(message, request))

@@ -21,7 +21,10 @@ class ForkServer:
 
     async def end(self, pid: int) -> int | None:
         """Kill the process if it lives. Gives its exit code, negative for a signal, if known."""
-        return await asyncio.to_thread(self._end, pid)
+        try:
+            return await asyncio.to_thread(self._end, pid)
+        except RuntimeError:  # No thread could be started.
+            return self._end(pid)
 
     def close(self) -> None:
         with self._lock:
@@ -37,7 +40,9 @@ class ForkServer:
                 socket.send_fds(self._socket, [b"fork"], descriptors)
                 pid = int(self._socket.recv(64))
             except (OSError, ValueError):
-                raise Unavailable("No process could be started. See the server's log.") from None
+                pid = 0
+            if not pid:
+                raise Unavailable("No process could be started. See the server's log.")
             self._children.add(pid)
             return pid
 

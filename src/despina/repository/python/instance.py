@@ -40,7 +40,7 @@ class Instance:
     def __init__(self, name: str, host: Host) -> None:
         self.name, self._host = name, host
         self.ready = False
-        self.failure: DespinaError | None = None  # Why it could not be restarted.
+        self.failure: str | None = None  # Why it could not be restarted.
         self.batches: deque[dict[int, Job]] = deque()  # Sent, by number. The first is running.
         self._process: Process | None = None
         self._restart: asyncio.Task[None] | None = None
@@ -148,8 +148,9 @@ class Instance:
             try:
                 await self.start()
                 await self.initialize(self._args)
-            except DespinaError as error:
-                self.failure = error
+            except Exception as error:  # Descriptors or memory may have run out, for now.
+                self.failure = str(error) if isinstance(error, DespinaError) else repr(error)
+                logger.error("'%s' did not start again: %s", self.name, self.failure)
                 self._host.on_change([])
                 assert self._process
                 await asyncio.shield(self._process.end())

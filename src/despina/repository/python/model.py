@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 from typing import TypeVar
 
 from despina.errors import DespinaError, Unavailable
+from despina.python_backend.transfer import in_file, is_slow_to_send
 from despina.repository.config import parameters_of, plain
 from despina.repository.files.sources import Source, python_file
 from despina.repository.files.validation import execute_timeout_s
@@ -28,6 +29,7 @@ class PythonModel(Model):
         self._source, self._version, self.config = source, version, source.config
         self._queue = BatchQueue(self.config)
         self._timer: asyncio.TimerHandle | None = None
+        self._unloaded: Unavailable | None = None
         file = python_file(source, version).absolute()
         host = Host(file, forks, repository, execute_timeout_s(self.config), self._on_change)
         self._places = placements(self.config)
@@ -55,7 +57,8 @@ class PythonModel(Model):
             )
             yield self
         finally:
-            self._queue.fail_all(Unavailable(f"Model '{self.config.name}' was unloaded."))
+            self._unloaded = Unavailable(f"Model '{self.config.name}' was unloaded.")
+            self._queue.fail_all(self._unloaded)
             await asyncio.gather(*(instance.close() for instance in self._instances))
 
     @property
@@ -63,7 +66,7 @@ class PythonModel(Model):
         return all(instance.ready for instance in self._instances)
 
     async def infer(self, request: InferRequest) -> Responses:
-        job = self._enqueue(request)
+        job = await self._enqueue(request)
         try:
             while not (response := await job.next_response()).final:
                 yield response
@@ -74,7 +77,7 @@ class PythonModel(Model):
     async def infer_once(self, request: InferRequest) -> InferResponse:
         if self.needs_stream:
             return await super().infer_once(request)
-        job = self._enqueue(request)
+        job = await self._enqueue(request)
         try:
             response = await job.next_response()
         except BaseException:
@@ -86,7 +89,12 @@ class PythonModel(Model):
             raise response.error
         return response
 
-    def _enqueue(self, request: InferRequest) -> Job:
+    async def _enqueue(self, request: InferRequest) -> Job:
+        for name, tensor in request.inputs.items():
+            if is_slow_to_send(tensor):
+                request.inputs = request.inputs | {name: await asyncio.to_thread(in_file, tensor)}
+                if self._unloaded:
+                    raise self._unloaded
         self._queue.add(job := Job(request))
         self._dispatch()
         return job

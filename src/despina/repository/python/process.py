@@ -4,12 +4,13 @@ import asyncio
 import signal
 import socket
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from itertools import count
 from typing import Any, Self
 
 from despina.cluster.routing.watchdog import Watchdog
-from despina.errors import DespinaError, error_with_code
+from despina.errors import DespinaError, Overloaded, error_with_code
 from despina.protocol.messages import MessageReader, encode
 from despina.protocol.tensors import Array
 from despina.python_backend import wire
@@ -74,16 +75,19 @@ class Process(asyncio.Protocol):
     @classmethod
     async def start(cls, name: str, forks: ForkServer) -> Self:
         process, loop = cls(name, forks), asyncio.get_running_loop()
-        kinds = [socket.SOCK_STREAM, socket.SOCK_SEQPACKET] * 2
-        ours, theirs = zip(*(socket.socketpair(type=kind) for kind in kinds), strict=True)
-        try:
-            process.pid = await forks.fork(list(theirs))
-        finally:
-            for each in theirs:
-                each.close()
-        control, _ = await loop.create_connection(asyncio.Protocol, sock=ours[2])
-        process.control, process._work_files = Channel(control, ours[3]), ours[1]
-        await loop.create_connection(lambda: process, sock=ours[0])
+        with ExitStack() as on_failure:
+            with ExitStack() as handed_over:
+                ours, theirs = [], []
+                for kind in [socket.SOCK_STREAM, socket.SOCK_SEQPACKET] * 2:
+                    near, far = socket.socketpair(type=kind)
+                    ours.append(on_failure.enter_context(near))
+                    theirs.append(handed_over.enter_context(far))
+                process.pid = await forks.fork(theirs)
+            control, _ = await loop.create_connection(asyncio.Protocol, sock=ours[2])
+            on_failure.callback(control.abort)
+            process.control, process._work_files = Channel(control, ours[3]), ours[1]
+            await loop.create_connection(lambda: process, sock=ours[0])
+            on_failure.pop_all()
         return process
 
     def listen(self, listener: Listener) -> int:
@@ -126,8 +130,11 @@ class Process(asyncio.Protocol):
             if message.error:
                 response = InferResponse({}, message.final, error=error_with_code(*message.error))
             elif message.outputs is not None:
-                outputs = self.unpack(message.outputs)
-                response = InferResponse(outputs, message.final, message.parameters)
+                try:
+                    outputs = self.unpack(message.outputs)
+                    response = InferResponse(outputs, message.final, message.parameters)
+                except Overloaded as error:
+                    response = InferResponse({}, message.final, error=Overloaded(str(error)))
             find = self.listeners.pop if message.final else self.listeners.get
             if listener := find(message.number, None):
                 listener(response)
