@@ -15,11 +15,20 @@ from despina.protocol.generation import Logprob, Sampling
 Masks = Iterable[tuple[int, NDArray[np.uint8]]]
 
 
+class Rules(NamedTuple):
+    """A request's logit bias, bad words and minimum length."""
+
+    words: Int32Array  # The rules, laid out as `kernels.sampling.RULE`, and then their prefixes.
+    num_rules: int
+    longest_prefix: int
+
+
 class Arrival(NamedTuple):
     """A sequence takes over a slot."""
 
     slot: int
-    sampling: Sampling
+    sampling: Sampling  # Without its lists of tokens.
+    rules: int | None  # Their key in the same `Changes`.
     prompt_len: int
     seed: int
     tokens: Int32Array
@@ -70,6 +79,7 @@ class Changes:
     restores: list[tuple[int, list[int]]] = field(default_factory=list)
     # From some blocks to as many others, at once.
     copies: list[tuple[list[int], list[int]]] = field(default_factory=list)
+    rules: dict[int, Rules] = field(default_factory=dict)  # The samples of a request share theirs.
     adapters: list[AdapterLoad] = field(default_factory=list)
     prompt_embeddings: list[PromptEmbeddings] = field(default_factory=list)
 

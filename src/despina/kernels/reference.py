@@ -240,9 +240,15 @@ def edit_logits(logits: Tensor, history: Tensor, settings: np.void, rules: Tenso
         words, before = rules.cpu().numpy(), history.cpu().numpy()
         table = words[: settings["num_rules"] * RULE_WORDS].view(RULE)
         applies = table["until"] > len(before)
-        for index in np.flatnonzero(table["prefix_len"]):
-            start, length = table[index]["prefix_start"], table[index]["prefix_len"]
-            applies[index] &= np.array_equal(before[-length:], words[start : start + length])
+        lengths, back = table["prefix_len"], 1
+        applies &= lengths <= len(before)
+        unsettled = np.flatnonzero(applies & (lengths > 0))
+        while len(unsettled):  # Compare each prefix from its end, while it matches.
+            matches = (
+                words[table["prefix_start"][unsettled] + lengths[unsettled] - back] == before[-back]
+            )
+            applies[unsettled] = matches
+            unsettled, back = unsettled[matches & (lengths[unsettled] > back)], back + 1
         token_ids, biases = (
             torch.from_numpy(table[field][applies]).to(logits.device) for field in ("token", "bias")
         )

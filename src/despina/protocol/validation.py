@@ -1,7 +1,8 @@
 """What an engine can carry out."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from itertools import chain
 
 from despina.errors import InvalidRequest, PromptTooLong
 from despina.protocol.attachments import MAX_BEAM_WIDTH, Beams
@@ -10,6 +11,7 @@ from despina.protocol.options import options_of
 
 MAX_SAMPLES = 1024
 MAX_WORD_LIST_TOKENS = 16384  # In each of a request's lists of end, stop and bad words.
+MAX_LISTED_TOKENS = 2**20  # In those lists and the biases, over all of a request's prompts.
 MAX_LOGITS_BYTES = 2**30  # That one prompt may ask for.
 
 _LIMITS = {name: each.limit for name, each in options_of(Sampling).items() if each.limit}
@@ -39,9 +41,11 @@ def validate(request: GenerateRequest, info: EngineInfo) -> None:
             param="min_tokens",
         )
     check_ids("logit_bias", sampling.logit_bias, info.vocab_size)
-    if any(math.isnan(bias) or bias == math.inf for bias in sampling.logit_bias.values()):
+    if not all(map(math.inf.__gt__, sampling.logit_bias.values())):
         raise InvalidRequest("must hold finite numbers, or -inf for a ban.", param="logit_bias")
-    _check_words("end_token_ids", [[token] for token in sampling.end_token_ids], info.vocab_size)
+    _check_words(
+        "end_token_ids", [ends] if (ends := sampling.end_token_ids) else [], info.vocab_size
+    )
     _check_words("stop_sequences", sampling.stop_sequences, info.vocab_size)
     _check_words("bad_sequences", sampling.bad_sequences, info.vocab_size)
     check_ids("draft", request.draft or (), info.vocab_size)
@@ -56,6 +60,16 @@ def validate(request: GenerateRequest, info: EngineInfo) -> None:
             f"has rank {request.adapter.rank}, but there is room for {info.max_lora_rank}. On a "
             "GPU, a smaller KV cache leaves more.",
             param="adapter",
+        )
+
+
+def check_listed_tokens(counts: Mapping[str, int]) -> None:
+    """`counts` are by field, over all prompts. Samples share their prompt's lists."""
+    if (total := sum(counts.values())) > MAX_LISTED_TOKENS:
+        raise InvalidRequest(
+            f"and the other lists of tokens hold {total} over all prompts; the limit is "
+            f"{MAX_LISTED_TOKENS}. Split the batch.",
+            param=max(counts, key=counts.__getitem__),
         )
 
 
@@ -104,5 +118,4 @@ def _check_words(name: str, words: list[list[int]], vocab_size: int) -> None:
         raise InvalidRequest(
             f"holds {total} tokens; the limit is {MAX_WORD_LIST_TOKENS}.", param=name
         )
-    for word in words:
-        check_ids(name, word, vocab_size)
+    check_ids(name, [*chain.from_iterable(words)], vocab_size)

@@ -1,18 +1,14 @@
 """What the device knows about each slot: its tokens, its blocks and how it samples."""
 
-import math
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from despina.engine.steps import Arrival, Changes
+from despina.engine.steps import Arrival, Changes, Rules
 from despina.kernels.interface import Int32Array
-from despina.kernels.sampling import RULE, RULE_WORDS, SETTINGS, SETTINGS_WORDS, SamplingState
-from despina.protocol.generation import EngineInfo, Sampling
-
-_FOREVER = 2**31 - 1
+from despina.kernels.sampling import SETTINGS, SETTINGS_WORDS, SamplingState
+from despina.protocol.generation import EngineInfo
 
 
 class DeviceSlotState:
@@ -31,9 +27,14 @@ class DeviceSlotState:
 
     def apply(self, changes: Changes) -> None:
         runs: list[tuple[int, Int32Array | list[int]]] = []  # Where words go, and the words.
+        stored = {key: upload(each.words, self._device) for key, each in changes.rules.items()}
         for arrival in changes.arrivals:
+            rules = None if arrival.rules is None else changes.rules[arrival.rules]
+            self.sampling.rules[arrival.slot] = (
+                None if arrival.rules is None else stored[arrival.rules]
+            )
             runs += [
-                (_address(self.sampling.settings, arrival.slot), self._settings(arrival)),
+                (_address(self.sampling.settings, arrival.slot), self._settings(arrival, rules)),
                 (_address(self.tokens, arrival.slot), arrival.tokens),
                 (_address(self.adapters, arrival.slot), [arrival.adapter]),
             ]
@@ -49,13 +50,8 @@ class DeviceSlotState:
             addresses, words = upload(np.concatenate(patches, axis=1), self._device)
             self._words.index_copy_(0, addresses, words.int())
 
-    def _settings(self, arrival: Arrival) -> Int32Array:
-        sampling = arrival.sampling
-        rules, prefixes = _rules(sampling, arrival.prompt_len)
-        stored = None
-        if len(rules):
-            stored = upload(np.concatenate([rules.view(np.int32), prefixes]), self._device)
-        self.sampling.rules[arrival.slot] = stored
+    def _settings(self, arrival: Arrival, rules: Rules | None) -> Int32Array:
+        sampling, stored = arrival.sampling, self.sampling.rules[arrival.slot]
         fields = (
             sampling.temperature,
             sampling.top_k if sampling.top_k < self._vocab_size else 0,
@@ -67,8 +63,8 @@ class DeviceSlotState:
             arrival.prompt_len,
             arrival.seed,
             0 if stored is None else stored.data_ptr(),
-            len(rules),
-            rules["prefix_len"].max() if len(rules) else 0,
+            rules.num_rules if rules else 0,
+            rules.longest_prefix if rules else 0,
         )
         return np.array([fields], SETTINGS).view(np.int32)
 
@@ -81,20 +77,3 @@ def upload(array: NDArray[np.generic], device: torch.device) -> Tensor:
 
 def _address(table: Tensor, slot: int) -> int:
     return int(table.storage_offset()) + slot * table.shape[1]
-
-
-def _rules(sampling: Sampling, prompt_len: int) -> tuple[NDArray[np.void], Int32Array]:
-    listed: list[tuple[int, float, int, list[int]]] = [
-        (token, max(min(bias, 1e30), -1e30), _FOREVER, [])
-        for token, bias in sampling.logit_bias.items()
-    ]
-    listed += [(word[-1], -math.inf, _FOREVER, word[:-1]) for word in sampling.bad_sequences]
-    if sampling.min_tokens:
-        until = min(prompt_len + sampling.min_tokens, _FOREVER)
-        listed += [(token, -math.inf, until, []) for token in sampling.end_token_ids]
-    rules = []
-    prefixes: list[int] = []
-    for token, bias, until, prefix in listed:
-        rules.append((token, bias, until, len(prefix), len(listed) * RULE_WORDS + len(prefixes)))
-        prefixes += prefix
-    return np.array(rules, RULE), np.array(prefixes, np.int32)

@@ -43,10 +43,10 @@ class _Search:
         self.client, self.first_id, self.asked, self.root = client, first_id, request, root
         self.open_ids = set(range(first_id, first_id + request.num_samples))
         self._settings: Beams = request.beams
-        self._limit, endings = root.request.limit, len(root.request.last_tokens)
+        self._limit, endings = root.request.limit, len(root.request.endings.last_tokens)
         self._candidates = request.beams.width * (1 + min(max(endings, 1), _MOST_ENDINGS))
         most = max(self._candidates, request.sampling.logprobs or 0)
-        root.request.sampling = msgspec.structs.replace(request.sampling, logprobs=most)
+        root.request.sampling = msgspec.structs.replace(root.request.sampling, logprobs=most)
         root.request.limit, root.request.is_beam = len(root.tokens) + 1, True
         self.beams = [_Beam(root, 0.0, [])]
         self.choices: dict[int, Logprob] = {}  # By the id of each beam that has taken its step.

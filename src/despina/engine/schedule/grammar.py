@@ -21,9 +21,9 @@ class GrammarError(Exception):
 class GrammarMatcher:
     def __init__(self, matcher: LLMatcher, eos_token_ids: list[int]) -> None:
         self._matcher, self._eos_token_ids = matcher, eos_token_ids
-        self._end_token_ids: list[int] = []
+        self._end_token_ids = np.zeros(0, np.int32)
 
-    def copy(self, end_token_ids: list[int]) -> "GrammarMatcher":
+    def copy(self, end_token_ids: NDArray[np.int32]) -> "GrammarMatcher":
         """For one sample, which may also end with these wherever the grammar may."""
         matcher = GrammarMatcher(self._matcher.deep_copy(), self._eos_token_ids)
         matcher._end_token_ids = end_token_ids
@@ -32,14 +32,16 @@ class GrammarMatcher:
     def mask(self) -> NDArray[np.uint8]:
         bits = np.frombuffer(bytearray(self._matcher.compute_bitmask()), np.uint8)
         if self._matcher.is_accepting():
-            for token in self._end_token_ids:
-                bits[token // 8] |= 1 << token % 8
+            ends = self._end_token_ids
+            np.bitwise_or.at(bits, ends // 8, (1 << ends % 8).astype(np.uint8))
         return bits
 
     def advance(self, token: int) -> FinishReason | None:
         matcher = self._matcher
         self.check()
-        if token in (*self._end_token_ids, *self._eos_token_ids) and matcher.is_accepting():
+        if matcher.is_accepting() and (
+            token in self._eos_token_ids or token in self._end_token_ids
+        ):
             return "end"
         if not matcher.consume_token(token):
             if "max is" in matcher.get_error():

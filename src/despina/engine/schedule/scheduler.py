@@ -324,7 +324,10 @@ class Scheduler:
         self._prefilling.append(sequence)
         adapter = self._lora_slots.take(request.adapter, changes.adapters)
         state = sequence.seed, sequence.tokens, [[*each] for each in allocation.tables], adapter
-        changes.arrivals.append(Arrival(slot, request.sampling, request.prompt_len, *state))
+        key = None
+        if request.rules:
+            changes.rules[key := id(request.rules)] = request.rules
+        changes.arrivals.append(Arrival(slot, request.sampling, key, request.prompt_len, *state))
         reused = hit.num_tokens // self._info.block_size
         self._stats.reused_blocks += reused
         if hit.num_tokens and not request.has_begun:

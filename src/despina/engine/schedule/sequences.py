@@ -5,10 +5,13 @@ import time
 from dataclasses import dataclass
 
 import numpy as np
+from msgspec.structs import replace
 
 from despina.engine.cache.keys import BlockKeys
 from despina.engine.cache.manager import Allocation
 from despina.engine.schedule.grammar import GrammarMatcher
+from despina.engine.schedule.rules import Endings, rules_of
+from despina.engine.steps import Rules
 from despina.kernels.interface import Int32Array
 from despina.protocol.attachments import Adapter, Embeddings
 from despina.protocol.generation import (
@@ -28,10 +31,11 @@ class Request:
     client: int
     first_id: int
     seed: int
-    sampling: Sampling
+    sampling: Sampling  # Without its lists of tokens, which `rules` and `endings` stand for.
+    rules: Rules | None
+    endings: Endings
     prompt_len: int
     limit: int  # The most tokens that a sample may reach, prompt included.
-    last_tokens: list[int]  # Each token that may end a sample, once.
     unscored: range  # Prompt positions whose logits are wanted, and are in no step yet.
     prompt_logprobs: list[Logprob] | None  # Until they are sent.
     context_only: bool
@@ -46,12 +50,8 @@ class Request:
 
     def finish_reason(self, tokens: Int32Array, limit: int) -> FinishReason | None:
         """Why a sample with these tokens is over, if it is."""
-        last, output = int(tokens[-1]), tokens[self.prompt_len :]
-        if last in self.sampling.end_token_ids:
-            return "end"
-        for word in self.sampling.stop_sequences:
-            if word[-1] == last and output[-len(word) :].tolist() == word:
-                return "stop"
+        if reason := self.endings.reason(tokens[self.prompt_len :]):
+            return reason
         return "length" if len(tokens) >= limit else None
 
 
@@ -97,10 +97,11 @@ def new_sequences(
         client,
         first_id,
         seed % 2**64,
-        sampling,
+        replace(sampling, logit_bias={}, end_token_ids=[], stop_sequences=[], bad_sequences=[]),
+        rules_of(sampling, len(prompt)),
+        Endings(sampling),
         prompt_len=len(prompt),
         limit=min(max_seq_len, len(prompt) + max_tokens),
-        last_tokens=[*{*sampling.end_token_ids, *(word[-1] for word in sampling.stop_sequences)}],
         unscored=range(len(prompt) - 1 if scored else 0),
         prompt_logprobs=[] if scored else None,
         context_only=given.context_only,
@@ -111,6 +112,7 @@ def new_sequences(
         priority=given.priority,
         has_begun=given.ticket is not None,
     )
+    end_token_ids = np.array(sampling.end_token_ids, np.int32)
     return [
         Sequence(
             request,
@@ -118,7 +120,7 @@ def new_sequences(
             (seed + sample) % 2**64,
             prompt,
             Allocation(keys.copy()),
-            matcher and matcher.copy(sampling.end_token_ids),
+            matcher and matcher.copy(end_token_ids),
             Measures(time.time_ns()) if sampling.measure else None,
         )
         for sample in range(given.num_samples)

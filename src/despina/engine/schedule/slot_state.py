@@ -41,7 +41,7 @@ class HostSlotState:
         owes_scores = request.prompt_logprobs is not None
         self.watched[slot] = bool(owes_scores or sequence.matcher or sequence.measures)
         self.client[slot], self.id[slot] = request.client, sequence.id
-        self.num_ending[request.last_tokens] += 1
+        self.num_ending[request.endings.last_tokens] += 1
         if sequence.matcher or request.is_beam or request.draft is not None:
             self.constrained.add(slot)
         return slot
@@ -49,7 +49,7 @@ class HostSlotState:
     def vacate(self, slot: int) -> None:
         sequence = self.running.pop(slot)
         sequence.slot, sequence.tokens = None, self.known(slot).copy()
-        self.num_ending[sequence.request.last_tokens] -= 1
+        self.num_ending[sequence.request.endings.last_tokens] -= 1
         self.decoding[slot] = False
         self.serial[slot] += 1
         self.constrained.discard(slot)

@@ -1,11 +1,12 @@
 """A language model with token ids in and out, and one with text in and out."""
 
+import asyncio
 from collections import defaultdict
 
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from despina.cluster.routing import tickets
-from despina.errors import InvalidRequest, Overloaded, naming_fields
+from despina.errors import InvalidRequest, Overloaded, PromptTooLong, naming_fields
 from despina.protocol.generation import GenerateRequest, TokenDelta, TokenGenerator
 from despina.repository.config import WIRE_TYPES
 from despina.repository.llm import signatures
@@ -85,14 +86,19 @@ class TokenModel(Model):
             raise Overloaded(f"Maximum queue size of {most} has been reached. Try again later.")
 
     async def _read(self, row: Row, *, padded: bool) -> GenerateRequest:
-        prompt = row.array("input_ids").tolist()
+        input_ids = row.array("input_ids")
         if padded:
-            if not 0 <= (length := row.value("input_lengths", len(prompt))) <= len(prompt):
+            await asyncio.sleep(0)  # Many rows must not hold up the streams.
+            if not 0 <= (length := row.value("input_lengths", len(input_ids))) <= len(input_ids):
                 raise InvalidRequest(
-                    f"holds {length}, but input_ids has {len(prompt)} columns.",
+                    f"holds {length}, but input_ids has {len(input_ids)} columns.",
                     param="input_lengths",
                 )
-            prompt = prompt[:length]
+            input_ids = input_ids[:length]
+        if len(input_ids) >= (most := self.engine.info.max_seq_len):  # Before it becomes a list.
+            with naming_fields(TOKEN_NAMES):
+                raise PromptTooLong(len(input_ids), most)
+        prompt = input_ids.tolist()
         features = await self._features.read(row)
         embedded_rows = features["embeddings"].rows if "embeddings" in features else 0
         vocab_size = self.engine.info.vocab_size + embedded_rows

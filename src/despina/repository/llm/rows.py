@@ -1,7 +1,7 @@
 """Reading the rows of a request's tensors as prompts and settings."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from itertools import pairwise
 from typing import Any
@@ -13,6 +13,7 @@ from despina.errors import InvalidRequest, Unsupported
 from despina.protocol.generation import GenerateRequest, Sampling
 from despina.protocol.options import Option
 from despina.protocol.tensors import Array
+from despina.protocol.validation import check_listed_tokens
 from despina.repository.llm.signatures import IGNORED, TOKEN_SAMPLING, UNSUPPORTED
 from despina.repository.model import InferRequest
 from despina.system.spelling import did_you_mean, quoted
@@ -50,6 +51,12 @@ _EXPECTED_PARAMETERS = (
     "sequence_",
 )
 _WARNINGS_PER_REQUEST = 8
+# The inputs that become lists, and how to count their entries.
+_LISTS: dict[str, Callable[[Array], Any]] = {
+    "embedding_bias": np.count_nonzero,
+    **dict.fromkeys(["stop_words_list", "bad_words_list"], lambda pairs: pairs.size // 2),
+    "draft_input_ids": np.size,
+}
 
 
 class Row:
@@ -134,7 +141,7 @@ def rows_of(request: InferRequest, known: Mapping[str, str]) -> list[Row]:
     inputs = request.inputs
     for name in sorted(inputs.keys() - known.keys() - IGNORED.keys()):
         _, neutral = UNSUPPORTED.get(name, ("", None))
-        if not all(value == neutral for value in inputs[name].flat):
+        if inputs[name].size and (neutral is None or not np.all(inputs[name] == neutral)):
             other = "" if neutral in (None, b"") else f", or send {str(neutral).lower()}"
             raise Unsupported(f"{name} is not supported. Leave it out{other}.")
     if (
@@ -145,6 +152,9 @@ def rows_of(request: InferRequest, known: Mapping[str, str]) -> list[Row]:
     unread = [name for name in request.parameters if not name.startswith(_EXPECTED_PARAMETERS)]
     for name in unread[:_WARNINGS_PER_REQUEST]:
         warn_once(f"Request parameter {quoted(name)} is ignored.{did_you_mean(name, known)}")
+    check_listed_tokens(
+        {name: count(inputs[name]) for name, count in _LISTS.items() if name in inputs}
+    )
     rows = [Row(inputs, index) for index in range(len(next(iter(inputs.values()))))]
     sequences = sum(row.num_sequences for row in rows)
     if len(rows) > 1 and sequences > MAX_SEQUENCES:
