@@ -1,5 +1,6 @@
 """Whatever a decoder is given, it gives a value or an error that is fit for a client."""
 
+import asyncio
 import json
 from contextlib import suppress
 from types import SimpleNamespace
@@ -39,6 +40,11 @@ shapes = st.lists(st.integers(-1, 3) | st.sampled_from([2**31, 2**64]), max_size
 SERVED = ServedModel(BuiltInTokenModel("llm", None, None))
 
 
+def read_inputs(body, headers):
+    exchange = infer_format.Exchange(SERVED, Regions(allowed=False))
+    return asyncio.run(exchange.read(body, headers)).inputs
+
+
 @seeded
 @given(datatypes, shapes, st.binary(max_size=24))
 def test_binary_tensors(datatype, shape, raw):
@@ -76,7 +82,7 @@ def test_infer_bodies(inputs, raw, slip):
     header = json.dumps({"inputs": inputs}).encode()
     headers = {infer_format.JSON_LENGTH.lower(): str(len(header) + slip)}
     with suppress(DespinaError):
-        read = infer_format.Exchange(header + raw, headers, Regions(allowed=False)).request.inputs
+        read = read_inputs(header + raw, headers)
         assert [list(each.shape) for each in read.values()] == [each["shape"] for each in inputs]
 
 
@@ -89,7 +95,7 @@ def test_infer_bodies(inputs, raw, slip):
 def test_generate_bodies(fields):
     body = json.dumps({"input_ids": [1], "request_output_len": 1} | fields).encode()
     with suppress(DespinaError):
-        assert SERVED.signature.check(generate_format.read_request(body, SERVED)) >= 1
+        assert SERVED.signature.check(asyncio.run(generate_format.read_request(body, SERVED))) >= 1
 
 
 @seeded
@@ -124,7 +130,7 @@ def test_json_as_people_save_it(encoding, layout):
     fields = {"inputs": [{"name": "é", "shape": [1], "datatype": "BYTES", "data": ["日本"]}]}
     body = json.dumps(fields, ensure_ascii=False, **layout).replace("\n", "\r\n").encode(encoding)
     assert json_object(body) == fields
-    read = infer_format.Exchange(body, {}, Regions(allowed=False)).request.inputs
+    read = read_inputs(body, {})
     assert read["é"].tolist() == ["日本".encode()]
 
 

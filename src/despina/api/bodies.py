@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import re
 import zlib
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -17,6 +19,7 @@ from despina.errors import InvalidRequest
 
 MAX_JSON_DEPTH = 128
 MAX_JSON_PARTS = 2**21  # Arrays, objects and strings. Each takes far more memory than its text.
+MAX_JSON_VALUES = 2**22  # Of every kind, but for the numbers of KServe's tensors.
 
 SETTINGS = web.AppKey("settings", ApiSettings)
 RESERVATION = web.RequestKey("reservation", Reservation)
@@ -26,6 +29,7 @@ _EVENT_HEADERS = {
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",  # Or nginx holds the events back.
 }
+_WRITE_BYTES = 2**20
 _STEPS = np.zeros(256, np.int8)
 _STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1
 _FILLING = bytes(set(range(256)) - set(b'[]{}"'))
@@ -95,11 +99,23 @@ def bounded_json(body: bytes) -> bytes:
     return body
 
 
-def json_object(body: bytes) -> dict[str, Any]:
+def decode_json(text: bytes | msgspec.Raw) -> Any:
+    """`text` is within the limits of `bounded_json`."""
+    if len(text) > 2 * MAX_JSON_VALUES and (text := bytes(text)).count(b",") >= MAX_JSON_VALUES:
+        unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
+        in_strings = sum(each.count(b",") for each in re.findall(rb'"[^"]*"', unescaped))
+        if text.count(b",") - in_strings >= MAX_JSON_VALUES:
+            raise InvalidRequest(
+                f"The body has over {MAX_JSON_VALUES} values. Split it into several requests."
+            )
     try:
-        fields = msgspec.json.decode(bounded_json(body))
+        return msgspec.json.decode(text)
     except (msgspec.DecodeError, UnicodeError) as error:
         raise not_json(error) from None
+
+
+def json_object(body: bytes) -> dict[str, Any]:
+    fields = decode_json(bounded_json(body))
     if not isinstance(fields, dict):
         raise InvalidRequest('The body must be a JSON object, such as {"name": "value"}.')
     return fields
@@ -109,6 +125,35 @@ def json_reply(body: Any, status: int = 200, **headers: str) -> web.Response:
     return web.Response(
         body=encode_json(body), status=status, headers=headers, content_type="application/json"
     )
+
+
+async def reply_in_pieces(
+    request: web.Request,
+    pieces: Sequence[bytes | memoryview],
+    headers: Mapping[str, str],
+    *,
+    compress: bool,
+) -> web.StreamResponse:
+    """A large body is never joined. It is compressed only if the client accepts that."""
+    is_large = (size := sum(map(len, pieces))) > _WRITE_BYTES
+    reply = web.StreamResponse() if is_large else web.Response(body=b"".join(pieces))
+    reply.headers.update(headers)
+    if compress:
+        reply.enable_compression()
+    if is_large:
+        reply.content_length = size
+        await reply.prepare(request)
+        await write_pieces(reply, pieces)
+    return reply
+
+
+async def write_pieces(reply: web.StreamResponse, pieces: Sequence[bytes | memoryview]) -> None:
+    if sum(map(len, pieces)) <= _WRITE_BYTES:
+        return await reply.write(b"".join(pieces))
+    for piece in pieces:
+        for at in range(0, len(piece), _WRITE_BYTES):
+            await reply.write(memoryview(piece)[at : at + _WRITE_BYTES])
+            await asyncio.sleep(0)
 
 
 def event_stream() -> web.StreamResponse:

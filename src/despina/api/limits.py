@@ -1,6 +1,5 @@
 """The bytes in flight: the memory that all unanswered requests hold, over HTTP and gRPC."""
 
-import gc
 from typing import Self
 
 from despina.errors import Overloaded
@@ -8,14 +7,11 @@ from despina.errors import Overloaded
 MAX_BYTES_IN_FLIGHT = 2**32
 SMALL_REQUEST_BYTES = 2**20  # Larger requests leave an eighth of the limit to these.
 
-# A cancelled request stays in memory until a collection, which counts objects and not their size.
-_COLLECT_AFTER_BYTES = 2**26
-
 
 class Reservation:
     """One request's share of the bytes in flight, until the `with` block is left."""
 
-    _in_flight = _uncollected = 0
+    _in_flight = 0
 
     def __init__(self) -> None:
         self.num_bytes = 0
@@ -37,7 +33,3 @@ class Reservation:
             raise Overloaded(f"Unanswered requests would hold over {limit} bytes. Try again later.")
         self.num_bytes = num_bytes
         Reservation._in_flight += growth
-        Reservation._uncollected += max(-growth, 0)
-        if Reservation._uncollected > _COLLECT_AFTER_BYTES:
-            Reservation._uncollected = 0
-            gc.collect()

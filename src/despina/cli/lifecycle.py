@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from despina.repository.registry import Repository
 
 # Frequent collections would only walk the open requests again and again. Full ones are as often as
-# by default, and `Reservation` adds more when requests are large.
+# by default.
 _COLLECTOR_THRESHOLDS = 10_000, 2, 2
 
 

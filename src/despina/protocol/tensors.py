@@ -81,8 +81,11 @@ def to_buffer(tensor: Array) -> bytes | memoryview:
     return np.ascontiguousarray(tensor).reshape(-1).view(np.uint8).data
 
 
-def from_values(name: str, datatype: str, shape: Sequence[int], values: list[Any]) -> Array:
-    """Read a flat list. A value that the datatype cannot hold is refused, never wrapped."""
+def from_values(name: str, datatype: str, shape: Sequence[int], values: list[Any] | Array) -> Array:
+    """Read a flat list. A value that the datatype cannot hold is refused, never wrapped.
+
+    An array must be of that datatype already.
+    """
     dtype, count = _layout(name, datatype, shape)
     if dtype.kind not in _VALUE_TYPES:
         raise InvalidRequest(f"is {datatype}, which must be sent as binary data.", param=name)
@@ -90,12 +93,16 @@ def from_values(name: str, datatype: str, shape: Sequence[int], values: list[Any
         raise InvalidRequest(
             f"has {len(values)} values, but shape {list(shape)} takes {count}.", param=name
         )
+    if isinstance(values, np.ndarray):
+        return values.reshape(shape)
     allowed, expected = _VALUE_TYPES[dtype.kind]
     if not allowed.issuperset(map(type, values)):
-        stray = next(value for value in values if type(value) not in allowed)
-        raise InvalidRequest(
-            f"is {datatype}, so it takes {expected}, not {reprlib.repr(stray)}.", param=name
-        )
+        if dtype.kind == "f":
+            values = [float(x) if x in ("NaN", "Infinity", "-Infinity") else x for x in values]
+        if strays := [value for value in values if type(value) not in allowed]:
+            raise InvalidRequest(
+                f"is {datatype}, so it takes {expected}, not {reprlib.repr(strays[0])}.", param=name
+            )
     if dtype.kind == "O":
         values = [value.encode() if type(value) is str else value for value in values]
     try:

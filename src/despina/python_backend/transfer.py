@@ -53,7 +53,7 @@ class Transfer:
         data = self._receive_file(tensor.data) if isinstance(tensor.data, int) else tensor.data
         assert not isinstance(data, DeviceHandle)
         if tensor.datatype == "BYTES":
-            strings = split_strings(tensor.name, math.prod(tensor.shape), memoryview(data))
+            strings = split_strings(tensor.name, math.prod(tensor.shape), memoryview(data))  # type: ignore[arg-type]
             return np.array(strings, object).reshape(tensor.shape)
         return np.ndarray(tensor.shape, DTYPES[tensor.datatype], data)
 

@@ -27,6 +27,7 @@ MAX_BACKLOG_BYTES = 2**28  # Of a call's whole messages that wait to be read, be
 
 _MESSAGE_BYTES = 128  # What each costs beside its data.
 _UNSENT_BYTES = 2**24  # While more wait for the client, no more of its messages are read.
+_UNCOPIED_BYTES = 2**20  # A larger message takes the buffer with it.
 _PREFIX = struct.Struct(">BI")  # Compressed or not, and length.
 _TIMEOUT = re.compile(rb"(\d{1,8})([HMSmun])")
 _UNITS_S = {b"H": 3600.0, b"M": 60.0, b"S": 1.0, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
@@ -56,7 +57,7 @@ class Call:
         self._reservation, self._backlog_bytes = Reservation(), 0
         self._error: DespinaError | None = None
         self._buffer = bytearray()
-        self._messages: deque[tuple[int, bytes]] = deque()
+        self._messages: deque[tuple[int, bytes | bytearray]] = deque()
         self._arrival: asyncio.Future[None] | None = None
         self._opened = self._over = False
         self.task = asyncio.create_task(self._run(method))
@@ -69,7 +70,7 @@ class Call:
     def has_half_a_message(self) -> bool:
         return bool(self._buffer)
 
-    async def read(self) -> bytes | None:
+    async def read(self) -> bytes | bytearray | None:
         """The next message, or None when the client has sent all."""
         if self._opened:
             await self._stream.drain(_UNSENT_BYTES)
@@ -94,12 +95,14 @@ class Call:
             )
         return message
 
-    def send(self, message: bytes) -> None:
+    def send(self, message: bytes, *more: bytes | memoryview) -> None:
+        """`more` is the rest of a large message, which is not copied."""
         if not self._over:
             if not self._opened:
                 self._opened = True
                 self._stream.send_headers(_OPENING)
-            self._stream.send_data(_PREFIX.pack(False, len(message)) + message)
+            size = sum(map(len, more), len(message))
+            self._stream.send_data(_PREFIX.pack(False, size) + message, *more)
 
     def drain(self) -> Awaitable[None]:
         return self._stream.drain()
@@ -129,9 +132,14 @@ class Call:
                 and self._backlog_bytes - len(self._messages[0][1]) > MAX_BACKLOG_BYTES
             ):
                 raise Overloaded("Too many requests wait on this stream. Read its responses.")
-            self._messages.append((compressed, bytes(memoryview(buffer)[_PREFIX.size : end])))
+            if size > _UNCOPIED_BYTES:
+                self._messages.append((compressed, whole := buffer))
+                buffer = self._buffer = whole[end:]
+                del whole[end:], whole[: _PREFIX.size]
+            else:
+                self._messages.append((compressed, bytes(memoryview(buffer)[_PREFIX.size : end])))
+                del buffer[:end]
             self._backlog_bytes += size + _MESSAGE_BYTES
-            del buffer[:end]
         self._reservation.resize(len(buffer) + self._backlog_bytes)
 
     def on_end(self) -> None:
@@ -147,6 +155,8 @@ class Call:
         status, began = "CANCELLED", time.monotonic()
         try:
             await method(self)
+        except asyncio.CancelledError:
+            pass  # The task would keep the error, and through its frames the request.
         except DespinaError as error:
             # gRPC's own form of Retry-After.
             more = [(b"grpc-retry-pushback-ms", b"1000")] * isinstance(error, Unavailable)

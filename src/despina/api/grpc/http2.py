@@ -3,6 +3,7 @@
 import asyncio
 import re
 import struct
+from collections import deque
 from collections.abc import Callable
 from typing import Protocol
 
@@ -20,6 +21,7 @@ _PROGRESS_BYTES = 2**12  # A client that sends less in a whole period has stalle
 _WINDOW = 2**24  # What we allow, on a stream and on the connection.
 _FIRST_WINDOW, _LARGEST_WINDOW = 65535, 2**31 - 1
 _WRITE_BYTES = 2**15  # A writer gives others a turn after so much.
+_BURST_BYTES = 2**20  # Of one stream's data, in one write.
 
 _PREFACE = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"
 _HEAD = struct.Struct(">IBI")  # Length << 8 | type, flags, stream.
@@ -75,16 +77,22 @@ class Stream:
         self.unacknowledged = self.received = 0
         self.content_length: bytes | None = None
         self.half_closed = False  # The client has sent all.
-        self._unsent = bytearray()
+        self._unsent: deque[bytes | memoryview] = deque()
+        self._unsent_bytes = 0
         self._trailers: bytes | None = None
         self._emptied: asyncio.Event | None = None
 
     def send_headers(self, block: bytes) -> None:
         self._connection.send(_HEADERS, _END_HEADERS, self.number, block)
 
-    def send_data(self, data: bytes) -> None:
-        self._unsent += data
+    def send_data(self, *pieces: bytes | memoryview) -> None:
+        self._unsent += filter(None, pieces)
+        self._unsent_bytes += sum(map(len, pieces))
         self.pump()
+
+    def drop_unsent(self) -> None:
+        self._unsent.clear()
+        self._unsent_bytes = 0
 
     def end(self, trailers: bytes) -> None:
         self._trailers = trailers
@@ -92,7 +100,7 @@ class Stream:
 
     async def drain(self, spare_bytes: int = 0) -> None:
         """Wait until the client has room for what was sent, but for so many bytes."""
-        while len(self._unsent) > spare_bytes:
+        while self._unsent_bytes > spare_bytes:
             self._emptied = self._emptied or asyncio.Event()
             self._emptied.clear()
             await self._emptied.wait()
@@ -102,13 +110,17 @@ class Stream:
     def pump(self) -> None:
         """Send what the windows allow."""
         connection, unsent = self._connection, self._unsent
+        burst_ends_at = self._unsent_bytes - _BURST_BYTES
         while unsent:
-            size = min(len(unsent), self.window, connection.window, connection.max_frame_bytes)
-            if size <= 0 or connection.paused:
+            size = min(len(unsent[0]), self.window, connection.window, connection.max_frame_bytes)
+            if size <= 0 or connection.paused or self._unsent_bytes <= burst_ends_at:
                 connection.blocked[self] = None
                 return
-            connection.send(_DATA, 0, self.number, unsent[:size])
-            del unsent[:size]
+            piece = unsent.popleft()
+            if size < len(piece):
+                unsent.appendleft(memoryview(piece)[size:])
+            connection.send(_DATA, 0, self.number, piece[:size])
+            self._unsent_bytes -= size
             self.window -= size
             connection.window -= size
         if self._emptied:
@@ -160,7 +172,7 @@ class Connection(asyncio.Protocol):
     def unwritten(self) -> int:
         return len(self._out)
 
-    def send(self, kind: int, flags: int, number: int, payload: bytes | bytearray) -> None:
+    def send(self, kind: int, flags: int, number: int, payload: bytes | memoryview) -> None:
         if not self._out:
             self._loop.call_soon(self.flush)
         self._out += _HEAD.pack(len(payload) << 8 | kind, flags, number)
@@ -170,6 +182,8 @@ class Connection(asyncio.Protocol):
         out, self._out = self._out, bytearray()
         if out and not self.transport.is_closing():
             self.transport.write(out)
+            if len(out) >= _BURST_BYTES:
+                self._loop.call_soon(self._unblock)
 
     def forget(self, stream: Stream) -> bool:
         """Whether it was still open."""
@@ -370,6 +384,7 @@ class Connection(asyncio.Protocol):
 
     def _reset(self, stream: Stream) -> None:
         self.forget(stream)
+        stream.drop_unsent()
         stream.receiver.on_reset()
 
 

@@ -1,9 +1,12 @@
 """The bodies of /generate and /generate_stream: one flat JSON object each way."""
 
 import math
-from typing import Any
+import re
 
-from despina.api.bodies import json_object
+import msgspec
+
+from despina.api.bodies import decode_json
+from despina.api.kserve import tensor_formats
 from despina.api.kserve.infer_format import heading
 from despina.errors import InvalidRequest
 from despina.protocol import tensors
@@ -12,22 +15,28 @@ from despina.repository.served import ServedModel
 from despina.repository.signature import TensorSpec
 from despina.system.spelling import did_you_mean, quoted
 
+_decode_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_EMPTY = re.compile(rb"null|\[\s*\]")
 
-def read_request(body: bytes, served: ServedModel) -> InferRequest:
-    fields, specs = json_object(body), served.signature.inputs
-    nested, request_id = fields.pop("parameters", None) or {}, fields.pop("id", None) or ""
-    if not isinstance(nested, dict):
-        raise InvalidRequest("must be a JSON object.", param="parameters")
+
+async def read_request(body: bytes, served: ServedModel) -> InferRequest:
+    fields, specs = await tensor_formats.decode_body(body, _decode_fields), served.signature.inputs
+    request_id = decode_json(fields.pop("id")) or "" if "id" in fields else ""
     if not isinstance(request_id, str):
         raise InvalidRequest("must be a string.", param="id")
+    if (nested := fields.pop("parameters", None)) is not None:
+        if memoryview(nested)[:1] == b"{":
+            fields = await tensor_formats.decode_body(bytes(nested), _decode_fields) | fields
+        elif decode_json(nested):
+            raise InvalidRequest("must be a JSON object.", param="parameters")
     request = InferRequest({}, id=request_id)
-    for name, value in (nested | fields).items():
-        if value is None or value == []:
+    for name, text in fields.items():
+        if _EMPTY.fullmatch(text):
             continue
         if name in specs:
-            request.inputs[name] = _tensor(specs[name], value)
-        elif isinstance(value, bool | int | float | str):
-            request.parameters[name] = value
+            request.inputs[name] = await _tensor(specs[name], text)
+        elif memoryview(text)[0] not in b"[{":
+            request.parameters[name] = decode_json(text)
         else:
             raise InvalidRequest(
                 f"Model '{served.name}' has no input {quoted(name)}, and a parameter must be a "
@@ -36,19 +45,20 @@ def read_request(body: bytes, served: ServedModel) -> InferRequest:
     return request
 
 
-def write_response(
+async def write_response(
     served: ServedModel, request: InferRequest, response: InferResponse
-) -> dict[str, Any]:
+) -> list[bytes]:
+    """The pieces of its JSON."""
     fields = heading(served, request) | (response.parameters or {})
     for name, tensor in response.outputs.items():
-        values = tensors.to_values(name, tensor)
-        fields[name] = values[0] if len(values) == 1 else values
-    return fields
+        fields.pop(name, None)  # So that the tensors keep their order.
+        fields[name] = tensor_formats.VALUES if tensor.size == 1 else [tensor_formats.VALUES]
+    return await tensor_formats.to_json(fields, response.outputs)
 
 
-def _tensor(spec: TensorSpec, value: Any) -> tensors.Array:
+async def _tensor(spec: TensorSpec, text: msgspec.Raw) -> tensors.Array:
     """Nested lists keep their shape. In a flat one, the innermost free dimension takes the rest."""
-    shape, values = tensors.flatten(spec.name, value)
+    shape, values = await tensor_formats.from_json(spec.name, spec.datatype, text)
     if len(shape) != len(spec.shape):
         shape = [max(size, 1) for size in spec.shape]
         if -1 in spec.shape:

@@ -1,10 +1,12 @@
 """Inference requests and responses as gRPC messages."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tritonclient.grpc import service_pb2 as pb
 
+from despina.api.kserve import tensor_formats
+from despina.api.kserve.grpc_parsing import field_prefix
 from despina.api.kserve.shared_memory import IN_REGION, Regions
 from despina.errors import InvalidRequest
 from despina.protocol import tensors
@@ -26,47 +28,62 @@ _PARAMETER_FIELDS = {
 
 
 class Exchange:
-    """A request, and where it wants its outputs."""
+    """Reads a request, and remembers where it wants its outputs."""
 
-    def __init__(self, message: pb.ModelInferRequest, regions: Regions) -> None:
-        self._regions, self._raw = regions, list(reversed(message.raw_input_contents))
-        self._is_raw, inputs = bool(self._raw), {}
+    def __init__(self, regions: Regions) -> None:
+        self._regions = regions
+
+    async def read(
+        self, message: pb.ModelInferRequest, raw: Sequence[bytes | memoryview]
+    ) -> InferRequest:
+        self._raw, self._is_raw, inputs = list(reversed(raw)), bool(raw), {}
         for each in message.inputs:
             if each.name in inputs:
                 raise InvalidRequest("is given twice.", param=each.name)
-            inputs[each.name] = self._read(each)
+            inputs[each.name] = await self._read(each)
         if self._raw:
             raise InvalidRequest(
                 "has more entries than there are inputs.", param="raw_input_contents"
             )
         self._places = {each.name: _place(each) for each in message.outputs if each.parameters}
         for name, place in self._places.items():
-            regions.locate(name, place)
+            self._regions.locate(name, place)
         outputs = [each.name for each in message.outputs]
-        self.request = InferRequest(
-            inputs, outputs, message.id, read_parameters(message.parameters)
-        )
+        return InferRequest(inputs, outputs, message.id, read_parameters(message.parameters))
 
-    def write(self, message: pb.ModelInferResponse, response: InferResponse) -> None:
+    async def write(
+        self, message: pb.ModelInferResponse, response: InferResponse
+    ) -> list[bytes | memoryview]:
+        """Fill in the message. Large tensors stay out of it, and are given as further fields.
+
+        Those can follow the serialised message, without being copied into it.
+        """
+        further: list[bytes | memoryview] = []
         for name, tensor in response.outputs.items():
             datatype = tensors.DATATYPES[tensor.dtype]
             message.outputs.add(name=name, datatype=datatype, shape=tensor.shape)
             if place := self._places.get(name):
-                self._regions.write(name, place, tensor)
-            message.raw_output_contents.append(b"" if place else tensors.to_bytes(tensor))
+                await self._regions.write(name, place, tensor)
+            data = b"" if place else await tensor_formats.to_bytes(tensor)
+            if further or len(data) > tensor_formats.LARGE_BYTES:
+                further += field_prefix(message.RAW_OUTPUT_CONTENTS_FIELD_NUMBER, len(data)), data
+            else:
+                message.raw_output_contents.append(bytes(data))
         for name, value in (response.parameters or {}).items():
             setattr(message.parameters[name], _PARAMETER_FIELDS[type(value)], value)
+        return further
 
-    def _read(self, given: Any) -> tensors.Array:
+    async def _read(self, given: Any) -> tensors.Array:
         name, layout = given.name, (given.datatype, list(given.shape))
         if given.parameters:
-            return tensors.from_bytes(name, *layout, self._regions.read(name, _place(given)))
+            shared = await self._regions.read(name, _place(given))
+            return await tensor_formats.from_bytes(name, *layout, shared)
         if not self._is_raw:
             values = getattr(given.contents, _CONTENTS.get(given.datatype, "fp32_contents"))
-            return tensors.from_values(name, *layout, list(values))
+            return await tensor_formats.from_list(name, *layout, values)
         if not self._raw:
             raise InvalidRequest("has no entry in raw_input_contents, as others do.", param=name)
-        return tensors.from_bytes(name, *layout, self._raw.pop())
+        return await tensor_formats.from_bytes(name, *layout, self._raw.pop())
 
 
 def read_parameters(parameters: Mapping[str, Any]) -> Parameters:

@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import aclosing
 from functools import partial
 from typing import Any
@@ -16,7 +16,7 @@ from despina.api.grpc.calls import Call, Method
 from despina.api.kserve import descriptions
 from despina.api.kserve.descriptions import Service
 from despina.api.kserve.grpc_format import Exchange, read_parameters
-from despina.api.kserve.grpc_parsing import parsed
+from despina.api.kserve.grpc_parsing import field_prefix, parsed, parsed_inference
 from despina.api.limits import Reservation
 from despina.errors import DespinaError
 from despina.repository.model import LONE_FINAL
@@ -68,19 +68,20 @@ async def _answer(name: str, ask: Callable[[Any], Any], call: Call) -> None:
 
 
 async def _infer(service: Service, call: Call) -> None:
-    message = parsed(pb.ModelInferRequest, data := await call.read())
+    message, raw = parsed_inference(data := await call.read())
     if message.id:
         request_log.set_id(message.id)
     served = service.repository.admit(message.model_name, message.model_version)
     served.require_unary()
-    exchange = Exchange(message, service.regions)
+    exchange = Exchange(service.regions)
     reply = pb.ModelInferResponse(
         model_name=served.name, model_version=served.version, id=message.id
     )
     with Reservation() as reservation:
         reservation.add(len(data or b""))
-        exchange.write(reply, await served.infer_once(service.log_prompt(exchange.request)))
-    call.send(reply.SerializeToString())
+        request = service.log_prompt(await exchange.read(message, raw))
+        further = await exchange.write(reply, await served.infer_once(request))
+    call.send(reply.SerializeToString(), *further)
 
 
 class _Stream:
@@ -95,13 +96,14 @@ class _Stream:
         try:
             async with asyncio.TaskGroup() as requests:
                 while (data := await self._call.read()) is not None:
-                    requests.create_task(
-                        self._answer(parsed(pb.ModelInferRequest, data), len(data))
-                    )
+                    requests.create_task(self._answer(*parsed_inference(data), len(data)))
+                    del data  # Or an idle stream would keep its last message.
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
 
-    async def _answer(self, message: pb.ModelInferRequest, num_bytes: int) -> None:
+    async def _answer(
+        self, message: pb.ModelInferRequest, raw: Sequence[bytes | memoryview], num_bytes: int
+    ) -> None:
         heading = {"id": message.id, "model_name": message.model_name}
         request_log.set_id(message.id)
         status, began, reservation = "CANCELLED", time.monotonic(), Reservation()
@@ -109,15 +111,14 @@ class _Stream:
             reservation.add(num_bytes)
             served = self._service.repository.admit(message.model_name, message.model_version)
             heading["model_version"] = served.version
-            exchange = Exchange(message, self._service.regions)
-            wants_lone_final = exchange.request.parameters.get("triton_enable_empty_final_response")
+            exchange = Exchange(self._service.regions)
+            request = await exchange.read(message, raw)
+            wants_lone_final = request.parameters.get("triton_enable_empty_final_response")
             # Messages that are joined merge, so what all replies share is encoded once.
             openings = [
                 _stream_reply(heading, final).SerializeToString() for final in (False, True)
             ]
-            async with aclosing(
-                served.infer(self._service.log_prompt(exchange.request))
-            ) as responses:
+            async with aclosing(served.infer(self._service.log_prompt(request))) as responses:
                 async for response in responses:
                     if response.final:
                         status = response.error.code if response.error else "OK"
@@ -125,8 +126,11 @@ class _Stream:
                         self._send_error(heading, response.error, response.final)
                     elif response is not LONE_FINAL or wants_lone_final:
                         reply = pb.ModelStreamInferResponse()
-                        exchange.write(reply.infer_response, response)
-                        self._call.send(openings[response.final] + reply.SerializeToString())
+                        if further := await exchange.write(reply.infer_response, response):
+                            size = sum(map(len, further))
+                            further.insert(0, field_prefix(reply.INFER_RESPONSE_FIELD_NUMBER, size))
+                        opening = openings[response.final] + reply.SerializeToString()
+                        self._call.send(opening, *further)
                     await self._call.drain()
         except DespinaError as error:
             status = error.code

@@ -4,7 +4,15 @@ from contextlib import aclosing
 
 from aiohttp import web
 
-from despina.api.bodies import encode_json, event_stream, json_object, json_reply, read_body
+from despina.api.bodies import (
+    encode_json,
+    event_stream,
+    json_object,
+    json_reply,
+    read_body,
+    reply_in_pieces,
+    write_pieces,
+)
 from despina.api.errors import client_message
 from despina.api.http_server import Api
 from despina.api.kserve import descriptions, generate_format, infer_format
@@ -108,43 +116,40 @@ class _Routes:
     async def statistics(self, request: web.Request) -> web.Response:
         return json_reply(descriptions.statistics(self._repository, *_named(request)))
 
-    async def infer(self, request: web.Request) -> web.Response:
+    async def infer(self, request: web.Request) -> web.StreamResponse:
         served = self._served(request)
         served.require_unary()
-        exchange = infer_format.Exchange(await read_body(request), request.headers, self._regions)
-        reply = exchange.reply(
-            served, await served.infer_once(self._service.log_prompt(exchange.request))
-        )
-        reply.enable_compression()  # If the client accepts any.
-        return reply
+        exchange = infer_format.Exchange(served, self._regions)
+        asked = await exchange.read(await read_body(request), request.headers)
+        response = await served.infer_once(self._service.log_prompt(asked))
+        return await reply_in_pieces(request, *await exchange.write(response), compress=True)
 
-    async def generate(self, request: web.Request) -> web.Response:
+    async def generate(self, request: web.Request) -> web.StreamResponse:
         served = self._served(request)
-        asked = self._service.log_prompt(
-            generate_format.read_request(await read_body(request), served)
+        asked = await generate_format.read_request(await read_body(request), served)
+        response = await served.infer_once(self._service.log_prompt(asked))
+        pieces = await generate_format.write_response(served, asked, response)
+        return await reply_in_pieces(
+            request, pieces, {"Content-Type": "application/json"}, compress=False
         )
-        body = generate_format.write_response(served, asked, await served.infer_once(asked))
-        return json_reply(body)
 
     async def generate_stream(self, request: web.Request) -> web.StreamResponse:
         """The first response settles the status. Later errors are events."""
         served = self._served(request)
-        asked = self._service.log_prompt(
-            generate_format.read_request(await read_body(request), served)
-        )
+        asked = await generate_format.read_request(await read_body(request), served)
         events = event_stream()
-        async with aclosing(served.infer(asked)) as responses:
+        async with aclosing(served.infer(self._service.log_prompt(asked))) as responses:
             async for response in responses:
                 if response.error:
                     if not events.prepared:
                         raise response.error
-                    event = {"error": client_message(response.error)}
+                    event = [encode_json({"error": client_message(response.error)})]
                 elif response is LONE_FINAL:
                     break
                 else:
-                    event = generate_format.write_response(served, asked, response)
+                    event = await generate_format.write_response(served, asked, response)
                 await events.prepare(request)
-                await events.write(b"data: %b\n\n" % encode_json(event))
+                await write_pieces(events, [b"data: ", *event, b"\n\n"])
         return events
 
     def _served(self, request: web.Request) -> ServedModel:

@@ -1,16 +1,20 @@
 """System shared memory, through which clients on this machine pass tensors."""
 
+import asyncio
 import os
 import stat
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO, TypeVar
 
+from despina.api.kserve.tensor_formats import LARGE_BYTES, to_bytes
 from despina.errors import AlreadyExists, InvalidRequest, NotFound, Unsupported
-from despina.protocol import tensors
+from despina.protocol.tensors import Array
 from despina.system.spelling import quoted
 
 # The parameters of a tensor that is in one.
+Result = TypeVar("Result")
+
 IN_REGION = {"shared_memory_region", "shared_memory_byte_size", "shared_memory_offset"}
 MAX_REGIONS = 16384
 
@@ -74,17 +78,18 @@ class Regions:
             if name in ("", each)
         ]
 
-    def read(self, tensor: str, parameters: Mapping[str, Any]) -> bytes:
+    async def read(self, tensor: str, parameters: Mapping[str, Any]) -> bytes:
         descriptor, offset, size = self.locate(tensor, parameters)
-        return os.pread(descriptor, size, offset)
+        return await _access(descriptor, size, lambda own: os.pread(own, size, offset))
 
-    def write(self, tensor: str, parameters: Mapping[str, Any], array: tensors.Array) -> None:
-        (descriptor, offset, size), data = self.locate(tensor, parameters), tensors.to_bytes(array)
+    async def write(self, tensor: str, parameters: Mapping[str, Any], array: Array) -> None:
+        data = await to_bytes(array)
+        descriptor, offset, size = self.locate(tensor, parameters)
         if len(data) > size:
             raise InvalidRequest(
                 f"takes {len(data)} bytes, but its shared_memory_byte_size is {size}.", param=tensor
             )
-        os.pwrite(descriptor, data, offset)
+        await _access(descriptor, len(data), lambda own: os.pwrite(own, data, offset))
 
     def locate(self, tensor: str, parameters: Mapping[str, Any]) -> tuple[int, int, int]:
         """The descriptor, the offset and the size."""
@@ -107,6 +112,18 @@ class Regions:
     def _check_allowed(self) -> None:
         if not self.allowed:
             raise Unsupported("shared_memory is off. Start the server with --allow-client-shm.")
+
+
+async def _access(descriptor: int, num_bytes: int, copy: Callable[[int], Result]) -> Result:
+    """A large copy goes to a thread, with its own descriptor: the region may be unregistered."""
+    if num_bytes <= LARGE_BYTES:
+        return copy(descriptor)
+
+    def copy_and_close(file: BinaryIO) -> Result:
+        with file:
+            return copy(file.fileno())
+
+    return await asyncio.to_thread(copy_and_close, os.fdopen(os.dup(descriptor), "rb"))
 
 
 def _within(offset: Any, size: Any, total: int) -> bool:
