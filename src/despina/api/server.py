@@ -29,7 +29,7 @@ async def serve(repository: Repository, ports: Ports, settings: ApiSettings) -> 
         http_routes.api(kserve),
         openai.api(repository, models, settings),
         anthropic.api(models),
-        *status.apis(repository),
+        *status.apis(repository, ports, settings),
         prometheus,
     ]
     if repository.rendezvous_port:

@@ -21,6 +21,7 @@ class InferRequest(msgspec.Struct):
     parameters: Parameters = {}
     unary: bool = False  # The caller can take only one response.
     device_outputs: bool = False  # The caller can take `DeviceTensor`s.
+    nested: bool = False  # It comes from an ensemble or a model, and not from a client.
     rows: int = 1  # Set when it is validated.
     # If the model batches requests: the batch's rows on one of them, and 0 on the others.
     executed_rows: int | None = None
@@ -57,6 +58,11 @@ class Model(ABC):
     @property
     @abstractmethod
     def ready(self) -> bool: ...
+
+    @property
+    def restarts(self) -> int:
+        """Of its processes."""
+        return sum(each.restarts for each in self.engine.workers) if self.engine else 0
 
     @property
     def needs_stream(self) -> bool:

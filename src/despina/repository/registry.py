@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from despina.errors import NotFound, Unavailable
+from despina.repository.completions import Completions
 from despina.repository.custom_metrics import CustomMetrics
 from despina.repository.served import ServedModel, wait_while
 from despina.system.spelling import did_you_mean, quoted
@@ -30,7 +31,7 @@ class Repository:
         self.models: dict[str, list[ServedModel]] = {}  # Lowest version first.
         self.custom_metrics = CustomMetrics()
         self.draining = asyncio.Event()
-        self.open_completions = 0  # Requests on the OpenAI routes.
+        self.completions = Completions(self.llms)
         self.rendezvous_port = 0  # If it is one worker, where a proxy can connect to that.
 
     def __iter__(self) -> Iterator[ServedModel]:
@@ -91,7 +92,7 @@ class Repository:
         engines = [each.model.engine for each in self if each.model.engine]
         await wait_while(
             lambda: (
-                self.open_completions > 0
+                self.completions.num_open > 0
                 or any(served.in_flight for served in self)
                 or any(each.stats.running or each.stats.waiting for each in engines)
             ),

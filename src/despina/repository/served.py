@@ -113,6 +113,8 @@ class _RequestScope:
                 logger.error("Model '%s' failed on a request.", served.name, exc_info=raised)
                 raise DespinaError(f"Model '{served.name}' failed. The server's log has the cause.")
             return
+        if not request.nested:
+            served.statistics.client_success.add(now_ns - self._received_ns)
         started_ns = request.started_ns or self._checked_ns
         served.statistics.record_success(
             request.rows,

@@ -38,6 +38,7 @@ class Statistics:
         self.last_inference_ms = 0  # Since the epoch.
         self.rows = 0
         self.success = Duration()
+        self.client_success = Duration()  # Without ensembles' steps and models' calls.
         self.fail = Duration()
         self.queue = Duration()
         self.compute = ComputeDurations()

@@ -8,6 +8,7 @@ from aiohttp import web
 
 from despina.api.bodies import encode_json, event_stream, json_reply
 from despina.errors import DespinaError
+from despina.repository.completions import current_completion
 from despina.text.batch import Batch
 from despina.text.chat.events import CallArguments, CallEnd, CallStart, Reasoning, Text
 from despina.text.generator import TextDelta
@@ -81,6 +82,7 @@ class BlockReply(ABC):
                     await stream.write(self._take())
                 self.on_end()
             except DespinaError as error:
+                current_completion().failed = True
                 self.on_error(error)
             await stream.write_eof(self._take())
             return stream

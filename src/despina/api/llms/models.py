@@ -9,6 +9,7 @@ from aiohttp.typedefs import Handler
 from despina.api import request_log
 from despina.api.settings import ApiSettings
 from despina.errors import InvalidRequest, NotFound, naming_fields
+from despina.repository.completions import current_completion
 from despina.repository.registry import Repository
 from despina.text import completion
 from despina.text.batch import Batch
@@ -70,6 +71,11 @@ class Models:
         return {**self._llms, **aliased, **adapted}
 
     def choose(self, name: str | None) -> Model:
+        model = self._find(name)
+        current_completion().llm = model.llm
+        return model
+
+    def _find(self, name: str | None) -> Model:
         """A lone model answers to any name, because clients of `trtllm-serve` send any."""
         if len(named := self.by_name) == 1 or (name is None and len(self._llms) == 1):
             return Model(*next(iter(named.items())))
@@ -97,10 +103,7 @@ class Models:
 
         async def count(request: web.Request) -> web.StreamResponse:
             self._repository.check_open()
-            self._repository.open_completions += 1
-            try:
+            with self._repository.completions.counting():
                 return await handler(request)
-            finally:
-                self._repository.open_completions -= 1
 
         return count

@@ -15,6 +15,7 @@ from despina.api.openai.requests import StreamOptions
 from despina.cluster.routing.tickets import seal
 from despina.errors import DespinaError
 from despina.protocol.generation import GenerateRequest
+from despina.repository.completions import current_completion
 from despina.text.batch import Batch
 from despina.text.completion import collect
 from despina.text.generator import TextDelta
@@ -93,6 +94,7 @@ async def streamed_reply(
             else:
                 await stream.write(event)
     except DespinaError as error:
+        current_completion().failed = True
         await stream.write_eof(b"data: %b\n\n%b" % (encode_json(error_body(error)), _DONE))
     return stream
 

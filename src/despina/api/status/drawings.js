@@ -13,6 +13,22 @@ function make(tag, attributes = {}, ...children) {
   return element;
 }
 
+const byId = (id) => document.getElementById(id);
+
+// Changes only what differs, so that the reader's selection and scrolling stay as they are.
+function update(parent, ...wanted) {
+  wanted.forEach((child, index) => {
+    const [old, fresh] = [parent.childNodes[index], typeof child === "string" ? new Text(child) : child];
+    if (!old) return parent.append(fresh);
+    if (old.isEqualNode(fresh)) return;
+    if (old.nodeName !== fresh.nodeName || old instanceof Text) return old.replaceWith(fresh);
+    for (const name of old.getAttributeNames()) if (!fresh.hasAttribute(name)) old.removeAttribute(name);
+    for (const {name, value} of fresh.attributes) old.setAttribute(name, value);
+    update(old, ...fresh.childNodes);
+  });
+  while (parent.childNodes.length > wanted.length) parent.lastChild.remove();
+}
+
 const number = (value) =>
   Number.isFinite(value) ? value.toLocaleString("en", {maximumFractionDigits: value < 10 ? 1 : 0}) : "–";
 const clipped = (text, most) => (text.length > most ? `${text.slice(0, most - 1)}…` : text);

@@ -1,15 +1,9 @@
-// Asks the server for its state once a second while the page is in view, and sends prompts.
+// Asks the server for its state once a second while the page is in view.
 
-const byId = (id) => document.getElementById(id);
 const sum = (items, read) => items.reduce((total, item) => total + (read(item) ?? 0), 0);
-let [points, previous, sending] = [[], null, null];
+let [points, previous, latest] = [[], null, null];
 
-function ask(route, options = {}) {
-  const key = sessionStorage.getItem("key");
-  return fetch(route, {...options, headers: key ? {Authorization: `Bearer ${key}`} : {}});
-}
-
-function totals({time_s, engines, models}) {
+function totals({time_s, engines, requests}) {
   const workers = engines.flatMap((engine) => engine.workers);
   return {
     time: time_s,
@@ -19,10 +13,10 @@ function totals({time_s, engines, models}) {
     first_s: sum(engines, (engine) => engine.first_token[1]),
     gaps: sum(engines, (engine) => engine.between_tokens[0]),
     gap_s: sum(engines, (engine) => engine.between_tokens[1]),
-    requests: sum(models, (model) => model.succeeded),
-    request_s: sum(models, (model) => model.total_s),
-    running: engines.length ? sum(workers, (worker) => worker.running) : sum(models, (model) => model.running),
-    waiting: sum(workers, (worker) => worker.waiting) + sum(models, (model) => model.pending),
+    requests: requests.succeeded,
+    request_s: requests.total_s,
+    running: engines.length ? sum(workers, (worker) => worker.running) : requests.running,
+    waiting: sum(workers, (worker) => worker.waiting) + requests.waiting,
     cache: (100 * sum(workers, (worker) => worker.used_blocks)) / sum(engines, (engine) => engine.num_blocks),
   };
 }
@@ -45,7 +39,8 @@ function showPlots(status) {
   });
   previous = now;
   const queue = plot("Queue", {running: "running", waiting: "waiting"}, points);
-  byId("plots").replaceChildren(
+  update(
+    byId("plots"),
     ...(status.engines.length
       ? [
           plot("Throughput, tokens/s", {output: "output", prompt: "prompt"}, points),
@@ -61,15 +56,40 @@ function showPlots(status) {
   );
 }
 
-function modelRow(model) {
-  const state = [model.state.toLowerCase() || "not loaded", model.reason].filter(Boolean).join(": ");
+// `instead` replaces the model's own state, when that of the server matters more.
+function modelRow(model, instead) {
+  const state = instead ?? [model.state.toLowerCase() || "not loaded", model.reason].filter(Boolean).join(": ");
+  const counts = [model.running, model.waiting, model.succeeded, model.failed, model.restarts];
   return make(
     "tr",
     {},
-    ...[model.name, model.version, model.kind ?? ""].map((text) => make("td", {}, text)),
-    make("td", {class: model.state === "READY" ? "good" : "bad"}, state),
-    ...[model.running, model.succeeded, model.failed].map((count) => make("td", {}, number(count))),
+    ...[model.name, model.version ?? "", model.kind ?? ""].map((text) => make("td", {}, text)),
+    make("td", {class: state === "ready" ? "good" : "bad"}, state),
+    ...counts.map((count) => make("td", {}, number(count))),
   );
+}
+
+const showModels = ({models}, instead) => update(byId("models"), ...models.map((model) => modelRow(model, instead)));
+
+function showAccess({llms, example, grpc_port, grpc_tls, needs_key}) {
+  const url = (route) => new URL(route, location.href).href;
+  const addresses = {
+    OpenAI: llms.length && url("v1"),
+    "KServe HTTP": url("v2"),
+    "KServe gRPC": grpc_port && `${location.hostname}:${grpc_port}${grpc_tls ? " (TLS)" : ""}`,
+    Metrics: url("metrics"),
+  };
+  const offered = Object.entries(addresses).filter(([, address]) => address);
+  update(byId("addresses"), ...offered.flatMap(([label, address]) => [make("dt", {}, label), make("dd", {}, address)]));
+  const {route, body} = llms.length ? llmRequest("Hello!", {max_tokens: 64}) : example;
+  const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
+  const lines = [
+    `curl ${quoted(url(route))}`,
+    "-H 'Content-Type: application/json'",
+    ...(needs_key ? ['-H "Authorization: Bearer $DESPINA_API_KEY"'] : []),
+    `-d ${quoted(JSON.stringify(body))}`,
+  ];
+  update(byId("example"), lines.join(" \\\n  "));
 }
 
 function ensembleGraph({name, steps}) {
@@ -96,88 +116,64 @@ function clusterGraph({name, summary, workers}) {
 }
 
 function show(status) {
-  byId("version").textContent = status.version;
+  update(byId("version"), status.version);
+  const warnings = status.engines.flatMap((engine) => engine.warnings);
+  update(byId("warnings"), ...warnings.map((warning) => make("p", {class: "card second"}, warning)));
   showPlots(status);
-  byId("models").replaceChildren(...status.models.map(modelRow));
+  showModels(status, status.draining ? "shutting down" : null);
   const ensembles = status.models.filter((model) => model.steps?.length);
-  byId("drawings").replaceChildren(...ensembles.map(ensembleGraph), ...status.engines.map(clusterGraph));
-  const [choice, listed] = [byId("llm"), JSON.stringify(status.llms)];
-  if (choice.dataset.listed !== listed) {
-    choice.dataset.listed = listed;
-    choice.replaceChildren(...status.llms.map(({name, chats}) => make("option", {value: name, "data-chats": chats}, name)));
-  }
+  update(byId("drawings"), ...ensembles.map(ensembleGraph), ...status.engines.map(clusterGraph));
+  update(byId("llm"), ...status.llms.map(({name, chats}) => make("option", {value: name, "data-chats": chats}, name)));
   byId("try").hidden = !status.llms.length;
+  showAccess(status);
+}
+
+function showState(state, notice = "") {
+  update(byId("state"), state);
+  byId("state").className = `badge ${state === "Ready" ? "good" : "bad"}`;
+  update(byId("notice"), notice);
+  byId("notice").hidden = !notice;
+  byId("main").classList.toggle("stale", state === "Unreachable");
+  byId("forget").hidden = !sessionStorage.getItem("key");
 }
 
 async function refresh() {
-  let [state, good] = ["Unreachable", false];
-  try {
-    const reply = await ask("despina/status", {signal: AbortSignal.timeout(5000)});
-    byId("login").hidden = reply.status !== 401;
-    byId("main").hidden = !reply.ok;
-    if (reply.status === 401) state = sessionStorage.getItem("key") ? "Wrong key" : "Locked";
-    if (reply.ok) {
-      const status = await reply.json();
-      show(status);
-      [state, good] = [status.ready ? "Ready" : "Not ready", status.ready];
-    }
-  } catch (error) {
-    console.warn(error);
+  const key = sessionStorage.getItem("key");
+  const reply = await ask("despina/status", {signal: AbortSignal.timeout(5000)}).catch(() => null);
+  const status = reply?.ok ? await reply.json().catch(() => null) : null;
+  if (key !== sessionStorage.getItem("key")) return; // The reply is to a key that has been changed.
+  const locked = reply?.status === 401;
+  if (status || locked) latest = status;
+  byId("login").hidden = !locked;
+  byId("main").hidden = !latest;
+  if (locked) return showState(key ? "Wrong key" : "Locked");
+  if (!status) {
+    if (latest) showModels(latest, "unknown");
+    return showState("Unreachable", "The server does not answer, so any figures here are old. This page keeps trying.");
   }
-  byId("state").textContent = state;
-  byId("state").className = `badge ${good ? "good" : "bad"}`;
+  show(status);
+  if (status.draining) return showState("Shutting down", "The server finishes its running requests, and takes no new ones.");
+  showState(status.ready ? "Ready" : "Not ready");
 }
 
-async function* eventsOf(reply) {
-  const reader = reply.body.pipeThrough(new TextDecoderStream()).getReader();
-  let rest = "";
-  for (let piece; !(piece = await reader.read()).done; ) {
-    const events = (rest + piece.value).split("\n\n");
-    rest = events.pop();
-    for (const event of events) if (event !== "data: [DONE]") yield JSON.parse(event.slice("data: ".length));
-  }
-}
+byId("llm").addEventListener("change", () => showAccess(latest));
 
-async function complete(signal) {
-  const [text, chats] = [byId("prompt").value, byId("llm").selectedOptions[0].dataset.chats === "true"];
-  const body = {model: byId("llm").value, max_tokens: Number(byId("length").value), stream: true, stream_options: {}};
-  body.temperature = Number(byId("temperature").value);
-  Object.assign(body, chats ? {messages: [{role: "user", content: text}]} : {prompt: text});
-  const began = performance.now();
-  const reply = await ask(chats ? "v1/chat/completions" : "v1/completions", {method: "POST", body: JSON.stringify(body), signal});
-  if (!reply.ok) throw new Error((await reply.json()).message);
-  let first;
-  for await (const {error, choices, usage} of eventsOf(reply)) {
-    if (error) throw new Error(error.message);
-    const [{text, delta} = {}] = choices;
-    if (delta?.reasoning) byId("answer").append(make("span", {class: "muted"}, delta.reasoning));
-    byId("answer").append(text ?? delta?.content ?? "");
-    if (!usage.completion_tokens) continue;
-    first ??= performance.now();
-    const rate = (1000 * (usage.completion_tokens - 1)) / (performance.now() - first);
-    byId("timing").textContent =
-      `${usage.completion_tokens} tokens; the first after ${number(first - began)} ms, then ${number(rate)} a second`;
-  }
-}
-
-byId("try").addEventListener("submit", async (event) => {
-  event.preventDefault();
-  if (sending) return sending.abort();
-  sending = new AbortController();
-  byId("send").textContent = "Stop";
-  byId("answer").textContent = byId("timing").textContent = "";
-  try {
-    await complete(sending.signal);
-  } catch (error) {
-    if (!sending.signal.aborted) byId("answer").append(make("span", {class: "bad"}, error.message));
-  }
-  sending = null;
-  byId("send").textContent = "Send";
+byId("copy").addEventListener("click", () => {
+  getSelection().selectAllChildren(byId("example"));
+  // `navigator.clipboard` is missing on plain HTTP, but for localhost.
+  byId("copy").textContent = document.execCommand("copy") ? "Copied" : "Press Ctrl-C";
+  setTimeout(() => (byId("copy").textContent = "Copy"), 2000);
 });
 
 byId("login").addEventListener("submit", (event) => {
   event.preventDefault();
   sessionStorage.setItem("key", byId("key").value.replace(/[^ -~]/g, "").trim());
+  byId("key").value = "";
+  refresh();
+});
+
+byId("forget").addEventListener("click", () => {
+  sessionStorage.removeItem("key");
   refresh();
 });
 

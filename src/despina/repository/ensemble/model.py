@@ -171,7 +171,7 @@ class _Run:
                     inputs[name] = _with_rank(tensor, len(spec.shape))
         outer = self._request
         request = InferRequest(inputs, list(step.outputs), outer.id, outer.parameters)
-        request.device_outputs = True
+        request.device_outputs = request.nested = True
         return served, request
 
     def _results(self, step: Step, response: InferResponse) -> Values:

@@ -40,7 +40,7 @@ class Calls:
                 except DespinaError as error:
                     return self._reply(asked.number, InferResponse({}, final=True, error=error))
                 request = InferRequest(inputs, asked.outputs, asked.id, asked.parameters)
-                request.device_outputs = not message.outputs_on_cpu
+                request.device_outputs, request.nested = not message.outputs_on_cpu, True
                 self._start(asked.number, self._call(message, request))
             case wire.Query():
                 self._start(message.number, self._query(message))

@@ -39,7 +39,7 @@ class Host:
 class Instance:
     def __init__(self, name: str, host: Host) -> None:
         self.name, self._host = name, host
-        self.ready = False
+        self.ready, self.restarts = False, 0
         self.failure: str | None = None  # Why it could not be restarted.
         self.batches: deque[dict[int, Job]] = deque()  # Sent, by number. The first is running.
         self._process: Process | None = None
@@ -137,7 +137,7 @@ class Instance:
                 innocent.append(job)
         self.batches.clear()
         if self.ready:
-            self.ready = False
+            self.ready, self.restarts = False, self.restarts + 1
             self._restart = asyncio.create_task(self._start_again(process))
         self._host.on_change(innocent)
 

@@ -65,6 +65,10 @@ class PythonModel(Model):
     def ready(self) -> bool:
         return all(instance.ready for instance in self._instances)
 
+    @property
+    def restarts(self) -> int:
+        return sum(instance.restarts for instance in self._instances)
+
     async def infer(self, request: InferRequest) -> Responses:
         job = await self._enqueue(request)
         try:
