@@ -62,6 +62,7 @@ def test_a_full_queue_refuses_at_once(limited):
 
 
 TENSOR = {"name": "text_input", "datatype": "BYTES", "data": ["a"]}
+IDS, LONG = {"input_ids": [1], "request_output_len": 1}, [1] * (2**20 + 1)
 
 
 @pytest.mark.parametrize(
@@ -74,6 +75,10 @@ TENSOR = {"name": "text_input", "datatype": "BYTES", "data": ["a"]}
         ("v1/completions", {"prompt": "a", "n": 1025}, "n must be from 1 to 1024"),
         ("v1/completions", {"prompt": "a", "n": 4}, "n is over 3"),
         ("v1/completions", {"prompt": "a", "stop": ["a"] * 257}, "the limit is 256"),
+        ("v1/completions", b'{"prompt":[' + b"1," * 2**22 + b"1]}", "over 4194304 values"),
+        ("v1/completions", {"prompt": [[1]] * 4000, "stop_token_ids": [1] * 300}, "is 1048576"),
+        ("v2/models/tensorrt_llm/generate", IDS | {"draft_input_ids": LONG}, "is 1048576"),
+        ("v2/models/tensorrt_llm/generate", IDS | {"input_ids": LONG}, "input_ids has 1048577"),
         ("v2/models/ensemble/infer", {"inputs": [TENSOR | {"shape": [2**20] * 2}]}, "below 2**31"),
         ("v2/models/ensemble/infer", {"inputs": [TENSOR | {"shape": [1] * 33}]}, "the limit is 32"),
     ],

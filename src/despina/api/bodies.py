@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import re
 import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -19,7 +18,7 @@ from despina.errors import InvalidRequest
 
 MAX_JSON_DEPTH = 128
 MAX_JSON_PARTS = 2**21  # Arrays, objects and strings. Each takes far more memory than its text.
-MAX_JSON_VALUES = 2**22  # Of every kind, but for the numbers of KServe's tensors.
+MAX_JSON_VALUES = 2**22  # Decoded at once. The numbers of KServe's tensors never are.
 
 SETTINGS = web.AppKey("settings", ApiSettings)
 RESERVATION = web.RequestKey("reservation", Reservation)
@@ -33,6 +32,7 @@ _WRITE_BYTES = 2**20
 _STEPS = np.zeros(256, np.int8)
 _STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1
 _FILLING = bytes(set(range(256)) - set(b'[]{}"'))
+_NOT_COMMA_OR_QUOTE = bytes(set(range(256)) - set(b',"'))
 
 encode_json = msgspec.json.Encoder().encode
 
@@ -84,7 +84,7 @@ def bounded_json(body: bytes) -> bytes:
             raise not_json(error) from None
     if len(body) < MAX_JSON_PARTS and body.count(b"[") + body.count(b"{") <= MAX_JSON_DEPTH:
         return body
-    frame = body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _FILLING)
+    frame = _without_escapes(body).translate(None, _FILLING)
     if len(frame) > 2 * MAX_JSON_PARTS:
         raise InvalidRequest(
             f"The body has over {MAX_JSON_PARTS} arrays, objects and strings. Send flat arrays, "
@@ -101,10 +101,9 @@ def bounded_json(body: bytes) -> bytes:
 
 def decode_json(text: bytes | msgspec.Raw) -> Any:
     """`text` is within the limits of `bounded_json`."""
-    if len(text) > 2 * MAX_JSON_VALUES and (text := bytes(text)).count(b",") >= MAX_JSON_VALUES:
-        unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"")
-        in_strings = sum(each.count(b",") for each in re.findall(rb'"[^"]*"', unescaped))
-        if text.count(b",") - in_strings >= MAX_JSON_VALUES:
+    if len(text) > 2 * MAX_JSON_VALUES:
+        marks = _without_escapes(bytes(text)).translate(None, _NOT_COMMA_OR_QUOTE)
+        if sum(map(len, marks.split(b'"')[::2])) >= MAX_JSON_VALUES:  # Commas outside strings.
             raise InvalidRequest(
                 f"The body has over {MAX_JSON_VALUES} values. Split it into several requests."
             )
@@ -159,6 +158,11 @@ async def write_pieces(reply: web.StreamResponse, pieces: Sequence[bytes | memor
 def event_stream() -> web.StreamResponse:
     """A reply of server-sent events. Until it is prepared, an error can still set the status."""
     return web.StreamResponse(headers=_EVENT_HEADERS)
+
+
+def _without_escapes(text: bytes) -> bytes:
+    """Every quote that is left begins or ends a string."""
+    return text.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in text else text
 
 
 def not_json(error: Exception) -> InvalidRequest:

@@ -1,9 +1,8 @@
 """What a client is told of an error."""
 
 import logging
+import os
 import re
-from functools import cache
-from pathlib import Path
 
 from despina.errors import DespinaError, InvalidRequest, Unauthenticated, Unavailable, last_message
 
@@ -22,7 +21,7 @@ def client_message(error: DespinaError) -> str:
     """With no traceback and no folder of this machine. Those, and all failures, go to the log."""
     whole = last_message(error)
     told = _TRACEBACK.sub("", whole).strip()
-    told = _PATH.sub(lambda found: "" if found["top"] in _top_folders() else found[0], told)
+    told = _PATH.sub(lambda found: "" if os.path.lexists(f"/{found['top']}") else found[0], told)
     if error.code == "INTERNAL" or told != whole.strip():
         logger.warning("The request failed: %s", whole)
     return told
@@ -32,8 +31,3 @@ def error_headers(error: DespinaError) -> dict[str, str]:
     if isinstance(error, Unauthenticated):
         return {"WWW-Authenticate": "Bearer"}
     return {"Retry-After": "1"} if isinstance(error, Unavailable) else {}
-
-
-@cache
-def _top_folders() -> set[str]:
-    return {each.name for each in Path("/").iterdir()}

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from despina.errors import naming_fields
 from despina.protocol.attachments import Adapter, Embeddings
 from despina.protocol.generation import GenerateRequest, Sampling
-from despina.protocol.validation import validate
+from despina.protocol.validation import check_listed_tokens, validate
 from despina.text import grammars
 from despina.text.batch import Batch, naming_row
 from despina.text.chat.prompting import Chat
@@ -69,6 +69,13 @@ async def start(
         logits=context.logits,
         prompt_logits=context.prompt_logits,
     )
+    listed = {
+        "logit_bias": len(sampling.logit_bias),
+        "stop_token_ids": len(sampling.end_token_ids),
+        "bad_words": sum(map(len, sampling.bad_sequences)),
+    }
+    if len(prompts) > 1:
+        check_listed_tokens({name: count * len(prompts) for name, count in listed.items()})
     stop = options.get("stop") or ()
     include_stop = bool(options.get("include_stop_str_in_output"))
     shared = TextOptions(

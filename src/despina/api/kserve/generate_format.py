@@ -25,7 +25,7 @@ async def read_request(body: bytes, served: ServedModel) -> InferRequest:
     if not isinstance(request_id, str):
         raise InvalidRequest("must be a string.", param="id")
     if (nested := fields.pop("parameters", None)) is not None:
-        if memoryview(nested)[:1] == b"{":
+        if memoryview(nested)[0] == ord("{"):
             fields = await tensor_formats.decode_body(bytes(nested), _decode_fields) | fields
         elif decode_json(nested):
             raise InvalidRequest("must be a JSON object.", param="parameters")

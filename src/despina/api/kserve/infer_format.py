@@ -114,7 +114,7 @@ class Exchange:
         if type(size := parameters.get("binary_data_size")) is int and size >= 0:
             raw, self._raw = self._raw[:size], self._raw[size:]
             return await tensor_formats.from_bytes(name, *layout, raw)
-        if memoryview(given.data)[:1] != b"[":
+        if memoryview(given.data)[0] != ord("["):
             raise InvalidRequest(
                 "needs a list as data, or a binary_data_size parameter.", param=name
             )

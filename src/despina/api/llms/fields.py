@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from aiohttp import web
 
-from despina.api.bodies import bounded_json, json_object, not_json, read_body
+from despina.api.bodies import bounded_json, decode_json, json_object, not_json, read_body
 from despina.errors import InvalidRequest
 from despina.system.spelling import did_you_mean, quoted
 from despina.text.chat.conversation import MAX_MESSAGES
@@ -119,7 +119,7 @@ def _decode_in_parts(text: bytes | msgspec.Raw, levels: int, field: str | None) 
     """The decoder holds the GIL, so the event loop runs only between two of its calls."""
     found = len(text) >= _LARGE_BYTES and levels and _SPLITTABLE.match(memoryview(text))
     if not found:
-        return msgspec.json.decode(text)
+        return decode_json(text)
     if found["object"]:
         members = msgspec.json.decode(text, type=dict[str, msgspec.Raw]).items()
         return {key: _decode_in_parts(x, levels - 1, field or key[:100]) for key, x in members}

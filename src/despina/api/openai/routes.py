@@ -129,6 +129,8 @@ class _Routes:
         self._repository.check_open()
         if not all(llm.tokens.ready for llm in self._repository.llms.values()):
             raise Unavailable("The engine has stopped. See the server's log.")
+        if not self._repository.ready:
+            raise Unavailable("A model cannot answer. /v2/repository/index says which, and why.")
         return web.Response()
 
     async def version(self, _: web.Request) -> web.Response:
