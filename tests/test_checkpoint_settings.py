@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from checkpoints import SMALL
+from checkpoints import SMALL, write_sentencepiece_tokenizer
 from huggingface_hub import constants
 
 from despina import StartupError
@@ -11,6 +11,7 @@ from despina.engine.devices import choose_dtype
 from despina.models.weights.checkpoint import config_of
 from despina.protocol.settings import EngineSettings
 from despina.text.defaults import Defaults
+from despina.text.tokenizer import Tokenizer
 
 LLAMA = SMALL | {"model_type": "llama"}
 YARN = {"rope_type": "yarn", "factor": 4.0}
@@ -68,6 +69,14 @@ def test_a_formats_name_quantises_nothing(tmp_path):
     assert choose_dtype(config_of(write(tmp_path, LLAMA | gptq)), settings, cpu) == torch.float16
     with pytest.raises(StartupError, match="is not quantised"):
         choose_dtype(config_of(write(tmp_path, LLAMA)), settings, cpu)
+
+
+def test_another_tokenizer_keeps_the_models_end_tokens(tmp_path):
+    write_sentencepiece_tokenizer(tmp_path)
+    write(model := tmp_path / "model", {"eos_token_id": [7, 8]}, "generation_config.json")
+    write(model, LLAMA)
+    settings = EngineSettings(hf_overrides={"eos_token_id": 9})
+    assert sorted(Tokenizer.load(tmp_path, settings, model).eos_token_ids) == [7, 8, 9]
 
 
 def test_sampling_defaults(tmp_path):

@@ -37,11 +37,12 @@ def test_a_usual_line(command):
     line = """org/model --served-model-name a b --max-model-len 32K -tp 2 --data-parallel-size=3
         --gpu_memory_utilization 0.8 --max-num-seqs 7 --max-num-batched-tokens 25.6k --dtype half
         -q awq_marlin --enforce-eager --no-enable-prefix-caching --swap-space 4 --revision v2 -O3
-        --enable-auto-tool-choice -pp 1
+        --enable-auto-tool-choice --tool-call-parser hermes --reasoning-parser granite -pp 1
         --tokenizer org/Other --language-model-only --kv-cache-dtype fp8_e4m3 -cc.mode=3
         --lora-modules x=X {"name":"y","path":"Y"} --hf-overrides.rope_scaling.factor 4.0
         --hf-overrides.rope_scaling.rope_type=yarn --no-trust-remote-code --api-key -Secret
-        """
+        --default-chat-template-kwargs {"Effort":"Low"} --allowed-origins ["https://a.example"]
+        -ep"""
     read = Read(command, *line.split())
     expected = {
         "max_seq_len": 32768,
@@ -54,6 +55,10 @@ def test_a_usual_line(command):
         "quantization": "stored",
         "reuse_prefixes": False,
         "revision": "v2",
+        "tool_call_parser": "hermes",
+        "reasoning_parser": None,
+        "default_chat_template_kwargs": {"Effort": "Low"},
+        "enable_expert_parallel": True,
         "kv_cache_dtype": "fp8",
         "adapters": {"x": "X", "y": "Y"},
         "hf_overrides": {"rope_scaling": {"factor": 4.0, "rope_type": "yarn"}},
@@ -61,7 +66,8 @@ def test_a_usual_line(command):
     assert {name: getattr(read.engine, name) for name in expected} == expected
     assert (read.model, read.names, len(read.workers)) == ("org/model", ["a", "b"], 3)
     assert read.workers[0].tokenizer == "org/Other" and read.server.options.api_key == "-Secret"
-    ignored = "--enforce-eager, --swap-space, -O3, -pp, -cc"
+    assert read.server.options.allowed_origins == ("https://a.example",)
+    ignored = "--enforce-eager, --swap-space, -O3, --reasoning-parser granite, -pp, -cc"
     assert read.output == f"Warning: these flags have no effect here: {ignored}.\n"
 
 
@@ -145,3 +151,15 @@ def test_keys_and_certificates(monkeypatch):
 def test_what_cannot_work_is_refused_by_name(flags, message):
     read = Read(STAND_IN, "m", *flags.split())
     assert read.server is None and message in read.output
+
+
+def test_trtllm_serve_takes_templates_revisions_and_parsers(tmp_path):
+    line = "m --chat_template T.jinja --revision v2 --tool_parser qwen3 --reasoning_parser"
+    engine = Read("trtllm-serve", *line.split(), "deepseek-r1").engine
+    assert (engine.chat_template, engine.revision) == ("T.jinja", "v2")
+    assert (engine.tool_call_parser, engine.reasoning_parser) == ("hermes", "deepseek_r1")
+    read = Read("trtllm-serve", "m", "--tool_parser", "kimi_k2")
+    assert read.engine.tool_call_parser is None and "--tool_parser is ignored" in read.output
+    (path := tmp_path / "options.yaml").write_text("reasoning_parser: nano-v3\ntool_parser: glm4")
+    read = Read("trtllm-serve", "m", "--config", path)
+    assert read.engine.tool_call_parser == "glm45" and "reasoning_parser is ignored" in read.output

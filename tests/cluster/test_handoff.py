@@ -98,6 +98,17 @@ def test_blocks_that_the_decode_side_holds_are_not_sent(pair):
     assert sent == [4, 1, 0]
 
 
+def test_a_salt_holds_on_both_sides(pair):
+    def totals():
+        computed = pair.metric("despina_worker_prompt_tokens_total", worker="context-0")
+        return computed, pair.metric("despina_handoff_blocks_total")
+
+    for salt in "ab":
+        computed, sent = totals()
+        complete(pair, [11] * 100, cache_salt=salt)
+        assert totals() == (computed + 100, sent + 4)
+
+
 def test_a_short_prompt_skips_the_context_side(pair):
     before = pair.metric("despina_worker_prompt_tokens_total", worker="context-0")
     complete(pair, [5, 6])

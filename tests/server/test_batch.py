@@ -27,6 +27,7 @@ def test_bad_lines_fail_alone_and_a_stopped_run_resumes(tiny_checkpoint, tiny_se
     }
     slow = [line(f"{n}", prompt=f"{n}", max_tokens=60, ignore_eos=True) for n in range(12)]
     lines = [line("chat", "/v1/chat/completions", **chat), *(x for x, _ in bad.values()), *slow]
+    lines.append(line("responses", "/v1/responses", input="Hi", max_output_tokens=16))
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     source.write_text("\n".join(lines))
     words = [
@@ -49,7 +50,7 @@ def test_bad_lines_fail_alone_and_a_stopped_run_resumes(tiny_checkpoint, tiny_se
         file.write('{"id":"batch_req_12')
 
     second = despina(*words)
-    assert second.returncode == 0 and "has 13 answers and 5 failures." in second.stderr
+    assert second.returncode == 0 and "has 14 answers and 5 failures." in second.stderr
     written = target.read_text().split("\n")[:-1]
     assert len(written) == len(lines) and kept and written[: len(kept)] == kept
     results = {each["custom_id"]: each for each in map(json.loads, written)}

@@ -26,6 +26,7 @@ ReasoningParser = Literal[
 # fmt: on
 
 MAX_RANKS = 4096
+NO_SUCH_PARSER = "despina has no such parser, so the chat template settles the format."
 
 _STORED_FORMATS = """awq auto_awq awq_marlin gptq auto_gptq gptq_marlin compressed-tensors moe_wna16
     mxfp4 modelopt modelopt_fp4 modelopt_mixed"""
@@ -83,16 +84,19 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     # The server process applies these four.
     chat_template: Annotated[str | None, Option(
         "A file that holds a Jinja chat template, or the template itself.",
-        unset="the checkpoint's", group="Chat", metavar="FILE",
+        unset="the checkpoint's", group="Chat", metavar="FILE", trtllm_serve="--chat_template",
     )] = None
     default_chat_template_kwargs: Annotated[dict[str, Any] | None, Option(
         "The template's variables. A request's own take precedence.", group="Chat", metavar="JSON",
     )] = None
     tool_call_parser: Annotated[ToolCallParser | None, Option(
         "How the model writes a tool call.", unset="by its template", group="Chat",
+        trtllm_serve="--tool_parser", yaml="tool_parser",
+        synonyms={"qwen3": "hermes", "glm4": "glm45", "auto": None},
     )] = None
     reasoning_parser: Annotated[ReasoningParser | None, Option(
         "How the model marks its reasoning.", unset="by its template", group="Chat",
+        trtllm_serve="--reasoning_parser", synonyms={"deepseek-r1": "deepseek_r1", "auto": None},
     )] = None
 
     max_seq_len: Annotated[int | None, Option(
@@ -191,6 +195,11 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
 
 
 SETTINGS = options_of(EngineSettings)
+
+
+def is_unknown_parser(option: Option, value: Any) -> bool:
+    """Other servers have many more parsers. Their names are warned about, and not refused."""
+    return option.name.endswith("_parser") and bool(option.fault(option.read(value), ""))
 
 
 def check_settings(values: Mapping[str, Any], names: Mapping[str, str] | None = None) -> None:

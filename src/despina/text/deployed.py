@@ -25,7 +25,11 @@ async def start_with_tokenizer(
 
     def load() -> Tokenizer | None:
         absent = optional and not has_tokenizer(deployment.tokenizer)
-        loaded = None if absent else Tokenizer.load(deployment.tokenizer, deployment.settings)
+        loaded = (
+            None
+            if absent
+            else Tokenizer.load(deployment.tokenizer, deployment.settings, deployment.checkpoint)
+        )
         meanwhile()
         return loaded
 

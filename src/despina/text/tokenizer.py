@@ -15,6 +15,7 @@ import jinja2
 
 from despina.errors import InvalidRequest, PromptTooLong, StartupError
 from despina.models.config import read_json
+from despina.models.overrides import overridden
 from despina.protocol.attachments import TokenizerSpec
 from despina.protocol.settings import EngineSettings
 from despina.system import trust
@@ -42,7 +43,10 @@ class Tokenizer:
         self.vocabulary = Vocabulary(self._backend)
         self._markup_tokens: dict[object, dict[str, int]] = {}
         apply, added = pretrained.apply_chat_template, self.vocabulary.added_ids
-        sources = _given_template(settings.chat_template) or pretrained.chat_template or {}
+        pretrained.chat_template = (
+            _given_template(settings.chat_template) or pretrained.chat_template
+        )
+        sources = pretrained.chat_template or {}
         sources = sources if isinstance(sources, dict) else {"default": sources}
         self.chat_template: str = sources.get("default", "")
         self.vocab_size: int = len(pretrained)
@@ -70,7 +74,9 @@ class Tokenizer:
             )
 
     @classmethod
-    def load(cls, folder: Path, settings: EngineSettings | None = None) -> Self:
+    def load(
+        cls, folder: Path, settings: EngineSettings | None = None, checkpoint: Path | None = None
+    ) -> Self:
         """Blocks for seconds, most of them spent importing `transformers`."""
         if not has_tokenizer(folder):
             raise StartupError(
@@ -95,8 +101,9 @@ class Tokenizer:
             ) from error
         if not hasattr(pretrained, "backend_tokenizer"):
             raise StartupError(f"The tokenizer in {folder} needs a tokenizer.json. Add that file.")
-        eos_token_ids = _eos_token_ids(folder, pretrained.eos_token_id)
-        return cls(pretrained, eos_token_ids, settings or EngineSettings())
+        settings, folders = settings or EngineSettings(), [folder, checkpoint or folder]
+        eos_token_ids = _eos_token_ids(folders, settings.hf_overrides, pretrained.eos_token_id)
+        return cls(pretrained, eos_token_ids, settings)
 
     @cached_property
     def spec(self) -> TokenizerSpec:
@@ -198,11 +205,16 @@ def _given_template(setting: str | None) -> str | None:
     return source
 
 
-def _eos_token_ids(folder: Path, tokenizers_own: int | None) -> list[int]:
+def _eos_token_ids(
+    folders: Sequence[Path], overrides: Mapping[str, Any] | None, tokenizers_own: int | None
+) -> list[int]:
     """Chat models often name their end of turn in only one of the three places."""
     token_ids = []
-    for path in (folder / "generation_config.json", folder / "config.json"):
-        value = read_json(path).get("eos_token_id") if path.is_file() else None
+    for path in (x / name for x in folders for name in ("generation_config.json", "config.json")):
+        config = read_json(path) if path.is_file() else {}
+        value = overridden(config, overrides if path.name == "config.json" else None).get(
+            "eos_token_id"
+        )
         listed = [] if value is None else value if isinstance(value, list) else [value]
         if any(type(token) is not int for token in listed):
             raise StartupError(

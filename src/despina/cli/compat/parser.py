@@ -9,6 +9,7 @@ from despina.cli.banner import say
 from despina.cli.flags import metavar_of
 from despina.errors import StartupError
 from despina.protocol import options
+from despina.protocol.settings import NO_SUCH_PARSER, is_unknown_parser
 from despina.system.spelling import did_you_mean
 
 
@@ -58,7 +59,10 @@ class Parser(argparse.ArgumentParser):
             say(f"Warning: {flag} is ignored: {reason}", "yellow")
         for flags, option in self._options.items():
             value = getattr(given, option.name)
-            if value is not None and (fault := option.fault(value, flags)):
+            if is_unknown_parser(option, value):
+                say(f"Warning: {flags} is ignored: {NO_SUCH_PARSER}", "yellow")
+                setattr(given, option.name, None)
+            elif value is not None and (fault := option.fault(value, flags)):
                 raise StartupError(fault)
         return given
 

@@ -29,9 +29,8 @@ _ONLY_ONE = [
 ]
 _IGNORED = "--backend --num_postprocess_workers --gpus_per_node --max_beam_width"
 _LACKING = "--cluster_size --moe_cluster_parallel_size --otlp_traces_endpoint --media_io_kwargs"
-_AUTOMATIC = "--reasoning_parser --tool_parser"
-_REFUSED = """--chat_template --disagg_cluster_uri
-    --metadata_server_config_file --custom_tokenizer --custom_module_dirs --grpc"""
+_REFUSED = """--disagg_cluster_uri --metadata_server_config_file --custom_tokenizer
+    --custom_module_dirs --grpc"""
 _LOG_LEVELS = dict.fromkeys(["trace", "debug", "verbose"], logging.DEBUG) | {
     "info": logging.INFO,
     "warning": logging.WARNING,
@@ -80,7 +79,6 @@ def _one_worker(arguments: list[str]) -> ServerSettings:
     )
     parser.ignore(_IGNORED.split())
     parser.object_to(_LACKING.split(), "despina lacks that feature.", fatal=False)
-    parser.object_to(_AUTOMATIC.split(), "the model's template settles it.", fatal=False)
     parser.object_to(_REFUSED.split(), "leave it out.", fatal=True)
     given = _read(parser, arguments)
     for flag, *_ in _ONLY_ONE:

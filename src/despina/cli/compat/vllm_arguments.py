@@ -16,6 +16,7 @@ from typing import Any
 from despina.cli.compat import vllm_flags
 from despina.errors import StartupError
 from despina.protocol.options import Option, whole_number
+from despina.protocol.settings import is_unknown_parser
 from despina.system.diagnostics import raise_faults
 from despina.system.spelling import did_you_mean, quoted
 
@@ -121,7 +122,7 @@ class Arguments:
             return []
         if len(given.values) != 1:
             raise StartupError(f"{given.typed} takes one value, not {len(given.values)}.")
-        if vllm_flags.is_unknown_parser(option, given.values[0]):
+        if is_unknown_parser(option, given.values[0]):
             self.ignored.append(f"{given.typed} {given.values[0]}")
             return []
         return [f"{flag}={given.values[0]}"]

@@ -6,8 +6,6 @@ They are those of vLLM 0.36, and older ones that linger in scripts.
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
-from despina.protocol.options import Option
-
 # Tuning, diagnostics, and what is always on here. None changes an answer or admits anyone.
 _HARMLESS = """
     enforce-eager seed max-logprobs model-impl config-format tokenizer-mode renderer-num-workers
@@ -104,11 +102,6 @@ def why_refused(flag: str, values: Sequence[str]) -> str | None:
     if is_harmless(flag):
         return None
     return next((why for patterns, why in _REFUSED.items() if _matches(flag, patterns)), None)
-
-
-def is_unknown_parser(option: Option, name: str) -> bool:
-    """Other servers have many more parsers. Without one, the chat template settles the format."""
-    return option.name.endswith("_parser") and bool(option.fault(option.read(name), ""))
 
 
 def _matches(flag: str, patterns: str) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 
 from despina.cluster.config.tables import Table
-from despina.protocol.settings import SETTINGS
+from despina.protocol.settings import NO_SUCH_PARSER, SETTINGS, is_unknown_parser
 from despina.system.spelling import did_you_mean, quoted
 
 _KEYS = {key: each for each in SETTINGS.values() for key in each.names(each.yaml)}
@@ -32,7 +32,9 @@ def read_engine_options(table: Table) -> EngineOptions:
     for key, setting in _KEYS.items():
         if (value := table.take(key)) is not None:
             value = setting.read(value)
-            if fault := setting.fault(value, key):
+            if is_unknown_parser(setting, value):
+                table.ignore(key, f"{key} is ignored: {NO_SUCH_PARSER}")
+            elif fault := setting.fault(value, key):
                 table.fault(key, fault)
             else:
                 engine[setting.name] = value
