@@ -23,6 +23,8 @@ from despina.protocol import peers
 from despina.protocol.settings import SETTINGS, EngineSettings
 
 _ENGINE = {name: each for name, each in SETTINGS.items() if each.trtllm_serve}
+# The first release took their flags with or without a value.
+_MAY_BE_BARE = "revision chat_template tool_call_parser reasoning_parser moe_expert_parallel_size"
 _ONLY_ONE = [
     ("--pp_size", "--pipeline_parallel_size"),
     ("--cp_size", "--context_parallel_size"),
@@ -65,7 +67,7 @@ def _one_worker(arguments: list[str]) -> ServerSettings:
         help="YAML that overrides the flags.",
     )
     for setting in _ENGINE.values():
-        details = {"nargs": "?"} if setting.kind is str else {}  # A release took these bare.
+        details = {"nargs": "?"} if setting.name in _MAY_BE_BARE.split() else {}
         parser.add_option(setting, setting.trtllm_serve.split(), **details)
     add = parser.group("Network").add_argument
     add("--host", default="localhost", help="Default: localhost.")
