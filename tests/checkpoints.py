@@ -16,6 +16,17 @@ SMALL = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+QWEN_HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 24,
+    "linear_value_head_dim": 20,
+    # With little in its state, a head's output is near 0, and the norm would magnify its rounding.
+    "rms_norm_eps": 1e-3,
+}
 
 
 def random_model(model_type, dtype="float32", device="cpu", **config):
@@ -31,6 +42,8 @@ def random_model(model_type, dtype="float32", device="cpu", **config):
     for name, parameter in model.named_parameters():
         if parameter.dim() == 1:
             parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.2)
+        if name.endswith("A_log"):  # Some heads forget so slowly that a wrong state would show.
+            parameter.data.uniform_(-6, 0)
     return model.eval().requires_grad_(False)
 
 

@@ -7,6 +7,7 @@ from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
@@ -390,6 +391,12 @@ def test_the_budget_is_time():
     assert rows(position=20000) == 256
     assert rows(backlog=70000) == 1024
     assert rows(position=10**7) == 32 + 32
+
+
+def test_each_stream_costs_the_reading_of_its_states():
+    cost = dataclasses.replace(COST, state_s=2e-5, sizes=())
+    assert cost.decode_s(200, 0) == pytest.approx(0.010)
+    assert cost.prompt_rows(200, 0, 4000, 0) == pytest.approx(600, abs=1)  # 20 ms, less 4 and 4.
 
 
 def test_steps_grow_with_the_queue_up_to_a_limit():

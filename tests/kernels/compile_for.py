@@ -10,12 +10,19 @@ from triton.backends.compiler import GPUTarget
 
 from despina.engine.execute.graphs import _sizes
 from despina.kernels.cuda import Card, CudaBackend, compiling_ahead
-from despina.kernels.interface import AttentionParams, Batch, Norm
+from despina.kernels.interface import (
+    AttentionParams,
+    Batch,
+    Norm,
+    RecurrentParams,
+    RecurrentWeights,
+)
 from despina.kernels.quantised import quantise
 from despina.kernels.sampling import SETTINGS_WORDS, SamplingState
 
 CARDS = {80: Card(80, 108, 166912), 89: Card(89, 128, 101376), 90: Card(90, 132, 232448)}
 HIDDEN, INNER, HEADS, VOCAB_SIZE = 4096, 14336, AttentionParams(32, 8, 128), 128256
+RECURRENT = RecurrentParams(16, 32, 128, 128, 4, True), RecurrentParams(8, 64, 128, 64, 4, False)
 MAX_ROWS, SLOTS = 8192, 512
 
 
@@ -55,6 +62,17 @@ def launch_a_small_weight(backend):
     backend.glu(stream, backend.projection(quantise(x, "int4"), None))
 
 
+def launch_a_recurrent_layer(backend, params, rows, decode_only):
+    def empty(*shape, dtype=torch.float32):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    slots = empty(SLOTS, 2**26, dtype=torch.uint8)
+    state = tuple(slots.view(dtype) for _, dtype in backend.recurrent_state(params))
+    x = empty(rows, params.channels + params.width + 2 * params.num_heads, dtype=torch.bfloat16)
+    batch = Batch(None, None, empty(64, dtype=torch.int32), decode_only, None, None)
+    backend.recur(x, x, params, RecurrentWeights(*[empty(64)] * 6, 1e-6), state, batch)
+
+
 def main(card):
     triton.runtime.driver.set_active(
         SimpleNamespace(
@@ -71,6 +89,8 @@ def main(card):
         for kind, rows in itertools.product(("int4", "fp8"), (1, 128, 256, 1024)):
             launch_a_step(backend, rows, kind)
         launch_a_small_weight(backend)
+        for params, decode_only in itertools.product(RECURRENT, (True, False)):
+            launch_a_recurrent_layer(backend, params, 256, decode_only)
     own = {"_gemm_hopper", "_prefill_attention_hopper"} if card.has_wgmma else set()
     names = {kernel.name for kernel in kernels}
     assert {"_gemm", "_epilogue", "_paged_attention", "_sample", "_unpack", *own} <= names

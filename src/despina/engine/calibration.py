@@ -24,13 +24,15 @@ def calibrate(
     runner: Launcher,
     spec: ModelSpec,
     context_share: float,
+    state_share: float,
     sizes: Sequence[int],
     unpacks: bool,
 ) -> StepCost:
     """`sizes` are the row counts of the graphs, if there are any.
 
-    `context_share` is the size of one token's KV, as a share of the weights'. `unpacks` says that a
-    large step first unpacks the weights, which takes as long as 300 rows do.
+    `context_share` is the size of one token's KV, as a share of the weights', and `state_share`
+    that of a sequence's states. `unpacks` says that a large step first unpacks the weights, which
+    takes as long as 300 rows do.
     """
 
     def seconds(prompt_len: int, sampling: Sampling, num_samples: int = 1) -> float:
@@ -59,6 +61,7 @@ def calibrate(
         row_s=row_s,
         pair_s=row_s * attention_share / _ATTENTION_EFFICIENCY,
         context_s=least_s * context_share,
+        state_s=least_s * state_share,
         efficient_rows=efficient_rows if sizes else 0,
         sizes=[size for size in sizes if size < _GPU_ROW_MULTIPLE or size % _GPU_ROW_MULTIPLE == 0],
         pause_s=_HOST_S if runner.depth > 1 else 0.0,

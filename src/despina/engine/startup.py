@@ -26,7 +26,7 @@ from despina.models.group import Group
 from despina.models.lora.weights import column_bytes
 from despina.models.native import NativeDecoder
 from despina.models.sharding import check_divisible, expert_groups, split_heads
-from despina.models.sizes import quantization_of, token_bytes, weight_bytes
+from despina.models.sizes import quantization_of, state_bytes, token_bytes, weight_bytes
 from despina.models.weights.checkpoint import weights_digest
 from despina.models.weights.loader import Loader
 from despina.models.weights.sources import DummyWeights, StoredWeights, Weights
@@ -86,9 +86,12 @@ class Startup:
         info, settings = self._info(self._memory.layout.blocks), self._settings
         itemsize = self._model.backend.dtype.itemsize
         read = weight_bytes(self.spec, settings, self._dtype.itemsize)
-        context_share = token_bytes(self.spec, settings, itemsize) / read
+        shares = (
+            token_bytes(self.spec, settings, itemsize) / read,
+            state_bytes(self.spec, settings) / read,
+        )
         cost = calibrate(
-            info, self._groups, runner, self.spec, context_share, self._graph_sizes, self._unpacks
+            info, self._groups, runner, self.spec, *shares, self._graph_sizes, self._unpacks
         )
         scheduler = Scheduler(
             info,

@@ -20,6 +20,7 @@ from despina.kernels.quantised import Matrix
 from despina.kernels.sampling import SamplingState
 
 Int32Array = NDArray[np.int32]
+StateShapes = tuple[tuple[tuple[int, ...], torch.dtype], ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -139,6 +140,44 @@ class AttentionParams:
 
 
 @dataclass(frozen=True, slots=True)
+class RecurrentParams:
+    """One rank's heads of a recurrent layer. kernels/recurrent.py has the definition."""
+
+    num_key_heads: int
+    num_heads: int
+    key_dim: int
+    value_dim: int
+    conv_size: int
+    delta_rule: bool
+
+    @property
+    def width(self) -> int:
+        """Of all values, as of the output and its gate."""
+        return self.num_heads * self.value_dim
+
+    @property
+    def channels(self) -> int:
+        """Of the convolution: all queries, then keys, then values."""
+        return 2 * self.num_key_heads * self.key_dim + self.width
+
+    @property
+    def norm_width(self) -> int:
+        return self.value_dim if self.delta_rule else self.width // self.num_key_heads
+
+
+class RecurrentWeights(NamedTuple):
+    """All fp32, and contiguous."""
+
+    conv: Tensor  # [conv_size, channels]. The last row is for the token itself.
+    conv_bias: Tensor
+    rate: Tensor  # [heads], as are the next two. It is negative.
+    dt_bias: Tensor
+    skip: Tensor
+    norm: Tensor  # [width]
+    eps: float
+
+
+@dataclass(frozen=True, slots=True)
 class Residual:
     """The residual stream, and its norm for the projection that reads it next."""
 
@@ -160,7 +199,7 @@ class Batch:
 
     slots: Tensor  # [rows]; -1 marks the padding of a captured graph.
     positions: Tensor  # [rows]
-    work: Tensor  # From `Backend.attention_work`.
+    work: Tensor  # From the planner of the layer's mixer.
     decode_only: bool  # Every span is one token.
     tokens: Tensor  # [slot, position]
     block_tables: Tensor  # [slot, position // block_size]
@@ -227,6 +266,24 @@ class Backend(Protocol):
         """Causal attention over the cache. The result lasts until the next call.
 
         sinks: fp32 [num_heads], each the score of one more position, whose value is zero.
+        """
+
+    def recurrent_state(self, params: RecurrentParams) -> StateShapes:
+        """What `recur` keeps for each slot."""
+
+    def recur(
+        self,
+        projected: Tensor,
+        gates: Tensor,
+        params: RecurrentParams,
+        weights: RecurrentWeights,
+        state: tuple[Tensor, ...],
+        batch: Batch,
+    ) -> Tensor:
+        """A recurrent layer between its projections. The result lasts until the next call.
+
+        projected: [rows, channels + width], the convolution's inputs and then the output's gate.
+        gates: [rows, heads] of a, and then as many of b for the delta rule. Rows may have gaps.
         """
 
     def glu(self, stream: Residual, gate_up: Projection, activation: Activation = SWIGLU) -> Tensor:

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from despina.kernels import recurrent
 from despina.kernels.interface import (
     SWIGLU,
     Activation,
@@ -18,10 +19,13 @@ from despina.kernels.interface import (
     Int32Array,
     Norm,
     Projection,
+    RecurrentParams,
+    RecurrentWeights,
     Residual,
     Router,
     Routes,
     Spans,
+    StateShapes,
 )
 from despina.kernels.quantised import FP8, FP8_MAX, Matrix
 from despina.kernels.reference_experts import choose_experts
@@ -137,6 +141,20 @@ class ReferenceBackend:
                 attended *= (scores.logsumexp(-1, keepdim=True) - by_head).sigmoid()
             results.append(attended.permute(2, 0, 1, 3).flatten(1))
         return torch.cat(results) * (gates.flatten(1).sigmoid() if params.gated else 1)
+
+    def recurrent_state(self, params: RecurrentParams) -> StateShapes:
+        return recurrent.state_shapes(params, self.dtype)
+
+    def recur(
+        self,
+        projected: Tensor,
+        gates: Tensor,
+        params: RecurrentParams,
+        weights: RecurrentWeights,
+        state: tuple[Tensor, ...],
+        batch: Batch,
+    ) -> Tensor:
+        return recurrent.recur(projected, gates, params, weights, state, batch)
 
     def glu(self, stream: Residual, gate_up: Projection, activation: Activation = SWIGLU) -> Tensor:
         return activated(_project(stream.normed, gate_up), activation)

@@ -1,6 +1,7 @@
 """A checkpoint's config.json, read if possible without `transformers`, which is slow to import."""
 
 import json
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -53,7 +54,12 @@ def read_config(
         reason = f"despina has no code for {missing}"
     from despina.models.transformers_backend.config import common_fields
 
-    fields = common_fields(path, config)
+    try:
+        fields = common_fields(path, config)
+    except StartupError as error:
+        if f"{config.get('model_type')}" not in FAMILIES:
+            raise
+        raise StartupError(f"{reason}, and transformers cannot stand in: {error}") from None
     if quantization:
         raise StartupError(f"{reason}, and so cannot load {path}'s quantised weights. Use 16 bits.")
     stored_bytes = sum(each.stat().st_size for each in folder.glob("model*.safetensors"))
@@ -92,7 +98,8 @@ def _described(path: Path, family: type[Family], config: dict[str, Any]) -> Mode
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())  # Given bytes, it detects a byte-order mark.
+        # Given bytes, it detects a byte-order mark.
+        content = json.loads(path.read_bytes(), object_hook=_with_infinity)
     except OSError as error:
         raise StartupError(f"{path} cannot be read: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
@@ -102,6 +109,11 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise StartupError(f"{path} must hold a JSON object. Correct it, or download it again.")
     return content
+
+
+def _with_infinity(fields: dict[str, Any]) -> Any:
+    """JSON has none, so `transformers` 5 writes it as an object."""
+    return math.inf if fields == {"__float__": "Infinity"} else fields
 
 
 def tensorrt_folder(folder: Path) -> StartupError:

@@ -4,10 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, Self
 
-import torch
 from torch import Tensor
 
-from despina.kernels.interface import Backend, Batch, Int32Array, Residual, Spans
+from despina.kernels.interface import Backend, Batch, Int32Array, Residual, Spans, StateShapes
 from despina.models.group import Group
 from despina.models.weights.linear import Linear
 
@@ -35,7 +34,7 @@ class PagedCache(NamedTuple):
 class StateCache(NamedTuple):
     """Tensors of a fixed size for each sequence, as [slot, *shape]. They are zero at position 0."""
 
-    tensors: tuple[tuple[tuple[int, ...], torch.dtype], ...]
+    tensors: StateShapes
 
 
 class SharedCache(NamedTuple):

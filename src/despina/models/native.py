@@ -13,12 +13,20 @@ from despina.models.layers.attention import Attention
 from despina.models.layers.block import Block, FeedForward, Mixer
 from despina.models.layers.experts import Experts
 from despina.models.layers.mlp import Mlp
+from despina.models.layers.recurrent import DeltaNet, Mamba
 from despina.models.specs import AttentionSpec, BlockSpec, MlpSpec
 from despina.models.specs.experts import ExpertsSpec
+from despina.models.specs.recurrent import DeltaNetSpec, MambaSpec
 from despina.models.weights.linear import Linear
 from despina.models.weights.loader import Loader
 
-_BLOCKS: dict[type[BlockSpec], Any] = {AttentionSpec: Attention, MlpSpec: Mlp, ExpertsSpec: Experts}
+_BLOCKS: dict[type[BlockSpec], Any] = {
+    AttentionSpec: Attention,
+    MlpSpec: Mlp,
+    ExpertsSpec: Experts,
+    DeltaNetSpec: DeltaNet,
+    MambaSpec: Mamba,
+}
 
 
 class Layer(NamedTuple):

@@ -20,18 +20,19 @@ _LEAST_CHUNK = 32  # So that prompts never starve.
 
 @dataclass(frozen=True, kw_only=True)
 class StepCost:
-    """A step takes about max(least_s, rows * row_s), and then its attention."""
+    """A step takes about max(least_s, rows * row_s), and then its attention and states."""
 
     least_s: float  # Reading the weights once.
     row_s: float
     pair_s: float  # A prompt token attends to one position.
     context_s: float  # A stream reads one cached position.
+    state_s: float = 0.0  # A stream reads its recurrent states.
     efficient_rows: int = 0  # Fewer rows than this cost markedly more each.
     sizes: Sequence[int] = ()  # Ascending: the row counts to which a step is best cut.
     pause_s: float = 0.0  # What the device waits, if a step is planned only after the last.
 
     def decode_s(self, streams: int, context: int) -> float:
-        return max(self.least_s, streams * self.row_s) + context * self.context_s
+        return max(self.least_s, streams * self.row_s) + self._reading_s(streams, context)
 
     def prompt_rows(
         self, streams: int, context: int, backlog: int, position: int, waiting: int = 1
@@ -45,7 +46,7 @@ class StepCost:
         most = max(_MOST_ROWS - streams, streams)
         if self._admits_at_once(streams, waiting):
             return most
-        reading_s, decode_s = context * self.context_s, self.decode_s(streams, context)
+        reading_s, decode_s = self._reading_s(streams, context), self.decode_s(streams, context)
         queue = max(backlog / (_BACKLOG_PER_STREAM * streams), waiting / _SHORT_QUEUE)
         growth = min(max(queue, 1), _MOST_GROWTH)
         efficient_s = _ROOM_FOR_ATTENTION * self.efficient_rows * self.row_s + reading_s
@@ -55,6 +56,9 @@ class StepCost:
         if index := bisect.bisect_right(self.sizes, rows):
             rows = self.sizes[index - 1]
         return min(max(rows - streams, _LEAST_CHUNK), most)
+
+    def _reading_s(self, streams: int, context: int) -> float:
+        return context * self.context_s + streams * self.state_s
 
     def _admits_at_once(self, streams: int, waiting: int) -> bool:
         """In a batch that is bound by arithmetic, prompts no longer ride free on the streams.

@@ -13,6 +13,7 @@ from despina.kernels.cpu.gemm import Epilogue, project
 from despina.kernels.cpu.launch import openmp_parallel
 from despina.kernels.cpu.panels import pack, pack_stack, weight_rows
 from despina.kernels.cpu.recording import fresh, perform, scratch
+from despina.kernels.cpu.recurrent import recur
 from despina.kernels.cpu.rowwise import rms_norm, rope_and_cache
 from despina.kernels.cpu.vectors import CPU_FEATURES
 from despina.kernels.interface import (
@@ -24,12 +25,16 @@ from despina.kernels.interface import (
     Int32Array,
     Norm,
     Projection,
+    RecurrentParams,
+    RecurrentWeights,
     Residual,
     Router,
     Routes,
     Spans,
+    StateShapes,
 )
 from despina.kernels.quantised import Matrix
+from despina.kernels.recurrent import state_shapes
 from despina.kernels.reference import embedded, picked
 from despina.kernels.sampling import SamplingState
 
@@ -125,6 +130,20 @@ class CpuBackend:
         out = scratch("attended", len(queries), params.num_heads * params.head_dim)
         perform(lambda: attention.attend(queries, params, cache, batch, sinks, out))
         return out
+
+    def recurrent_state(self, params: RecurrentParams) -> StateShapes:
+        return state_shapes(params, self.dtype)
+
+    def recur(
+        self,
+        projected: Tensor,
+        gates: Tensor,
+        params: RecurrentParams,
+        weights: RecurrentWeights,
+        state: tuple[Tensor, ...],
+        batch: Batch,
+    ) -> Tensor:
+        return recur(projected, gates, params, weights, state, batch)
 
     def glu(self, stream: Residual, gate_up: Projection, activation: Activation = SWIGLU) -> Tensor:
         out = scratch("inner", len(stream.normed), activation.width(gate_up))

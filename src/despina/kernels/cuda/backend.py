@@ -18,6 +18,8 @@ from despina.kernels.cuda.launch import Card, Launcher
 from despina.kernels.cuda.linear import fp8, gemm, gemm_hopper, tiles, tiles_hopper
 from despina.kernels.cuda.linear.packed import PANEL, Packed, pack, unpack
 from despina.kernels.cuda.linear.tiles_hopper import HopperTile
+from despina.kernels.cuda.recurrent.layer import recur
+from despina.kernels.cuda.recurrent.state import state_shapes
 from despina.kernels.cuda.residual import FusedResidual, RowScale, add_normed, embed, gather_rows
 from despina.kernels.cuda.sampling import sampler
 from despina.kernels.interface import (
@@ -29,10 +31,13 @@ from despina.kernels.interface import (
     Int32Array,
     Norm,
     Projection,
+    RecurrentParams,
+    RecurrentWeights,
     Residual,
     Router,
     Routes,
     Spans,
+    StateShapes,
 )
 from despina.kernels.quantised import Matrix, padded_stack
 from despina.kernels.sampling import SamplingState
@@ -141,6 +146,20 @@ class CudaBackend:
         out = self._launch.buffer("attended", queries.dtype, self._max_rows, width)[:rows]
         paged_attention.attend(self._launch, queries, params, cache, batch, sinks, out)
         return out
+
+    def recurrent_state(self, params: RecurrentParams) -> StateShapes:
+        return state_shapes(params, self.dtype)
+
+    def recur(
+        self,
+        projected: Tensor,
+        gates: Tensor,
+        params: RecurrentParams,
+        weights: RecurrentWeights,
+        state: tuple[Tensor, ...],
+        batch: Batch,
+    ) -> Tensor:
+        return recur(self._launch, projected, gates, params, weights, state, batch, self._max_rows)
 
     def glu(self, stream: Residual, gate_up: Projection, activation: Activation = SWIGLU) -> Tensor:
         assert isinstance(stream, FusedResidual)

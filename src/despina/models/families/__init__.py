@@ -3,10 +3,12 @@
 from despina.models.families.base import Family
 from despina.models.families.gemma import Gemma3
 from despina.models.families.gpt_oss import GptOss
-from despina.models.families.granite import Granite, GraniteMoe
+from despina.models.families.granite import Granite, GraniteHybrid, GraniteMoe
 from despina.models.families.llama import Llama, Mistral
 from despina.models.families.mixtral import Mixtral
+from despina.models.families.nemotron import NemotronH
 from despina.models.families.qwen import Qwen2, Qwen3, Qwen3Moe
+from despina.models.families.qwen_hybrid import Qwen3Next, Qwen35, Qwen35Moe
 
 FAMILIES: dict[str, type[Family]] = {
     "gemma3": Gemma3,
@@ -14,11 +16,18 @@ FAMILIES: dict[str, type[Family]] = {
     "gpt_oss": GptOss,
     "granite": Granite,
     "granitemoe": GraniteMoe,
+    "granitemoehybrid": GraniteHybrid,
     "llama": Llama,
     "ministral": Mistral,
     "mistral": Mistral,
     "mixtral": Mixtral,
+    "nemotron_h": NemotronH,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+    "qwen3_5": Qwen35,
+    "qwen3_5_moe": Qwen35Moe,
+    "qwen3_5_moe_text": Qwen35Moe,
+    "qwen3_5_text": Qwen35,
     "qwen3_moe": Qwen3Moe,
+    "qwen3_next": Qwen3Next,
 }

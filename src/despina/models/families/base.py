@@ -83,6 +83,8 @@ class Family(msgspec.Struct, kw_only=True):
             tie_word_embeddings=self.tie_word_embeddings,
             dtype=self.dtype or self.torch_dtype,
         )
+        if not any(each.cached_values(1) for each in usual.blocks):
+            raise Unsupported("a model with no attention layer")
         return replace(usual, **differences)
 
     def layers(self) -> tuple[LayerSpec, ...]:

@@ -1,5 +1,7 @@
 """The dense feed-forward."""
 
+from torch import Tensor
+
 from despina.kernels.interface import GEGLU, RELU2, SWIGLU, Norm, Residual
 from despina.models.group import Group
 from despina.models.layers.block import FeedForward
@@ -24,8 +26,16 @@ class Mlp(FeedForward):
 def mlp_linears(spec: MlpSpec, group: Group, *, row_parallel: bool = True) -> dict[str, Linear]:
     at, hidden = spec.module, Axis.whole(spec.hidden_size)
     inner = Axis(spec.width, split_width(spec.width, group.rank, group.size))
-    names = ["gate_proj"] * spec.gated + ["up_proj"]
+    names, down = ["gate_proj"] * spec.gated + ["up_proj"], "down_proj"
+    gate_up = Linear({f"{at}.{x}": inner for x in names}, hidden, spec.bias, interleaved)
+    if spec.stored_fused:
+
+        def fuse(rows: Tensor) -> Tensor:
+            return interleaved(*(x[inner.ours.start : inner.ours.stop] for x in rows.chunk(2)))
+
+        parts, down = {f"{at}.input_linear": Axis.whole(2 * spec.width)}, "output_linear"
+        gate_up = Linear(parts, hidden, spec.bias, fuse)
     return {
-        "gate_up": Linear({f"{at}.{x}": inner for x in names}, hidden, spec.bias, interleaved),
-        "down": Linear({f"{at}.down_proj": hidden}, inner, spec.bias, row_parallel=row_parallel),
+        "gate_up": gate_up,
+        "down": Linear({f"{at}.{down}": hidden}, inner, spec.bias, row_parallel=row_parallel),
     }

@@ -100,4 +100,5 @@ class LoraWeights:
 
 
 def _widths(linear: Linear) -> tuple[int, int]:
-    return len(linear.inputs.ours), sum(len(each.ours) for each in linear.parts.values())
+    outputs = linear.fuse(*(torch.empty(len(each.ours)) for each in linear.parts.values()))
+    return len(linear.inputs.ours), len(outputs)

@@ -128,6 +128,7 @@ class MlpSpec(BlockSpec):
     width: int
     activation: Literal["silu", "gelu_tanh", "relu2"] = "silu"
     bias: bool = False
+    stored_fused: bool = False  # As `input_linear`, with gates and then ups, and `output_linear`.
 
     @property
     def gated(self) -> bool:
