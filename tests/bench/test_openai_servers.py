@@ -88,6 +88,15 @@ def test_reads_events_however_they_are_cut_and_spelled(bench, server):
     assert (run.status, run.report["route"], run.report["tokens_per_chunk"]) == (0, "chat", 6)
 
 
+def test_sends_further_fields_and_counts_the_chunks_of_a_call(bench, server):
+    call = event(
+        {"choices": [{"delta": {"tool_calls": [{"index": 0}]}, "finish_reason": "length"}]}
+    )
+    server.answer = lambda body: (200, [call, usage(body["max_tokens"])])
+    run = bench(f"{server.url}/v1/chat/completions", *SMALL, "--extra-body", '{"tools": [1]}')
+    assert (server.bodies[-1]["tools"], run.report["tokens_per_chunk"]) == ([1], 6)
+
+
 def test_drops_the_fields_that_a_strict_server_refuses(bench, server):
     def strict(body):
         if "ignore_eos" in body:

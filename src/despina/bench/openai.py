@@ -5,7 +5,7 @@ import socket
 import ssl
 import time
 from array import array
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
@@ -31,6 +31,10 @@ class _Delta(msgspec.Struct, gc=False):
     content: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
+    tool_calls: list[msgspec.Raw] | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.content or self.reasoning or self.reasoning_content or self.tool_calls)
 
 
 class _Choice(msgspec.Struct, gc=False):
@@ -74,7 +78,7 @@ class _Refused(RequestFailed):
 
 @asynccontextmanager
 async def connect(
-    address: Address, *, model: str | None, api_key: str | None
+    address: Address, *, model: str | None, api_key: str | None, extra_body: Mapping[str, Any]
 ) -> AsyncIterator[Target]:
     """`address` is the server's root, its API base (.../v1), or one of the two routes."""
     route: Route = "completions"
@@ -93,7 +97,7 @@ async def connect(
         headers=headers,
     ) as http:
         yield _OpenAITarget(
-            http, base + _PATHS[route], route, await _choose_model(http, base, model)
+            http, base + _PATHS[route], route, await _choose_model(http, base, model), extra_body
         )
 
 
@@ -131,7 +135,14 @@ class _OpenAITarget:
     takes_ids = False  # Every server takes text, and tokenising is part of its work.
     streaming = True
 
-    def __init__(self, http: aiohttp.ClientSession, url: str, route: Route, model: str) -> None:
+    def __init__(
+        self,
+        http: aiohttp.ClientSession,
+        url: str,
+        route: Route,
+        model: str,
+        extra_body: Mapping[str, Any],
+    ) -> None:
         self.route = route
         self.model = model
         self.warnings: list[str] = []
@@ -144,6 +155,7 @@ class _OpenAITarget:
             "temperature": 0,
             "ignore_eos": True,
             "stream_options": {"include_usage": True},
+            **extra_body,
         }
 
     async def warm_up(self, prompt: Prompt, output_tokens: int) -> None:
@@ -218,10 +230,7 @@ async def _read_events(content: aiohttp.StreamReader) -> tuple["array[float]", _
             if chunk.choices:
                 choice = chunk.choices[0]
                 finish_reason = choice.finish_reason or finish_reason
-                delta = choice.delta
-                if choice.text or (
-                    delta and (delta.content or delta.reasoning or delta.reasoning_content)
-                ):
+                if choice.text or choice.delta:
                     chunk_times.append(now)
     if finish_reason is None:
         raise RequestFailed("the stream ended with no finish reason")

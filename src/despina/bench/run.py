@@ -2,8 +2,9 @@
 
 import asyncio
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractAsyncContextManager
+from typing import Any
 
 from despina.bench.load import Record, apply_load
 from despina.bench.plan import Address, BenchError, Load
@@ -21,13 +22,14 @@ async def run(
     *,
     model: str | None = None,
     api_key: str | None = None,
+    extra_body: Mapping[str, Any] | None = None,
     on_tick: Callable[[Record], None] = lambda _: None,
 ) -> Report:
     """Raises `BenchError` if the load cannot start. Once it has, a stop signal cuts it short."""
     if api_key and not (api_key.isascii() and api_key.isprintable()):
         raise BenchError("--api-key holds a character that no header can. Check how it was copied.")
     allow_many_connections()
-    async with _connect(address, model, api_key) as target:
+    async with _connect(address, model, api_key, extra_body or {}) as target:
         prompts = random_prompts(load.prompt_tokens, as_ids=target.takes_ids, seed=load.seed)
         await _warm_up(target, next(prompts), load)
         record = Record()
@@ -38,16 +40,18 @@ async def run(
 
 
 def _connect(
-    address: Address, model: str | None, api_key: str | None
+    address: Address, model: str | None, api_key: str | None, extra_body: Mapping[str, Any]
 ) -> AbstractAsyncContextManager[Target]:
     # Each protocol's libraries take a while to import.
     if address.scheme.startswith("grpc"):
+        if extra_body:
+            raise BenchError("--extra-body is for the OpenAI routes. Leave it out.")
         from despina.bench import kserve
 
         return kserve.connect(address, model=model, api_key=api_key)
     from despina.bench import openai
 
-    return openai.connect(address, model=model, api_key=api_key)
+    return openai.connect(address, model=model, api_key=api_key, extra_body=extra_body)
 
 
 async def _warm_up(target: Target, prompt: Prompt, load: Load) -> None:

@@ -28,6 +28,9 @@ class BenchOptions(msgspec.Struct, frozen=True, kw_only=True):
     )] = None
     prompt_tokens: Annotated[int, Option("Length of each random prompt.", group="Load")] = 128
     output_tokens: Annotated[int, Option("Length of each reply.", group="Load")] = 128
+    extra_body: Annotated[dict[str, Any] | None, Option(
+        "More fields for each OpenAI request, such as tools.", group="Load", metavar="JSON",
+    )] = None
     seed: Annotated[int, Option("Seed of the arrival times and the prompts.", group="Load")] = 0
     timeout: Annotated[float, Option(
         "Seconds until a request counts as failed.", group="Load",
@@ -82,7 +85,14 @@ def bench(
 
     async def measure(load: Load) -> Report:
         with progress_bar(stderr, load.requests) as on_tick:
-            return await run(address, load, model=flags.model, api_key=api_key, on_tick=on_tick)
+            return await run(
+                address,
+                load,
+                model=flags.model,
+                api_key=api_key,
+                extra_body=flags.extra_body,
+                on_tick=on_tick,
+            )
 
     stderr = Console(stderr=True)
     try:
