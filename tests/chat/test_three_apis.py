@@ -185,6 +185,7 @@ def test_a_prompt_that_is_too_long_is_told_in_the_words_that_frameworks_know(ser
     if isinstance(error := refusal.value, openai.APIError):
         assert error.code == "context_length_exceeded"
         assert f"This model's maximum context length is {MAX_SEQ_LEN} tokens" in error.message
+        assert "prompt is too long" in error.body["message"]
     else:
         assert f"tokens > {MAX_SEQ_LEN - 1} maximum" in error.message
         assert error.body["error"]["message"].startswith("prompt is too long: ")

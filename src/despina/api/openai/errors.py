@@ -25,8 +25,10 @@ def error_body(error: DespinaError) -> dict[str, Any]:
     """`trtllm-serve`'s flat fields, and the same under "error", where most SDKs look."""
     status, message = status_of(error), client_message(error)
     code: int | str = status
-    if isinstance(error, PromptTooLong):  # LiteLLM knows it by these words, LangChain by the code.
-        message = f"This model's maximum context length is {error.max_seq_len} tokens: {message}"
+    if isinstance(error, PromptTooLong):
+        # LiteLLM looks for the first phrase, and LangChain for the second.
+        limit = f"This model's maximum context length is {error.max_seq_len} tokens"
+        message = f"{limit}, so the prompt is too long: {message}"
         code = "context_length_exceeded"
     kind, param = _TYPES.get(status, "BadRequestError"), getattr(error, "param", None)
     fields = {"message": message, "type": kind, "param": param}
