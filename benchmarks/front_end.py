@@ -1,9 +1,10 @@
 #!/usr/bin/env python3
 """Measure the server's front end alone: real routes and detokenising, over a fake engine.
 
-Usage: front_end.py [--streams N] [--step-ms A,B]
+Usage: front_end.py [--streams N] [--step-ms A,B] [--output-tokens N] [--chat]
 The fake engine is another process that gives every stream a token each step, and `despina bench`
 is a third. When the front end falls behind, it merges tokens into larger chunks.
+--chat compares plain chat with each part of a reply that the parser has to read.
 """
 
 import argparse
@@ -38,7 +39,6 @@ from despina.text.generator import TextGenerator
 from despina.text.tokenizer import Tokenizer
 
 VOCAB_SIZE = 128256
-OUTPUT_TOKENS = 1000
 LIMITS = dict.fromkeys(["max_seq_len", "max_batch_size", "max_num_tokens", "num_blocks"], 4096)
 INFO = EngineInfo(
     architecture="fake",
@@ -49,9 +49,19 @@ INFO = EngineInfo(
     block_size=64,
     **LIMITS,
 )
+TEMPLATE = """{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}
+<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}{% endfor %}"""
+TOOLS = {"tools": [{"type": "function", "function": {"name": "write"}}]}
+# For each: the request's further fields, and what the engine says before its random words.
+CHATS = {
+    "chat": ({}, ""),
+    "tools, text": (TOOLS, ""),
+    "tools, reasoning": (TOOLS, "<think>"),
+    "tools, a call": (TOOLS, '<tool_call>{"name": "write", "arguments": {"text": "'),
+}
 
 
-def fake_engine(server: socket.socket, step_s: float) -> None:
+def fake_engine(server: socket.socket, step_s: float, opening: list[int]) -> None:
     reader, owed, next_step = messages.MessageReader(messages.ToEngine), {}, 0.0
     words = random.choices(range(300, VOCAB_SIZE), k=2**16)
     server.sendall(messages.encode(messages.Ready(INFO)))
@@ -61,6 +71,10 @@ def fake_engine(server: socket.socket, step_s: float) -> None:
             for message in reader.feed(server.recv(2**20)):
                 if isinstance(message, messages.Submit):
                     owed[message.first_id] = message.request.sampling.max_tokens
+                    ids = [message.first_id] * len(opening)
+                    server.sendall(
+                        messages.encode(messages.StepOutput(EngineStats(), ids, opening))
+                    )
         if owed and time.monotonic() >= next_step:
             next_step = max(next_step + step_s, time.monotonic())
             start = random.randrange(len(words) - len(owed))
@@ -72,10 +86,16 @@ def fake_engine(server: socket.socket, step_s: float) -> None:
             owed = {each: left - 1 for each, left in owed.items() if left > 1}
 
 
-async def measure(words: Tokenizer, streams: int, step_ms: float) -> None:
+async def measure(
+    words: Tokenizer, args: argparse.Namespace, step_ms: float, chat: str | None
+) -> None:
+    fields, opening = CHATS[chat] if chat else ({}, "")
     ours, theirs = socket.socketpair()
     spawn = multiprocessing.get_context("spawn")
-    engine = spawn.Process(target=fake_engine, args=(theirs, step_ms / 1000), daemon=True)
+    opening_ids = await words.encode(opening)
+    engine = spawn.Process(
+        target=fake_engine, args=(theirs, step_ms / 1000, opening_ids), daemon=True
+    )
     engine.start()
     client, latencies = EngineClient(messages.Address("", 0), 0), Latencies()
     await client.connect(ours)
@@ -87,24 +107,28 @@ async def measure(words: Tokenizer, streams: int, step_ms: float) -> None:
             repository = checkpoint_repository(["fake"], TextGenerator(words, pool))
             await stack.enter_async_context(serve(repository, ports, ApiSettings()))
             urls = {"SSE": f"http://{ports.http.address}", "gRPC": f"grpc://{ports.grpc.address}"}
+            urls = {chat: f"{urls['SSE']}/v1/chat/completions"} if chat else urls
             for name, url in urls.items():
                 cpu_s = time.process_time()
-                report = await bench(url, streams)
+                report = await bench(url, args, fields)
                 cpu_s = time.process_time() - cpu_s
+                tokens = 2 * args.streams * args.output_tokens  # The opening came in one chunk.
                 print(
-                    f"{name:4} offered {streams / step_ms * 1000:8,.0f} tokens/s, "
+                    f"{name:16} offered {args.streams / step_ms * 1000:8,.0f} tokens/s, "
                     f"delivered {report['output_tokens_per_s']:8,.0f} "
                     f"at {report['tokens_per_chunk']:.1f} a chunk; "
-                    f"{report['output_tokens'] / cpu_s:,.0f} tokens a CPU-second of the front end",
+                    f"{tokens / cpu_s:,.0f} tokens a CPU-second of the front end",
                     flush=True,
                 )
     engine.kill()
 
 
-async def bench(url: str, streams: int) -> dict:
-    flags = f"--concurrency {streams} --requests {2 * streams} --output-tokens {OUTPUT_TOKENS}"
+async def bench(url: str, args: argparse.Namespace, fields: dict) -> dict:
+    flags = f"--concurrency {args.streams} --requests {2 * args.streams}"
+    flags += f" --output-tokens {args.output_tokens}"
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-m", "despina", "bench", url, *flags.split(), "--json", "-"),
+        *["--extra-body", json.dumps(fields)] * bool(fields),
         stdout=asyncio.subprocess.PIPE,
         stderr=asyncio.subprocess.PIPE,
     )
@@ -118,14 +142,22 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--streams", type=int, default=256)
     parser.add_argument("--step-ms", default="5,1,0.1")
+    parser.add_argument("--output-tokens", type=int, default=1000)
+    parser.add_argument("--chat", action="store_true")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         tokenizer(VOCAB_SIZE).save(f"{folder}/tokenizer.json")
         settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END}
+        settings["chat_template"] = TEMPLATE
         Path(folder, "tokenizer_config.json").write_text(json.dumps(settings))
-        words = Tokenizer.load(Path(folder))
+        words = {
+            name: Tokenizer.load(Path(folder), EngineSettings(reasoning_parser=name))
+            for name in ("none", "qwen3")
+        }
     for step_ms in args.step_ms.split(","):
-        uvloop.run(measure(words, args.streams, float(step_ms)))
+        for chat in CHATS if args.chat else [None]:
+            parses = "none" if chat in (None, "chat") else "qwen3"
+            uvloop.run(measure(words[parses], args, float(step_ms), chat))
 
 
 if __name__ == "__main__":

@@ -117,8 +117,9 @@ def test_parsing_is_linear(calls, unit, monkeypatch):
     held, feed = [], scanner.Scanner.feed
 
     def counting(self, text):
-        feed(self, text)
+        must_run = feed(self, text)
         held.append(len(self._text))
+        return must_run
 
     monkeypatch.setattr(scanner.Scanner, "feed", counting)
     long = unit * 300

@@ -210,11 +210,13 @@ class _Sample:
             events = parser.finish(delta.text, is_cut=is_cut)
         else:
             events = parser.add(delta.text)
-        if len(events) == 1 and isinstance(only := events[0], Text):
-            delta.text = only.text
-        else:
+        if len(events) != 1:
             delta.chat_events = events
             delta.text = "".join([each.text for each in events if isinstance(each, Text)])
+        elif isinstance(only := events[0], Text):
+            delta.text = only.text
+        else:
+            delta.chat_events, delta.text = events, ""
         if self._counts_reasoning:
             self._count_reasoning(parser, delta.token_ids)
         if self._logprobs:

@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from aiohttp import web
+from msgspec.structs import replace
 
 from despina.api.bodies import encode_json, event_stream
-from despina.api.openai.choices import Choice, Choices
+from despina.api.openai.choices import Choices
 from despina.api.openai.errors import error_body
 from despina.api.openai.requests import StreamOptions
 from despina.cluster.routing.tickets import seal
@@ -17,11 +18,16 @@ from despina.errors import DespinaError
 from despina.protocol.generation import GenerateRequest
 from despina.repository.completions import current_completion
 from despina.text.batch import Batch
+from despina.text.chat.events import CallArguments, Event, Reasoning
 from despina.text.completion import collect
 from despina.text.generator import TextDelta
 
 _DONE = b"data: [DONE]\n\n"
 _RUNNING_USAGE = b'],"usage":{"prompt_tokens":%d,"completion_tokens":%d,"total_tokens":%d}}\n\n'
+# Most chunks hold one piece of text: content, reasoning, or the arguments of the call at an index.
+_PIECES = Reasoning, CallArguments
+_CONTENT, _REASONING = -2, -1
+_MARK = "\0"
 _MANY_TOKENS = 256  # With log-probabilities, more take milliseconds to encode.
 
 
@@ -133,7 +139,7 @@ class _Events:
         self._head = _event_head(self._heading)
         self._final_usage = options.include_usage
         self._running_usage = options.include_usage and options.continuous_usage_stats
-        self._around_text: dict[int, tuple[bytes, bytes]] = {}  # By choice.
+        self._around_text: dict[tuple[int, int], list[bytes]] = {}  # By choice and kind of text.
 
     def opening(self) -> bytes:
         head, events = (
@@ -145,24 +151,29 @@ class _Events:
         return b"".join(events)
 
     def of_delta(self, index: int, delta: TextDelta) -> bytes:
-        if delta.finish_reason or delta.chat_events or not self._choices.plain:
+        text, piece, key = delta.text, None, (index, _CONTENT)
+        if len(events := delta.chat_events) == 1 and isinstance(piece := events[0], _PIECES):
+            text, key, events = piece.text, (index, getattr(piece, "index", _REASONING)), ()
+        if delta.finish_reason or events or not self._choices.plain:
             self._usage.add(index // self._choices.n, delta)
-            return self._of_choice(self._choices.chunk(index, delta))
+            choice = encode_json(self._choices.chunk(index, delta))
+            return b"".join((self._head, choice, self._tail()))
         self._usage.completion_tokens += len(delta.token_ids)
-        before, after = self._around_text.get(index) or self._pre_encode(index)
-        return b"".join((before, encode_json(delta.text), after, self._tail()))
+        if not (parts := self._around_text.get(key)):
+            parts = self._around_text[key] = self._pre_encode(index, piece)
+        return encode_json(text).join(parts) + self._tail()
 
     def closing(self) -> bytes:
         usage = b'%b],"usage":%b}\n\n' % (self._head, self._usage.encode())
         return usage + _DONE if self._final_usage else _DONE
 
-    def _of_choice(self, choice: Choice) -> bytes:
-        return b"".join((self._head, encode_json(choice), self._tail()))
-
-    def _pre_encode(self, index: int) -> tuple[bytes, bytes]:
-        before, after = encode_json(self._choices.chunk(index, TextDelta(0, "", []))).split(b'""')
-        parts = self._around_text[index] = self._head + before, after
-        return parts
+    def _pre_encode(self, index: int, event: Event | None) -> list[bytes]:
+        """The parts of a chunk of that kind, which its text joins."""
+        marked = TextDelta(0, _MARK, [])
+        if isinstance(event, _PIECES):
+            marked = TextDelta(0, "", [], chat_events=[replace(event, text=_MARK)])
+        first, *rest = encode_json(self._choices.chunk(index, marked)).split(encode_json(_MARK))
+        return [self._head + first, *rest]
 
     def _tail(self) -> bytes:
         return _RUNNING_USAGE % self._usage.counts if self._running_usage else b"]}\n\n"

@@ -17,6 +17,8 @@ MAX_MESSAGES = 16384
 _ID_CHARS = string.ascii_letters + string.digits
 _OWN_KEYS = {"role", "content", "reasoning", "reasoning_content", "tool_calls", "tool_call_id"}
 
+as_json = json.JSONEncoder(ensure_ascii=False).encode  # As chat templates write it.
+
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
@@ -134,8 +136,3 @@ def _read_call(given: Any) -> ToolCall:
                 raise InvalidRequest("has a call whose arguments are not JSON.") from None
             return ToolCall(str(given.get("id") or ""), name, text)
     raise InvalidRequest('needs each call as {"id": ..., "function": {"name": ...}}.')
-
-
-def as_json(value: Any) -> str:
-    """As chat templates write it."""
-    return json.dumps(value, ensure_ascii=False)

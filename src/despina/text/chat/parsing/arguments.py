@@ -87,7 +87,7 @@ def _read_string(scanner: Scanner, sink: Sink) -> Reading[None]:
     """The rest of one. Models forget to escape line breaks."""
 
     def escaped(text: str) -> None:
-        sink(text.translate(_CONTROL_ESCAPES))
+        sink(text if text.isprintable() else text.translate(_CONTROL_ESCAPES))
 
     while mark := (yield from scanner.until(('"', '\\"', "\\\\"), escaped)):
         sink(scanner.take(len(mark)))

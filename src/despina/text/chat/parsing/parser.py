@@ -38,7 +38,7 @@ class ReplyParser:
         self._space: list[str] = []
         self._trims = False  # Whether the part that is being read has yet to show a character.
         self._has_content = False
-        self._num_calls = 0
+        self._num_calls, self._is_wanted = 0, True  # Later calls are dropped unless parallel.
         self._call: tuple[str, str] | None = None  # The id and name of the one under way.
         self._arguments: list[str] = []
         self._num_sent = 0  # Of those pieces.
@@ -46,8 +46,8 @@ class ReplyParser:
         self._steps = self._read_messages() if has_channels else self._read_reply()
 
     def add(self, text: str) -> list[Event]:
-        self._scanner.feed(text)
-        next(self._steps, None)
+        if self._scanner.feed(text):
+            next(self._steps, None)
         if self._call:
             self._send_arguments()
         events, self._events = self._events, []
@@ -233,10 +233,7 @@ class ReplyParser:
         self._arguments.clear()
         self.has_whole_call |= is_whole or not self._scanner.is_cut
         self._call, self._num_sent, self._num_calls = None, 0, self._num_calls + 1
-
-    @property
-    def _is_wanted(self) -> bool:
-        return not self._num_calls or bool(self._tools and self._tools.parallel)
+        self._is_wanted = bool(self._tools and self._tools.parallel)
 
     def _write_reasoning(self, text: str) -> None:
         if shown := self._without_edges(text):
@@ -244,9 +241,8 @@ class ReplyParser:
 
     def _write_content(self, text: str) -> None:
         if shown := self._without_edges(text):
-            self._has_content = True
-            end = self._scanner.position - len(self._space[0]) if self._space else None
-            self._events.append(Text(shown, end or self._scanner.position))
+            self._has_content, held = True, len(self._space[0]) if self._space else 0
+            self._events.append(Text(shown, self._scanner.position - held))
 
     def _without_edges(self, text: str) -> str:
         if self._trims:

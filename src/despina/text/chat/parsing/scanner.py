@@ -37,9 +37,16 @@ class Scanner:
         self.position = 0  # The characters taken so far.
         self.recorded: list[str] | None = None  # If a list, it gains all that is taken.
         self._text, self._at = "", 0
+        self._passing: tuple[re.Pattern[str], Sink] | None = None  # What `until` is waiting with.
 
-    def feed(self, text: str) -> None:
-        self._text, self._at = self._text[self._at :] + text, 0
+    def feed(self, text: str) -> bool:
+        """Whether the parser must run. Most text goes straight to where `until` passes it."""
+        if (passing := self._passing) and text and not (self.has_ended or passing[0].search(text)):
+            self.position += len(text)
+            passing[1](text)
+            return False
+        self._text, self._at, self._passing = self._text[self._at :] + text, 0, None
+        return True
 
     @property
     def is_exhausted(self) -> bool:
@@ -70,6 +77,8 @@ class Scanner:
             if self.has_ended:
                 self.take(len(self._text) - self._at)
                 return ""
+            if not found and self.recorded is None:
+                self._passing = pattern, sink
             yield
 
     def peek(self, markers: Markup) -> Reading[str]:
