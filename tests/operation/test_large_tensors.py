@@ -7,6 +7,7 @@ import sys
 import tracemalloc
 from contextlib import suppress
 from pathlib import Path
+from unittest.mock import Mock
 
 import grpc
 import msgspec
@@ -21,6 +22,8 @@ from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from despina.api import bodies
 from despina.api.kserve import tensor_formats
+from despina.api.grpc.calls import Call
+from despina.api.settings import ApiSettings
 from despina.errors import InvalidRequest
 from despina.protocol import tensors
 
@@ -204,6 +207,22 @@ def test_json_in_pieces_reads_as_it_does_whole(nested, indent):
         patch.setattr(tensor_formats, "LARGE_BYTES", 0)
         patch.setattr(tensor_formats, "PIECE_VALUES", 2)
         assert read() == whole
+
+
+def test_a_backlog_of_messages_is_read_over_several_turns():
+    async def read_all(call):
+        for _ in range(64):
+            call.on_data(b"\0" + (2**19).to_bytes(4) + bytes(2**19))
+        asyncio.get_running_loop().call_soon(lambda: before_others.append(len(read)))
+        while message := await call.read():
+            read.append(message)
+
+    async def serve():
+        await Call(Mock(half_closed=True), {}, read_all, ApiSettings()).task
+
+    read, before_others = [], []
+    asyncio.run(serve())
+    assert len(read) == 64 and before_others == [16]
 
 
 def test_other_json_has_a_limit_on_its_values(monkeypatch):

@@ -28,6 +28,7 @@ MAX_BACKLOG_BYTES = 2**28  # Of a call's whole messages that wait to be read, be
 _MESSAGE_BYTES = 128  # What each costs beside its data.
 _UNSENT_BYTES = 2**24  # While more wait for the client, no more of its messages are read.
 _UNCOPIED_BYTES = 2**20  # A larger message takes the buffer with it.
+_TURN_BYTES = 2**23  # Of a backlog, in one turn of the event loop. No more arrives in one.
 _PREFIX = struct.Struct(">BI")  # Compressed or not, and length.
 _TIMEOUT = re.compile(rb"(\d{1,8})([HMSmun])")
 _UNITS_S = {b"H": 3600.0, b"M": 60.0, b"S": 1.0, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
@@ -55,6 +56,7 @@ class Call:
     ) -> None:
         self.headers, self._stream, self._settings = headers, stream, settings
         self._reservation, self._backlog_bytes = Reservation(), 0
+        self._read_this_turn = 0  # Bytes, since the event loop last ran others.
         self._error: DespinaError | None = None
         self._buffer = bytearray()
         self._messages: deque[tuple[int, bytes | bytearray]] = deque()
@@ -74,6 +76,9 @@ class Call:
         """The next message, or None when the client has sent all."""
         if self._opened:
             await self._stream.drain(_UNSENT_BYTES)
+        if self._read_this_turn > _TURN_BYTES:
+            self._read_this_turn = 0
+            await asyncio.sleep(0)
         while not self._messages:
             if self._error:
                 raise self._error
@@ -83,8 +88,10 @@ class Call:
                 return None
             self._arrival = asyncio.get_running_loop().create_future()
             await self._arrival
+            self._read_this_turn = 0
         compressed, message = self._messages.popleft()
         self._backlog_bytes -= len(message) + _MESSAGE_BYTES
+        self._read_this_turn += len(message) + _MESSAGE_BYTES
         self._reservation.resize(len(self._buffer) + self._backlog_bytes)
         if compressed:
             coding = self.headers.get(b"grpc-encoding", b"").decode("latin-1")

@@ -75,6 +75,7 @@ function showAccess({llms, example, grpc_port, grpc_tls, needs_key}) {
   const url = (route) => new URL(route, location.href).href;
   const addresses = {
     OpenAI: llms.length && url("v1"),
+    Anthropic: llms.length && url(".").slice(0, -1),
     "KServe HTTP": url("v2"),
     "KServe gRPC": grpc_port && `${location.hostname}:${grpc_port}${grpc_tls ? " (TLS)" : ""}`,
     Metrics: url("metrics"),
