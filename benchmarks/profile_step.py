@@ -3,21 +3,27 @@
 
 Usage: profile_step.py MODEL_FOLDER [--streams 1,16] [--context 640] [--mixed] [--quantization KIND]
 With PDL, kernels overlap, so each is charged the time from the end of the one before to its own.
+For a mixture, it also gives the mean number of experts that a layer read.
 """
 
 import argparse
 import json
 import random
+import statistics
 import tempfile
 from collections import defaultdict
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 from despina.engine.engine import Engine
+from despina.engine.execute.graphs import Eager, Graphs
 from despina.engine.startup import Startup
+from despina.kernels.cuda import CudaBackend
 from despina.models.group import Group
+from despina.models.specs.experts import ExpertsSpec, mixtures_of
 from despina.protocol.generation import GenerateRequest, Sampling
 from despina.protocol.settings import EngineSettings
 
@@ -59,6 +65,24 @@ def report(title: str, kernels: list[dict], steps: int) -> None:
             )
 
 
+def report_experts(engine: Engine, mixture: ExpertsSpec) -> None:
+    """Of one more step, which runs without its graph so that its routes can be seen."""
+    layers, route = [], CudaBackend.route
+
+    def watched(*args):
+        routes = route(*args)
+        layers.append(routes.experts[routes.experts >= 0])
+        return routes
+
+    with mock.patch.object(CudaBackend, "route", watched), mock.patch.object(Graphs, "run", Eager.run):
+        while not layers:
+            engine.advance()
+    count, rows = mixture.num_experts, len(layers[0]) // mixture.top_k
+    read = statistics.mean(len(x.unique()) for x in layers if len(x) == len(layers[0]))
+    even = count * (1 - (1 - mixture.top_k / count) ** rows)
+    print(f"  {rows} rows read {read:.1f} of {count} experts. E(1-(1-k/E)^rows) is {even:.1f}.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
@@ -79,6 +103,10 @@ def main() -> None:
             engine.submit(0, streams, request(LONG_PROMPT, 1))
         steps = STEPS if streams else 1
         report(f"{streams} streams" if streams else "A prompt", kernels_of(engine, steps), steps)
+        if mixture := next(mixtures_of(startup.spec), None):
+            if not streams:
+                engine.submit(0, 1, request(args.context, 1))
+            report_experts(engine, mixture)
         engine.cancel(0)
         while engine.advance() is not None:
             pass

@@ -43,7 +43,7 @@ class Mixtures:
         form = quantization_of(spec, EngineSettings(quantization=quantization))
         load = Loader(spec, DummyWeights(DEVICE, torch.bfloat16), self.ops, Group(), form, 4096)
         self.layers = NativeDecoder(load).layers
-        table = torch.randn(MAX_ROWS, spec.hidden_size, device=DEVICE, dtype=torch.bfloat16)
+        table = 8 * torch.randn(MAX_ROWS, spec.hidden_size, device=DEVICE, dtype=torch.bfloat16)
         self.table = self.ops.projection(table, None)
         self.numbers = torch.arange(MAX_ROWS, dtype=torch.int32, device=DEVICE)
         self.slots = torch.zeros_like(self.numbers)

@@ -6,13 +6,16 @@ from collections.abc import Sequence
 
 from despina.engine.cache.groups import CacheGroups
 from despina.engine.engine import Engine, Launcher
-from despina.engine.schedule.pacing import StepCost
+from despina.engine.schedule.pacing import StepCost, further_experts
 from despina.engine.schedule.scheduler import Scheduler
 from despina.models.specs import ModelSpec
+from despina.models.specs.experts import mixtures_of
 from despina.protocol.generation import EngineInfo, GenerateRequest, Sampling
 
 _DECODE_STEPS = 4
 _GPU_ROW_MULTIPLE = 256  # GEMMs cost least for each row at multiples of this.
+_SHORTER = 8  # A mixture is also timed on a prompt that is so many times shorter.
+_MOST_EXPERTS_SHARE = 0.75  # Of the longer one's time.
 _HOST_S = 0.0005  # To read a step and plan the next.
 _FP8_SPEED_UP = 1.6  # Of the projections alone.
 _ATTENTION_EFFICIENCY = 0.6  # Its FLOP/s, as a share of those of the projections.
@@ -45,24 +48,43 @@ def calibrate(
             pass
         return time.perf_counter() - began
 
+    def best_s(prompt_len: int, steps: int) -> float:
+        return min(seconds(prompt_len, Sampling(max_tokens=steps)) for _ in range(2))
+
     # Touch every feature once, so that no request waits for code to be loaded.
     seconds(3, Sampling(max_tokens=2, logprobs=1, prompt_logprobs=1, logit_bias={0: 1}), 2)
-    rows = min(32 if info.kernels != "cuda" else 1024, info.max_num_tokens, info.max_seq_len - 1)
-    least_s = row_s = math.inf
-    for _ in range(2):
-        least_s = min(least_s, seconds(1, Sampling(max_tokens=_DECODE_STEPS)) / _DECODE_STEPS)
-        row_s = min(row_s, seconds(rows, Sampling(max_tokens=1)) / rows)
+    mixture = next(mixtures_of(spec), None)
+    rows = (32 if info.kernels != "cuda" else 1024) * (2 if mixture else 1)
+    rows = min(rows, info.max_num_tokens, info.max_seq_len - 1)
+    least_s = best_s(1, _DECODE_STEPS) / _DECODE_STEPS
+    prompt_s, experts_s, active_share = best_s(rows, 1), 0.0, 1.0
+    if mixture and rows >= _SHORTER:
+        active_share, few = mixture.top_k / mixture.num_experts, rows // _SHORTER
+        experts_s = _experts_s(active_share, few, best_s(few, 1), rows, prompt_s)
+    row_s = (prompt_s - experts_s * further_experts(active_share, rows)) / rows
     attention_share = sum(each.attention_width for each in spec.blocks) / spec.num_active
     if info.quantization == "fp8" and info.kernels == "cuda":
         attention_share *= _FP8_SPEED_UP
-    efficient_rows = _GPU_ROW_MULTIPLE * (8 if unpacks else 2)
+    efficient_rows = max(_GPU_ROW_MULTIPLE * (8 if unpacks else 2), int(experts_s / row_s))
     return StepCost(
         least_s=least_s,
         row_s=row_s,
         pair_s=row_s * attention_share / _ATTENTION_EFFICIENCY,
-        context_s=least_s * context_share,
-        state_s=least_s * state_share,
+        context_s=(least_s + experts_s) * context_share,
+        state_s=(least_s + experts_s) * state_share,
         efficient_rows=efficient_rows if sizes else 0,
         sizes=[size for size in sizes if size < _GPU_ROW_MULTIPLE or size % _GPU_ROW_MULTIPLE == 0],
         pause_s=_HOST_S if runner.depth > 1 else 0.0,
+        experts_s=experts_s,
+        active_share=active_share,
     )
+
+
+def _experts_s(active_share: float, few: int, few_s: float, many: int, many_s: float) -> float:
+    """From two prompts, each of which took rows * row_s + further_experts(rows) * experts_s."""
+    if active_share == 1:
+        return 0.0
+    read_by_few, read_by_many = (further_experts(active_share, rows) for rows in (few, many))
+    divisor = read_by_few * many - read_by_many * few
+    experts_s = (few_s * many - many_s * few) / divisor if divisor > 0 else 0.0
+    return min(max(experts_s, 0.0), _MOST_EXPERTS_SHARE * many_s)  # The timings may be noisy.

@@ -29,7 +29,7 @@ from despina.models.sharding import check_divisible, expert_groups, split_heads
 from despina.models.sizes import quantization_of, state_bytes, token_bytes, weight_bytes
 from despina.models.weights.checkpoint import weights_digest
 from despina.models.weights.loader import Loader
-from despina.models.weights.sources import DummyWeights, StoredWeights, Weights
+from despina.models.weights.sources import DummyWeights, StoredWeights, Weights, spread_over_experts
 from despina.protocol.attachments import MAX_LORA_RANK
 from despina.protocol.generation import EngineInfo
 from despina.protocol.messages import Progress
@@ -212,7 +212,7 @@ class Startup:
         weights: Weights
         spec, rounding = self.spec, quantization_of(self.spec, self._settings)
         if self._settings.load_format == "dummy":
-            weights = DummyWeights(self.device, self._dtype)
+            weights, spec = DummyWeights(self.device, self._dtype), spread_over_experts(spec)
         else:
             weights = StoredWeights(self._checkpoint, spec.quantization, self.device, self._dtype)
             rounding = None if spec.quantization else rounding

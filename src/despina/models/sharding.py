@@ -2,7 +2,7 @@
 
 from despina.errors import StartupError
 from despina.models.specs import ModelSpec
-from despina.models.specs.experts import ExpertsSpec
+from despina.models.specs.experts import ExpertsSpec, mixtures_of
 from despina.protocol.settings import EngineSettings
 
 _MOST_RANKS = 128  # That an error suggests.
@@ -47,7 +47,7 @@ def expert_groups(spec: ModelSpec, settings: EngineSettings) -> int:
     """Among how many sets of ranks the experts are divided. A set divides their width."""
     ranks = settings.tp_size
     groups = settings.moe_expert_parallel_size or (ranks if settings.enable_expert_parallel else 1)
-    counts = [each.num_experts for each in spec.blocks if isinstance(each, ExpertsSpec)]
+    counts = [each.num_experts for each in mixtures_of(spec)]
     if counts and (ranks % groups or groups > min(counts)):
         raise StartupError(
             f"An expert-parallel size of {groups} must divide the tensor-parallel size of {ranks}, "

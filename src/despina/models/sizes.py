@@ -1,7 +1,7 @@
 """The memory that one rank of a model takes, worked out from its config."""
 
 from despina.models.specs import ModelSpec
-from despina.models.specs.experts import ExpertsSpec
+from despina.models.specs.experts import mixtures_of
 from despina.models.weights.quantization_config import QuantizationConfig
 from despina.protocol.settings import EngineSettings
 
@@ -18,21 +18,11 @@ def weight_bytes(spec: ModelSpec, settings: EngineSettings, itemsize: int = 2) -
     table, ranks = spec.vocab_size * spec.hidden_size, settings.tp_size
     shared_head = spec.tie_word_embeddings and ranks == 1
     tables = table + (0 if shared_head else table // ranks)  # Each rank holds all embeddings.
-    dense = spec.num_parameters - table * (1 if spec.tie_word_embeddings else 2) - _routed(spec)
-    form = quantization_of(spec, settings)
-    each = itemsize if form and form.experts_only else _value_bytes(form, itemsize)
-    return tables * itemsize + int(dense // ranks * each) + routed_bytes(spec, settings, itemsize)
-
-
-def routed_bytes(spec: ModelSpec, settings: EngineSettings, itemsize: int = 2) -> int:
-    """The part of `weight_bytes` that is routed experts."""
-    each = _value_bytes(quantization_of(spec, settings), itemsize)
-    return int(_routed(spec) // settings.tp_size * each)
-
-
-def _routed(spec: ModelSpec) -> int:
-    mixtures = (each for each in spec.blocks if isinstance(each, ExpertsSpec))
-    return sum(each.num_experts * each.expert_parameters for each in mixtures)
+    layers = packed = spec.num_parameters - table * (1 if spec.tie_word_embeddings else 2)
+    if (form := quantization_of(spec, settings)) and form.experts_only:
+        packed = sum(each.num_experts * each.expert_parameters for each in mixtures_of(spec))
+    plain = tables + (layers - packed) // ranks
+    return plain * itemsize + int(packed // ranks * _value_bytes(form, itemsize))
 
 
 def _value_bytes(form: QuantizationConfig | None, itemsize: int) -> float:

@@ -18,9 +18,14 @@ _ARITHMETIC_SHARE = 0.75
 _LEAST_CHUNK = 32  # So that prompts never starve.
 
 
+def further_experts(active_share: float, rows: int) -> float:
+    """Of the experts that the first row leaves out, the share that the others go to."""
+    return 1 - (1 - active_share) ** max(rows - 1, 0)
+
+
 @dataclass(frozen=True, kw_only=True)
 class StepCost:
-    """A step takes about max(least_s, rows * row_s), and then its attention and states."""
+    """A step takes about max(least_s, rows * row_s), plus its attention, states and experts."""
 
     least_s: float  # Reading the weights once.
     row_s: float
@@ -30,9 +35,18 @@ class StepCost:
     efficient_rows: int = 0  # Fewer rows than this cost markedly more each.
     sizes: Sequence[int] = ()  # Ascending: the row counts to which a step is best cut.
     pause_s: float = 0.0  # What the device waits, if a step is planned only after the last.
+    experts_s: float = 0.0  # In a mixture, reading all the experts that one row does not.
+    active_share: float = 1.0  # Of the experts, those that one row goes to.
 
     def decode_s(self, streams: int, context: int) -> float:
-        return max(self.least_s, streams * self.row_s) + self._reading_s(streams, context)
+        experts_s = self.experts_s * further_experts(self.active_share, streams)
+        return max(self.least_s, streams * self.row_s) + self._reading_s(streams, context) + experts_s
+
+    def draft_s(self, streams: int, context: int) -> float:
+        """What one more row adds to a step of decoding."""
+        unread = 1 - further_experts(self.active_share, streams)
+        experts_s = self.experts_s * unread * self.active_share
+        return self.row_s + context / streams * self.context_s + experts_s
 
     def prompt_rows(
         self, streams: int, context: int, backlog: int, position: int, waiting: int = 1
@@ -46,7 +60,8 @@ class StepCost:
         most = max(_MOST_ROWS - streams, streams)
         if self._admits_at_once(streams, waiting):
             return most
-        reading_s, decode_s = self._reading_s(streams, context), self.decode_s(streams, context)
+        decode_s = self.decode_s(streams, context)
+        reading_s = self._reading_s(streams, context) + self.experts_s  # A prompt reads them all.
         queue = max(backlog / (_BACKLOG_PER_STREAM * streams), waiting / _SHORT_QUEUE)
         growth = min(max(queue, 1), _MOST_GROWTH)
         efficient_s = _ROOM_FOR_ATTENTION * self.efficient_rows * self.row_s + reading_s
@@ -66,5 +81,6 @@ class StepCost:
         Spreading a crowd over many steps would then only make all of it wait.
         """
         is_crowd = waiting >= max(_CROWD, streams / _STREAMS_PER_WAITING)
-        is_large = (streams + waiting) * self.row_s >= _ARITHMETIC_SHARE * self.least_s
+        reading_s = self.least_s + self.experts_s
+        is_large = (streams + waiting) * self.row_s >= _ARITHMETIC_SHARE * reading_s
         return is_crowd and is_large and self.efficient_rows > 0

@@ -115,7 +115,7 @@ class Speculator:
         step_s = cost.decode_s(streams, context)
         self._token_s, self._row_s = (
             step_s / streams,
-            cost.row_s + context / streams * cost.context_s,
+            cost.draft_s(streams, context),
         )
         most_s = _MOST_CREDIT_STEPS * (step_s + cost.pause_s)
         self._credit_s = min(self._credit_s + _ALLOWANCE * step_s, most_s)

@@ -1,9 +1,10 @@
 """A mixture of experts, as plain data."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from despina.models.specs import BlockSpec, MlpSpec
+from despina.models.specs import BlockSpec, MlpSpec, ModelSpec
 
 
 class ExpertNames(NamedTuple):
@@ -71,3 +72,7 @@ class ExpertsSpec(BlockSpec):
     @property
     def num_active(self) -> int:
         return self.num_parameters - (self.num_experts - self.top_k) * self.expert_parameters
+
+
+def mixtures_of(spec: ModelSpec) -> Iterator[ExpertsSpec]:
+    return (each for each in spec.blocks if isinstance(each, ExpertsSpec))

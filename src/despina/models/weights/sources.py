@@ -1,6 +1,7 @@
 """Where a model's tensors come from: safetensors files, or a random generator."""
 
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import Protocol
 
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from despina.errors import StartupError
 from despina.kernels.quantised import Quantised
+from despina.models.specs import ModelSpec
+from despina.models.specs.experts import mixtures_of
 from despina.models.weights.checkpoint import weight_files
 from despina.models.weights.quantised_formats import read_quantised
 from despina.models.weights.quantization_config import QuantizationConfig
@@ -180,3 +183,12 @@ class DummyWeights:
 
     def unused(self) -> list[str]:
         return []
+
+
+def spread_over_experts(spec: ModelSpec) -> ModelSpec:
+    """For random weights, whose attention makes all of a sequence's rows alike within a few layers.
+
+    They would then go to the same few experts. So in a mixture the embeddings outweigh the rest.
+    """
+    factor = 256 if any(mixtures_of(spec)) else 1
+    return replace(spec, embedding_scale=spec.embedding_scale * factor)

@@ -27,6 +27,7 @@ class Loop(NamedTuple):
     EVEN_K: tl.constexpr
     TMA: tl.constexpr  # For the weights.
     PREFETCH: tl.constexpr
+    STAGES: tl.constexpr  # If given, loads that feed no dot are pipelined too.
     IS_BF16: tl.constexpr  # Whether the groups' scales are.
 
 
@@ -51,7 +52,8 @@ def weight_arguments(x: Tensor, projection: Projection, tile: Tile) -> tuple[tup
         source = TensorDescriptor.from_tensor(flat, [tile.block_n, slab_k])
     sizes = tile.block_m, tile.block_n, tile.block_k, x.shape[1] % tile.block_k == 0
     prefetches = tile.prefetch > 0 and weight.stride(0) * weight.itemsize % 16 == 0
-    loop = kind, group, slabs, panel, *sizes, tile.tma, prefetches, is_bf16
+    stages = tile.stages if x.dtype == FP8 and groups is not None else None
+    loop = kind, group, slabs, panel, *sizes, tile.tma, prefetches, stages, is_bf16
     return (source, weight, weight.stride(0), groups, w_scales), Loop(*map(tl.constexpr, loop))
 
 
@@ -104,7 +106,7 @@ def main_loop(
     n, k = first_n + tl.arange(0, BN), tl.arange(0, SLAB_K)
     weight_rows = word_offsets(tl.minimum(n, N - 1).to(tl.int64), stride, PANEL, SLAB_K)
     acc = tl.zeros((BN, BM) if TRANSPOSED else (BM, BN), tl.float32)
-    for start in range(begin, end, cfg.BK):
+    for start in tl.range(begin, end, cfg.BK, num_stages=cfg.STAGES):
         k_block = start // cfg.BK
         if cfg.TMA and PANEL > 1:
             w = weight.load(
