@@ -74,7 +74,10 @@ def report_experts(engine: Engine, mixture: ExpertsSpec) -> None:
         layers.append(routes.experts[routes.experts >= 0])
         return routes
 
-    with mock.patch.object(CudaBackend, "route", watched), mock.patch.object(Graphs, "run", Eager.run):
+    with (
+        mock.patch.object(CudaBackend, "route", watched),
+        mock.patch.object(Graphs, "run", Eager.run),
+    ):
         while not layers:
             engine.advance()
     count, rows = mixture.num_experts, len(layers[0]) // mixture.top_k

@@ -1,12 +1,17 @@
 """Mixtures of experts."""
 
 import pytest
-from checkpoints import random_model
-from engines import engine_for
-from families import check_cache, check_logprobs, check_lora, check_ranks
+from checkpoints import SMALL, random_model
+from engines import engine_for, run
+from families import LIMITS, check_cache, check_logprobs, check_lora, check_ranks, prompt_of
+from transformers import AutoConfig
 
+from despina.engine.calibration import _experts_s
+from despina.engine.schedule.pacing import StepCost, further_experts
 from despina.errors import StartupError
+from despina.kernels.cpu import CpuBackend
 from despina.models.lora.reading import read_peft
+from despina.protocol.generation import GenerateRequest, Sampling
 
 QWEN = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
 VARIANTS = {
@@ -75,3 +80,39 @@ def test_lora_adapts_attention_but_not_routed_experts(qwen, tmp_path):
     adapted(qwen[0], tmp_path, 0, r=2, target_modules=[], target_parameters=["experts.down_proj"])
     with pytest.raises(StartupError, match="cannot adapt routed experts"):
         read_peft(tmp_path, engine_for(qwen[1]).info)
+
+
+def test_random_weights_spread_tokens_over_the_experts(tmp_path, monkeypatch):
+    """Attention has to be wide enough to outweigh the embeddings, as it is in a real model."""
+    sizes = {
+        "hidden_size": 512,
+        "num_hidden_layers": 5,
+        "head_dim": 256,
+        "moe_intermediate_size": 8,
+    }
+    AutoConfig.for_model(
+        "qwen3_moe", **SMALL | sizes, num_experts=64, num_experts_per_tok=2
+    ).save_pretrained(tmp_path)
+    engine, read, route = engine_for(tmp_path, load_format="dummy", **LIMITS), [], CpuBackend.route
+
+    def watched(*args):
+        routes = route(*args)
+        read.append(len(routes.experts.unique()))
+        return routes
+
+    monkeypatch.setattr(CpuBackend, "route", watched)
+    run(engine, [GenerateRequest(prompt_of(48), Sampling(max_tokens=1))])
+    assert min(read[:4]) > 0.85 * 64 * (1 - (1 - 2 / 64) ** 48)
+
+
+def test_prompts_ride_almost_free_once_every_expert_is_read():
+    times = [rows * 1e-5 + 0.017 * further_experts(1 / 16, rows) for rows in (16, 2048)]
+    assert _experts_s(1 / 16, 16, times[0], 2048, times[1]) == pytest.approx(0.017)
+    cost = StepCost(
+        least_s=0.003, row_s=1e-5, pair_s=0, context_s=0, experts_s=0.017, active_share=1 / 16
+    )
+    assert [cost.decode_s(rows, 0) for rows in (1, 16, 256)] == pytest.approx(
+        [0.003, 0.01354, 0.02], rel=1e-3
+    )
+    assert cost.prompt_rows(256, 0, 9000, 0) == pytest.approx((0.04 - 0.017) / 1e-5 - 256, abs=1)
+    assert cost.draft_s(1, 0) > 100 * cost.draft_s(256, 0)

@@ -1,6 +1,5 @@
 """Warming an engine up, and timing it for the scheduler's cost model."""
 
-import math
 import time
 from collections.abc import Sequence
 

@@ -217,9 +217,9 @@ class Startup:
             weights = StoredWeights(self._checkpoint, spec.quantization, self.device, self._dtype)
             rounding = None if spec.quantization else rounding
             if self._kv_dtype == FP8 and (scale := weights.largest_kv_scale()) > 1:
-                raise StartupError(
-                    f"The checkpoint's KV scales reach {scale:.3g}, so its keys or values overflow "
-                    "an fp8 cache without scales, as despina's is. Leave --kv-cache-dtype out."
+                self._warnings.append(
+                    f"The checkpoint's KV scales reach {scale:.3g}, so values will saturate in "
+                    "an fp8 cache, which has no scales. Leave --kv-cache-dtype out."
                 )
         sizes = self._limits.max_seq_len, self._expert_groups
         loader = Loader(spec, weights, backend, self._group, rounding, *sizes)
