@@ -14,6 +14,15 @@ FIELDS = "num_hidden_layers hidden_size intermediate_size num_attention_heads nu
 SHAPES = {
     "qwen2.5-0.5b": ((24, 896, 4864, 14, 2), {"vocab_size": 151936, "tie_word_embeddings": True}),
     "qwen2.5-14b": ((3, 5120, 13824, 40, 8), {"vocab_size": 152064}),
+    "qwen3-30b-a3b": (
+        (2, 2048, 6144, 32, 4),
+        {"model_type": "qwen3_moe", "vocab_size": 151936, "head_dim": 128, "norm_topk_prob": True},
+    ),
+    "mixtral-8x7b": ((1, 4096, 14336, 32, 8), {"model_type": "mixtral", "vocab_size": 151936}),
+    "gpt-oss-20b": (
+        (2, 2880, 2880, 64, 8),
+        {"model_type": "gpt_oss", "vocab_size": 201088, "num_local_experts": 32},
+    ),
 }
 
 
@@ -38,9 +47,9 @@ def workload():
 @pytest.mark.parametrize("name", SHAPES)
 def test_as_close_to_fp32_as_transformers_is(name, dtype, tmp_path):
     sizes, others = SHAPES[name]
-    config = dict(zip(FIELDS.split(), sizes, strict=True)) | others
+    config = {"model_type": "qwen2"} | dict(zip(FIELDS.split(), sizes, strict=True)) | others
     narrow = random_model(
-        "qwen2", dtype, "cuda", initializer_range=0.02, max_position_embeddings=2048, **config
+        dtype=dtype, device="cuda", initializer_range=0.02, max_position_embeddings=2048, **config
     )
     narrow.save_pretrained(tmp_path)
     wide = copy.deepcopy(narrow).float()
@@ -74,4 +83,6 @@ def test_as_close_to_fp32_as_transformers_is(name, dtype, tmp_path):
     ours, theirs = torch.cat(ours).abs(), torch.cat(theirs).abs()
     print(f"{name} {dtype}: mean error {ours.mean():.5f}, transformers' {theirs.mean():.5f}")
     assert ours.mean() <= theirs.mean()
-    assert ours.max() <= 1.25 * theirs.max()  # The largest of 40,000 errors is itself noisy.
+    # The largest of 40,000 errors is itself noisy. In a mixture, it is a near tie between experts.
+    worst = 0.99 if hasattr(narrow.config, "num_experts_per_tok") else 1.0
+    assert ours.quantile(worst) <= 1.25 * theirs.quantile(worst)

@@ -92,7 +92,8 @@ def test_routing_and_experts(backend, name, rows):
 
 
 def test_an_expert_with_more_rows_than_a_tile(backend, monkeypatch):
-    monkeypatch.setattr(tiles, "choose_tile", lambda *_: tiles.Tile(16, 32, 32))
+    monkeypatch.setattr(tiles, "choose_tile", lambda *_: tiles.Tile(16, 32, 32, short_m=8))
+    monkeypatch.setattr(tiles, "projects_while_routing", lambda *_: False)
     assert_same(backend, 250 if backend.name == "cpu" else 18, 32, 16, 2, 2)
 
 

@@ -54,6 +54,8 @@ CHANGES = [
     {"attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
 ]
 FAMILIES = ["llama", "mistral", "qwen2", "qwen3", "granite", "gemma3_text"]
+FAMILIES += ["qwen3_moe", "gpt_oss"]
+EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 
 
 def edited(folder, target, changes):
@@ -78,7 +80,7 @@ def llama(tmp_path_factory):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_field_is_read_as_transformers_reads_it(family, tmp_path):
-    saved, compared = random_checkpoint(tmp_path / "saved", family, head_dim=16), 0
+    saved, compared = random_checkpoint(tmp_path / "saved", family, head_dim=16, **EXPERTS), 0
     for number, changes in enumerate(CHANGES):
         folder = edited(saved, tmp_path / str(number), changes)
         try:

@@ -40,7 +40,9 @@ class StepCost:
 
     def decode_s(self, streams: int, context: int) -> float:
         experts_s = self.experts_s * further_experts(self.active_share, streams)
-        return max(self.least_s, streams * self.row_s) + self._reading_s(streams, context) + experts_s
+        return (
+            max(self.least_s, streams * self.row_s) + self._reading_s(streams, context) + experts_s
+        )
 
     def draft_s(self, streams: int, context: int) -> float:
         """What one more row adds to a step of decoding."""

@@ -188,15 +188,11 @@ class CudaBackend:
 
     def route(self, stream: Residual, router: Router) -> Routes:
         assert isinstance(stream, FusedResidual)
-        x, weight = stream.values if router.plain_norm else stream.normed, router.projection
-        shape = len(x), weight.out_features, weight.in_features
-        logits = x.new_empty(shape[:2], dtype=torch.float32)
-        if tile := expert_tiles.choose_router_tile(self._card, *shape):
-            gemm.matmul(self._launch, x, None, weight, epilogues.store(logits), tile)
-        else:
+        x, weight, logits = routing.router_input(stream, router), router.projection, None
+        if not expert_tiles.projects_while_routing(len(x), router):
+            logits = x.new_empty(len(x), weight.out_features, dtype=torch.float32)
             self._gemm(x, weight, logits)
-        max_rows = None if expert_tiles.is_few(len(x), router) else self._max_rows
-        return routing.route(self._launch, logits, stream, router, max_rows)
+        return routing.route(self._launch, stream, router, logits, self._max_rows)
 
     def experts(
         self, stream: Residual, routes: Routes, experts: ExpertWeights, shared: Tensor | None

@@ -23,8 +23,6 @@ from despina.kernels.cuda.linear.tiles import Tile
 from despina.kernels.cuda.residual import RowScale
 from despina.kernels.interface import Projection
 
-_MAX_COUNTERS = 2**16
-
 
 def grouped_matmul(
     launch: Launcher,
@@ -47,14 +45,16 @@ def grouped_matmul(
     if lists:
         tiles_m = min(pairs, (pairs + count * (tile.block_m - 1)) // tile.block_m)
     weights, loop = weight_arguments(x, stack, tile)
+    tiles_n, short_loop = triton.cdiv(N, tile.block_n), loop._replace(BM=tl.constexpr(tile.short_m))
     terms, (preload, apply, arguments) = finish or (None, (None, None, None))
-    arrivals = launch.buffer("experts' counters", torch.int32, _MAX_COUNTERS)
     launch(
         _grouped_gemm,
-        (tiles_m * triton.cdiv(N, tile.block_n),),
+        (tiles_m * tiles_n,),
         *(x, *weights, stack.bias, scale, routes.experts, lists, pairs, N, x.shape[1]),
         *(len(stack.weight) // count, len(stack.weight), tile.prefetch),
-        *(epilogue.apply, epilogue.arguments, terms, arrivals, preload, apply, arguments, loop),
+        *(epilogue.apply, epilogue.arguments, terms),
+        launch.buffer("experts' counters", torch.int32, rows, tiles_n) if finish else None,
+        *(preload, apply, arguments, loop, short_loop),
         PAIRS_PER_ROW=top_k if is_first else 1,
         IS_FIRST=is_first,
         LATE_TRIGGER=tile.late_trigger,
@@ -83,12 +83,13 @@ def _grouped_gemm(
     prefetched: tl.tensor,
     EPILOGUE: tl.constexpr,
     arguments: tl.tuple,
-    terms: "Terms | None",
-    arrivals: tl.tensor,
+    terms: Terms,  # These five are None, unless it also sums.
+    arrivals: "tl.tensor | None",
     PRELOAD_SUM: tl.constexpr,
     FINISH_SUM: tl.constexpr,
-    sum_arguments: "tl.tuple | None",
+    sum_arguments: tl.tuple,
     cfg: Loop,
+    short_cfg: Loop,  # For the end of a list, if its BM is not 0.
     PAIRS_PER_ROW: tl.constexpr,
     IS_FIRST: tl.constexpr,  # If not, the routes are older than the previous kernel.
     LATE_TRIGGER: tl.constexpr,
@@ -98,35 +99,48 @@ def _grouped_gemm(
         _wait(LATE_TRIGGER, PDL)
     tiles_n = tl.cdiv(N, cfg.BN)
     if lists is None:
-        pair, tile_n = tl.program_id(0) // tiles_n, tl.program_id(0) % tiles_n
-        expert = tl.load(chosen + pair)
-        pairs = tl.where(tl.arange(0, cfg.BM) == 0, pair, num_pairs)
+        first, height, tile_n = tl.program_id(0) // tiles_n, 1, tl.program_id(0) % tiles_n
+        expert = tl.load(chosen + first)
     else:
-        expert, tile_n, pairs = _locate(lists, tiles_n, num_pairs, cfg.BM)
+        expert, first, height, tile_n = _locate(lists, tiles_n, cfg.BM)
+    pairs = _load_pairs(lists, first, height, num_pairs, cfg.BM)
     first_n, base = tile_n * cfg.BN, expert * expert_rows
     if not IS_FIRST:
         if expert >= 0:
             prefetch_weights(weight_address, stride, base + first_n, base + N, 0, prefetched, cfg)
-        if terms is not None:
-            row = pair // terms.TOP_K
+        if arrivals is not None:
+            row = first // terms.TOP_K
             at = row_coords(row, first_n, num_pairs // terms.TOP_K, N, cfg.BN)
             preloaded = PRELOAD_SUM(at, sum_arguments)
         _wait(LATE_TRIGGER, PDL)
 
-    if expert >= 0:
-        m, M = pairs // PAIRS_PER_ROW, num_pairs // PAIRS_PER_ROW
-        n = first_n + tl.arange(0, cfg.BN)
-        squares = 0.0 if scale is None else tl.load(scale.squares + m, m < M, 1.0)
-        result = main_loop(
-            x, m.to(tl.int64), M, weight, stride, groups, base + first_n, stack_rows, K, 0, K, cfg
-        )
-        if LATE_TRIGGER:
-            tl.extra.cuda.gdc_launch_dependents()
-        stacked = TileCoords(pairs, base + n, first_n, num_pairs, N, n < N)
-        result = scale_rows(result, squares, scale) * load_columns(w_scales, stacked, 1.0)
-        result += load_columns(bias, stacked, 0.0)
-        EPILOGUE(result, TileCoords(pairs, n, first_n, num_pairs, N, n < N), arguments, 0)
-    if terms is not None:  # noqa: SIM102  Triton settles this condition when it compiles.
+    for is_short in tl.static_range(2 if short_cfg.BM > 0 else 1):
+        if (expert >= 0) & ((height <= short_cfg.BM) == is_short):
+            own = _load_pairs(lists, first, height, num_pairs, short_cfg.BM) if is_short else pairs
+            m, M = own // PAIRS_PER_ROW, num_pairs // PAIRS_PER_ROW
+            n = first_n + tl.arange(0, cfg.BN)
+            squares = 0.0 if scale is None else tl.load(scale.squares + m, m < M, 1.0)
+            result = main_loop(
+                x,
+                m.to(tl.int64),
+                M,
+                weight,
+                stride,
+                groups,
+                base + first_n,
+                stack_rows,
+                K,
+                0,
+                K,
+                short_cfg if is_short else cfg,
+            )
+            if LATE_TRIGGER:
+                tl.extra.cuda.gdc_launch_dependents()
+            stacked = TileCoords(own, base + n, first_n, num_pairs, N, n < N)
+            result = scale_rows(result, squares, scale) * load_columns(w_scales, stacked, 1.0)
+            result += load_columns(bias, stacked, 0.0)
+            EPILOGUE(result, TileCoords(own, n, first_n, num_pairs, N, n < N), arguments, 0)
+    if arrivals is not None:  # noqa: SIM102  Triton settles this condition when it compiles.
         if arrives_last(arrivals + row * tiles_n + tile_n, terms.TOP_K):
             FINISH_SUM(weighted_sum(terms, row, at), at, sum_arguments, preloaded)
 
@@ -140,20 +154,31 @@ def _wait(LATE_TRIGGER: tl.constexpr, PDL: tl.constexpr) -> None:
 
 
 @triton.jit
-def _locate(lists: Lists, tiles_n: tl.tensor, num_pairs: tl.tensor, BM: tl.constexpr) -> tl.tuple:
-    """This program's expert or -1, its tile of columns, and its pairs, padded with `num_pairs`.
+def _locate(lists: Lists, tiles_n: tl.tensor, BM: tl.constexpr) -> tl.tuple:
+    """This program's expert or -1, where its pairs are listed, how many remain, and its columns.
 
     Tiles with the same weights are neighbours, so that they share them in L2.
     """
     e = tl.arange(0, triton.next_power_of_2(lists.COUNT))
-    counts = tl.load(lists.counts + e, e < lists.COUNT, 0)
-    tiles_m = tl.cdiv(counts, BM)
+    tiles_m = tl.cdiv(tl.load(lists.counts + e, e < lists.COUNT, 0), BM)
     is_before = tl.cumsum(tiles_m) <= tl.program_id(0) // tiles_n
     # One reduction counts both the experts before this one, and their tiles.
     before = tl.sum(tl.where(is_before, (tiles_m << 12) + 1, 0))
     expert, within = before & 4095, tl.program_id(0) - (before >> 12) * tiles_n
     count = tl.load(lists.counts + expert, expert < lists.COUNT, 0)
-    height = tl.maximum(tl.cdiv(count, BM), 1)
-    places = within % height * BM + tl.arange(0, BM)
-    pairs = tl.load(lists.pairs + expert * lists.STRIDE + places, places < count, num_pairs)
-    return tl.where(count > 0, expert, -1), within // height, pairs
+    own_tiles = tl.maximum(tl.cdiv(count, BM), 1)
+    start = within % own_tiles * BM
+    first = expert * lists.STRIDE + start
+    return tl.where(count > 0, expert, -1), first, count - start, within // own_tiles
+
+
+@triton.jit
+def _load_pairs(
+    lists: "Lists | None", first: tl.tensor, count: tl.tensor, padding: tl.tensor, BM: tl.constexpr
+) -> tl.tensor:
+    index = tl.arange(0, BM)
+    if lists is None:
+        pairs = tl.where(index == 0, first, padding)
+    else:
+        pairs = tl.load(lists.pairs + first + index, index < count, padding)
+    return pairs

@@ -12,7 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from despina.kernels.cuda.launch import Launcher, pdl_sync
+from despina.kernels.cuda.experts import tiles
+from despina.kernels.cuda.launch import Launcher, arrives_last, pdl_sync
 from despina.kernels.cuda.residual import FusedResidual, RowScale, row_factors
 from despina.kernels.interface import Router, Routes
 
@@ -32,88 +33,155 @@ class ListedRoutes(Routes):
     per_expert: float | None  # If there are lists, their mean length.
 
 
+class Choice(NamedTuple):
+    """A `Router`, and where its choices go."""
+
+    bias: Tensor | None
+    correction: Tensor | None
+    scales: Tensor
+    chosen: Tensor
+    weights: Tensor
+    FIRST: tl.constexpr  # This rank's experts.
+    END: tl.constexpr
+    COUNT: tl.constexpr
+    GATES: tl.constexpr  # 1 if a shared expert has one.
+    TOP_K: tl.constexpr
+    SIGMOID: tl.constexpr
+    RENORMALISE: tl.constexpr
+    GROUPS: tl.constexpr
+    TOP_GROUPS: tl.constexpr
+
+
 def route(
-    launch: Launcher, logits: Tensor, stream: FusedResidual, router: Router, max_rows: int | None
+    launch: Launcher, stream: FusedResidual, router: Router, logits: Tensor | None, max_rows: int
 ) -> ListedRoutes:
-    """The logits still lack the stream's row factors. Without `max_rows`, no lists are made."""
-    (rows, columns), count, ours, lists = logits.shape, len(router.scales), router.ours, None
-    chosen = logits.new_empty(rows, router.top_k, dtype=torch.int32)
-    weights = logits.new_empty(rows, router.top_k + columns - count)
-    if max_rows:
+    """The logits still lack the stream's row factors. With few rows, this works them out."""
+    x, weight, ours, lists = (
+        router_input(stream, router),
+        router.projection.weight,
+        router.ours,
+        None,
+    )
+    (rows, width), count, top_k = x.shape, len(router.scales), router.top_k
+    chosen = x.new_empty(rows, top_k, dtype=torch.int32)
+    weights = x.new_empty(rows, top_k + len(weight) - count, dtype=torch.float32)
+    if not tiles.is_few(rows, router):
         counts = launch.buffer("experts' counts", torch.int32, len(ours))
         pairs = launch.buffer("experts' pairs", torch.int32, len(ours), max_rows)
         lists = Lists(counts, pairs, tl.constexpr(max_rows), tl.constexpr(len(ours)))
+    sizes = ours.start, ours.stop, count, len(weight) - count, top_k
+    rules = router.sigmoid, router.renormalise, router.num_groups, router.top_groups
+    tensors = router.bias, router.correction, router.scales, chosen, weights
+    choice = Choice(*tensors, *map(tl.constexpr, (*sizes, *rules)))
     scale = stream.scale._replace(gain=1.0) if router.plain_norm else stream.scale
-    launch(
-        _route,
-        (rows,),
-        *(logits, scale, stream.slots, router.bias, router.correction, router.scales),
-        *(chosen, weights, lists, ours.start, ours.stop),
-        COUNT=count,
-        GATES=columns - count,
-        TOP_K=router.top_k,
-        SIGMOID=router.sigmoid,
-        RENORMALISE=router.renormalise,
-        GROUPS=router.num_groups,
-        TOP_GROUPS=router.top_groups,
-        num_warps=1,
-    )
-    return ListedRoutes(chosen, weights, lists, lists and rows * router.top_k / count)
+    if logits is None:
+        logits, (each, warps) = weights.new_empty(rows, len(weight)), tiles.router_programs(width)
+        arrivals = launch.buffer("router's counters", torch.int32, max_rows)
+        arguments = x, weight, arrivals, logits, scale, stream.slots, choice, lists, width, each
+        launch(
+            _project_and_route, (triton.cdiv(len(weight), each), rows), *arguments, num_warps=warps
+        )
+    else:
+        launch(_route, (rows,), logits, scale, stream.slots, choice, lists, num_warps=1)
+    return ListedRoutes(chosen, weights, lists, rows * top_k / count if lists else None)
 
 
-@triton.jit(do_not_specialize=["first", "end"])
+def router_input(stream: FusedResidual, router: Router) -> Tensor:
+    return stream.values if router.plain_norm else stream.normed
+
+
+@triton.jit
 def _route(
     logits: tl.tensor,
     scale: RowScale,
     slots: tl.tensor,
-    bias: "tl.tensor | None",
-    correction: "tl.tensor | None",
-    scales: tl.tensor,
-    chosen: tl.tensor,
-    weights: tl.tensor,
+    choice: Choice,
     lists: "Lists | None",
-    first: tl.tensor,
-    end: tl.tensor,
-    COUNT: tl.constexpr,
-    GATES: tl.constexpr,
-    TOP_K: tl.constexpr,
-    SIGMOID: tl.constexpr,
-    RENORMALISE: tl.constexpr,
-    GROUPS: tl.constexpr,
-    TOP_GROUPS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    row, e = tl.program_id(0), tl.arange(0, triton.next_power_of_2(COUNT))
-    exists = e < COUNT
-    biases = 0.0 if bias is None else tl.load(bias + e, exists, 0.0)
-    corrections = 0.0 if correction is None else tl.load(correction + e, exists, 0.0)
-    factors, is_padding = tl.load(scales + e, exists, 0.0), tl.load(slots + row) < 0
-    row_factor = row_factors(tl.load(scale.squares + row), scale)
+    row = tl.program_id(0)
+    preloaded, squares = _preload(choice, slots + row), tl.load(scale.squares + row)
     pdl_sync(PDL)
-    logits += row * (COUNT + GATES)
-    x = tl.where(exists, tl.load(logits + e, exists, 0.0) * row_factor + biases, float("-inf"))
-    if SIGMOID:
+    _choose(logits, row, row_factors(squares, scale), choice, lists, preloaded)
+
+
+@triton.jit
+def _project_and_route(
+    x: tl.tensor,
+    weight: tl.tensor,
+    arrivals: tl.tensor,
+    logits: tl.tensor,
+    scale: RowScale,
+    slots: tl.tensor,
+    choice: Choice,
+    lists: "Lists | None",
+    WIDTH: tl.constexpr,
+    EACH: tl.constexpr,
+    PDL: tl.constexpr,
+) -> None:
+    """A program has a few logits, whose weights wait in its registers. The last one chooses."""
+    COLUMNS: tl.constexpr = choice.COUNT + choice.GATES
+    row, n = tl.program_id(1), tl.program_id(0) * EACH + tl.arange(0, EACH)
+    k = tl.arange(0, triton.next_power_of_2(WIDTH))[None, :]
+    w = tl.load(weight + n[:, None] * WIDTH + k, (n < COLUMNS)[:, None] & (k < WIDTH), 0.0)
+    preloaded = _preload(choice, slots + row)
+    pdl_sync(PDL)
+    xs, squares = tl.load(x + row * WIDTH + k, k < WIDTH, 0.0), tl.load(scale.squares + row)
+    tl.store(
+        logits + row * COLUMNS + n, tl.sum(w.to(tl.float32) * xs.to(tl.float32), 1), n < COLUMNS
+    )
+    if arrives_last(arrivals + row, tl.num_programs(0)):
+        _choose(logits, row, row_factors(squares, scale), choice, lists, preloaded)
+
+
+@triton.jit
+def _preload(choice: Choice, slot: tl.tensor) -> tl.tuple:
+    e = tl.arange(0, triton.next_power_of_2(choice.COUNT))
+    exists = e < choice.COUNT
+    biases = 0.0 if choice.bias is None else tl.load(choice.bias + e, exists, 0.0)
+    corrections = 0.0 if choice.correction is None else tl.load(choice.correction + e, exists, 0.0)
+    return biases, corrections, tl.load(choice.scales + e, exists, 0.0), tl.load(slot) < 0
+
+
+@triton.jit
+def _choose(
+    logits: tl.tensor,
+    row: tl.tensor,
+    row_factor: tl.tensor,
+    choice: Choice,
+    lists: "Lists | None",
+    preloaded: tl.tuple,
+) -> None:
+    COUNT: tl.constexpr = choice.COUNT
+    TOP_K: tl.constexpr = choice.TOP_K
+    biases, corrections, factors, is_padding = preloaded
+    e = tl.arange(0, triton.next_power_of_2(COUNT))
+    exists, logits = e < COUNT, logits + row * (COUNT + choice.GATES)
+    x = tl.load(logits + e, exists, 0.0, cache_modifier=".cg") * row_factor + biases
+    if choice.GATES:
+        gate = tl.load(logits + COUNT, cache_modifier=".cg") * row_factor
+    if choice.SIGMOID:
         scores = tl.sigmoid(x)
     else:
-        scores = tl.exp(x - tl.max(x))
-        if correction is not None or not RENORMALISE:
+        scores = tl.where(exists, tl.exp(x - tl.max(tl.where(exists, x, float("-inf")))), 0.0)
+        if choice.correction is not None or not choice.RENORMALISE:
             scores /= tl.sum(scores)
-    ranking = x if correction is None and GROUPS == 1 else scores + corrections
-    if GROUPS > 1:
-        exists &= _in_best_group(ranking, e, COUNT, GROUPS, TOP_GROUPS)
+    ranking = x if choice.correction is None and choice.GROUPS == 1 else scores + corrections
+    if choice.GROUPS > 1:
+        exists &= _in_best_group(ranking, e, COUNT, choice.GROUPS, choice.TOP_GROUPS)
     place = _ranks(ranking, e, exists, TOP_K)
-    is_chosen = place < TOP_K
-    if RENORMALISE:
+    is_chosen, local = place < TOP_K, e - choice.FIRST
+    if choice.RENORMALISE:
         factors /= tl.sum(tl.where(is_chosen, scores, 0.0)) + 1e-20
-    is_ours = is_chosen & (e >= first) & (e < end) & ~is_padding
-    tl.store(chosen + row * TOP_K + place, tl.where(is_ours, e - first, -1), is_chosen)
-    weights += row * (TOP_K + GATES)
+    is_ours = is_chosen & (local >= 0) & (e < choice.END) & ~is_padding
+    tl.store(choice.chosen + row * TOP_K + place, tl.where(is_ours, local, -1), is_chosen)
+    weights = choice.weights + row * (TOP_K + choice.GATES)
     tl.store(weights + place, scores * factors, is_chosen)
-    if GATES:
-        tl.store(weights + TOP_K, tl.sigmoid(tl.load(logits + COUNT) * row_factor))
+    if choice.GATES:
+        tl.store(weights + TOP_K, tl.sigmoid(gate))
     if lists is not None:
-        listed = tl.atomic_add(lists.counts + e - first, 1, is_ours, sem="relaxed")
-        tl.store(lists.pairs + (e - first) * lists.STRIDE + listed, row * TOP_K + place, is_ours)
+        listed = tl.atomic_add(lists.counts + local, 1, is_ours, sem="relaxed")
+        tl.store(lists.pairs + local * lists.STRIDE + listed, row * TOP_K + place, is_ours)
 
 
 @triton.jit

@@ -3,7 +3,6 @@
 import triton
 
 from despina.kernels.cuda.launch import Card
-from despina.kernels.cuda.linear import tiles
 from despina.kernels.cuda.linear.packed import Packed
 from despina.kernels.cuda.linear.tiles import Tile
 from despina.kernels.interface import Projection, Router
@@ -14,10 +13,14 @@ def is_few(rows: int, router: Router) -> bool:
     return rows == 1 or 4 * rows * router.top_k <= len(router.scales)
 
 
-def choose_router_tile(card: Card, M: int, N: int, K: int) -> Tile | None:
-    if M > 64:
-        return tiles.choose_tile(card, M, N, K)
-    return Tile(16, 16, 256, stages=5, prefetch=K * (card.hopper and K % 8 == 0))
+def projects_while_routing(rows: int, router: Router) -> bool:
+    """That saves a launch, but each row reads the router's weights anew."""
+    return rows * len(router.scales) <= 2048
+
+
+def router_programs(width: int) -> tuple[int, int]:
+    """The logits and the warps of each."""
+    return 2, max(triton.next_power_of_2(width) // 2048, 1)
 
 
 def quantises_activations(card: Card, stack: Projection, per_expert: float) -> bool:
@@ -36,16 +39,18 @@ def choose_tile(
     aligned = card.hopper and K % 16 == 0
     if per_expert is None:
         block_k = packed.block_k if packed else 128
-        return Tile(16, 64 if packed else 32, block_k, prefetch=K * (aligned and not is_first))
+        return Tile(16, 64, block_k, prefetch=K * (aligned and not is_first))
     block_m = min(max(triton.next_power_of_2(int(1.5 * per_expert)), 16), 128)
-    block_k = packed.block_k if packed else 128 if is_fp8 or block_m <= 32 else 64
-    block_n = 64 if block_m <= 32 else 128
+    block_k = packed.block_k if packed else 128 if is_fp8 or block_m * (2 - is_first) <= 32 else 64
+    block_n = 64 if block_m == 32 and is_first else 128
     stage_bytes = block_k * (block_m + block_n // (packed.slabs if packed else 1)) * (2 - is_fp8)
     return Tile(
         block_m,
         block_n,
         block_k,
-        stages=min(max(card.shared_bytes // 2 // stage_bytes, 2), 4),
+        stages=min(
+            max(card.shared_bytes // 2 // stage_bytes, 2), 4 if packed or block_m == 64 else 3
+        ),
         warps=8 if block_m == 128 else 4,
-        tma=aligned and block_m > 16,
+        tma=aligned and (block_m > 16 or not packed),
     )

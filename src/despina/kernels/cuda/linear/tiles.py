@@ -30,6 +30,7 @@ class Tile:
     # room first, so an early trigger can crowd them onto a few SMs.
     late_trigger: bool = False
     prefetch: int = 0  # How much of K is prefetched into L2 while the previous kernel runs.
+    short_m: int = 0  # In a grouped GEMM, a lower tile for when no more rows are left.
 
 
 @triton.jit
