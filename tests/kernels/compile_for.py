@@ -11,11 +11,14 @@ from triton.backends.compiler import GPUTarget
 from despina.engine.execute.graphs import _sizes
 from despina.kernels.cuda import Card, CudaBackend, compiling_ahead
 from despina.kernels.interface import (
+    SWIGLU,
     AttentionParams,
     Batch,
+    ExpertWeights,
     Norm,
     RecurrentParams,
     RecurrentWeights,
+    Router,
 )
 from despina.kernels.quantised import quantise
 from despina.kernels.sampling import SETTINGS_WORDS, SamplingState
@@ -73,6 +76,24 @@ def launch_a_recurrent_layer(backend, params, rows, decode_only):
     backend.recur(x, x, params, RecurrentWeights(*[empty(64)] * 6, 1e-6), state, batch)
 
 
+def launch_a_mixture(backend, rows, kind, group=None):
+    def stack(*shape):
+        weight = torch.empty(shape, dtype=torch.bfloat16, device="meta")
+        return backend.stack(quantise(weight, kind, group) if kind else weight, None, 64)
+
+    table = torch.empty(64, 2048, dtype=torch.bfloat16, device="meta")
+    numbers = torch.empty(rows, dtype=torch.int32, device="meta")
+    norm, table = Norm(table[0].float(), 1e-5), backend.projection(table, None)
+    vectors = dict.fromkeys(["bias", "correction", "scales"], norm.weight[:64])
+    rules = {"top_k": 8, "sigmoid": True, "renormalise": True, "num_groups": 4, "top_groups": 2}
+    router = Router(projection=table, plain_norm=None, ours=range(64), **vectors, **rules)
+    experts = ExpertWeights(stack(64 * 1536, 2048), stack(64 * 2048, 768), 64, SWIGLU, None)
+    stream = backend.embed(
+        Batch(numbers, numbers, numbers, False, numbers[None], None), table, norm
+    )
+    backend.experts_add(stream, backend.route(stream, router), experts, None, norm)
+
+
 def main(card):
     triton.runtime.driver.set_active(
         SimpleNamespace(
@@ -89,6 +110,14 @@ def main(card):
         for kind, rows in itertools.product(("int4", "fp8"), (1, 128, 256, 1024)):
             launch_a_step(backend, rows, kind)
         launch_a_small_weight(backend)
+        for rows, *form in (
+            (1, None),
+            (128, None),
+            (4096, None),
+            (4096, "fp8", 128),
+            (256, "fp4", 32),
+        ):
+            launch_a_mixture(backend, rows, *form)
         for params, decode_only in itertools.product(RECURRENT, (True, False)):
             launch_a_recurrent_layer(backend, params, 256, decode_only)
     own = {"_gemm_hopper", "_prefill_attention_hopper"} if card.has_wgmma else set()

@@ -59,15 +59,18 @@ def test_prefix_hits_and_preemption(qwen):
     assert check_cache(*qwen) > 0
 
 
-@pytest.mark.parametrize("transposed", [False, True])
-def test_experts_in_one_tensor(tmp_path, transposed, monkeypatch):
+def test_names_as_transformers_has_them_in_memory(mixture, tmp_path, monkeypatch):
+    mixture[0].save_pretrained(tmp_path, save_original_format=False)
+    check_logprobs(mixture[0], tmp_path, "cpu", monkeypatch)
+
+
+def test_transposed_experts(tmp_path, monkeypatch):
     """Its gate/up is square, so only its down tells which way they are stored."""
     from safetensors.torch import save_file
 
     model, _ = saved("qwen3_moe", tmp_path, **QWEN | {"moe_intermediate_size": 32})
     tensors = {
-        name: x.mT.contiguous() if transposed and x.dim() == 3 else x
-        for name, x in model.state_dict().items()
+        name: x.mT.contiguous() if x.dim() == 3 else x for name, x in model.state_dict().items()
     }
     save_file(tensors, tmp_path / "model.safetensors")
     check_logprobs(model, tmp_path, "cpu", monkeypatch)

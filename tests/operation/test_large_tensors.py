@@ -21,8 +21,8 @@ from servers import running_server, wait_until, web
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from despina.api import bodies
-from despina.api.kserve import tensor_formats
 from despina.api.grpc.calls import Call
+from despina.api.kserve import tensor_formats
 from despina.api.settings import ApiSettings
 from despina.errors import InvalidRequest
 from despina.protocol import tensors

@@ -214,7 +214,7 @@ class Startup:
         if self._settings.load_format == "dummy":
             weights, spec = DummyWeights(self.device, self._dtype), spread_over_experts(spec)
         else:
-            weights = StoredWeights(self._checkpoint, spec.quantization, self.device, self._dtype)
+            weights = StoredWeights(self._checkpoint, spec, self.device, self._dtype)
             rounding = None if spec.quantization else rounding
             if self._kv_dtype == FP8 and (scale := weights.largest_kv_scale()) > 1:
                 self._warnings.append(

@@ -11,6 +11,11 @@ from despina.models.specs.recurrent import MambaSpec
 EXPERT_NAMES = ExpertNames(
     router="router.layer", all_gate_up="input_linear.weight", all_down="output_linear.weight"
 )
+_RENAMES = (
+    ("router.weight", f"{EXPERT_NAMES.router}.weight"),
+    ("experts.gate_up_proj", EXPERT_NAMES.all_gate_up),
+    ("experts.down_proj", EXPERT_NAMES.all_down),
+)
 
 
 class Granite(Llama, kw_only=True):
@@ -23,6 +28,7 @@ class Granite(Llama, kw_only=True):
         return super().model(
             input_scale=self.embedding_multiplier,
             residual_scale=self.residual_multiplier,
+            renames=_RENAMES,
             logit_scale=1 / self.logits_scaling,
             **differences,
         )
@@ -36,11 +42,8 @@ class GraniteMoe(Granite, kw_only=True):
     num_experts_per_tok: Size = 2
 
     def feed_forward(self, index: int) -> BlockSpec:
-        module, sizes = (
-            f"layers.{index}.block_sparse_moe",
-            (self.num_local_experts, self.num_experts_per_tok),
-        )
-        return self.experts(index, *sizes, module=module, names=EXPERT_NAMES)
+        module, top_k = f"layers.{index}.block_sparse_moe", self.num_experts_per_tok
+        return self.experts(index, self.num_local_experts, top_k, module=module, names=EXPERT_NAMES)
 
 
 class GraniteHybrid(Granite, kw_only=True):

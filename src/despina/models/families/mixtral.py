@@ -1,7 +1,9 @@
 """Mixtral, which is Mistral with a mixture of experts."""
 
+from typing import Any
+
 from despina.models.families.base import Family
-from despina.models.specs import BlockSpec, Positive, Size
+from despina.models.specs import BlockSpec, ModelSpec, Positive, Size
 from despina.models.specs.experts import ExpertNames
 
 _NAMES = ExpertNames(gate="experts.{}.w1", up="experts.{}.w3", down="experts.{}.w2")
@@ -15,6 +17,9 @@ class Mixtral(Family, kw_only=True):
     sliding_window: Size | None = None
     num_local_experts: Size = 8
     num_experts_per_tok: Size = 2
+
+    def model(self, **differences: Any) -> ModelSpec:
+        return super().model(renames=((".mlp.", ".block_sparse_moe."),), **differences)
 
     def mixer(self, index: int) -> BlockSpec:
         return self.attention(index, window=self.sliding_window)

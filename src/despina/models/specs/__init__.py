@@ -158,6 +158,8 @@ class ModelSpec:
     embedding: str = "embed_tokens"
     final_norm: str = "norm"
     skipped: tuple[str, ...] = ()  # Prefixes of layers that are stored, and rightly not used.
+    # Parts of names that `transformers` 5 changes as it loads, each with the published form.
+    renames: tuple[tuple[str, str], ...] = ()
     norm_offset: float = 0.0  # It is added to the stored weight of a norm.
     embedding_scale: float = 1.0  # Of the table alone.
     input_scale: float = 1.0  # Of the table, and of prompt embeddings.

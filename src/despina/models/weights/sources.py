@@ -15,7 +15,6 @@ from despina.models.specs import ModelSpec
 from despina.models.specs.experts import mixtures_of
 from despina.models.weights.checkpoint import weight_files
 from despina.models.weights.quantised_formats import read_quantised
-from despina.models.weights.quantization_config import QuantizationConfig
 
 Shape = tuple[int, ...]
 Part = tuple[range, ...]
@@ -54,18 +53,10 @@ class Weights(Protocol):
 
 class StoredWeights:
     def __init__(
-        self,
-        folder: Path,
-        quantization: QuantizationConfig | None,
-        device: torch.device,
-        dtype: torch.dtype,
+        self, folder: Path, spec: ModelSpec, device: torch.device, dtype: torch.dtype
     ) -> None:
-        self._folder, self._quantization, self._device, self._dtype = (
-            folder,
-            quantization,
-            device,
-            dtype,
-        )
+        self._folder, self._quantization = folder, spec.quantization
+        self._device, self._dtype = device, dtype
         self._stored: dict[str, tuple[safe_open, str]] = {}  # Its file, and its name there.
         self._used: set[str] = set()
         for path in weight_files(folder):
@@ -76,7 +67,7 @@ class StoredWeights:
                     f"{path} cannot be read ({error}). Download it again; in a git clone, run "
                     "`git lfs pull`."
                 ) from None
-            self._stored |= {_TEXT_MODEL.sub("", name): (file, name) for name in file.keys()}  # noqa: SIM118
+            self._stored |= {_published(name, spec): (file, name) for name in file.keys()}  # noqa: SIM118
 
     def mapped(self, name: str) -> Tensor | None:
         """As it is stored, and not yet read from the disk."""
@@ -153,6 +144,12 @@ class StoredWeights:
 
         unread = (name for name in self._stored if name not in self._used)
         return [name for name in unread if name.startswith("layers.") and matters(name)]
+
+
+def _published(name: str, spec: ModelSpec) -> str:
+    for changed, original in spec.renames:
+        name = name.replace(changed, original)
+    return _TEXT_MODEL.sub("", name)
 
 
 class DummyWeights:

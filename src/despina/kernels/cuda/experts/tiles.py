@@ -39,7 +39,7 @@ def choose_tile(
     aligned = card.hopper and K % 16 == 0
     if per_expert is None:
         block_k = packed.block_k if packed else 128
-        return Tile(16, 64, block_k, prefetch=K * (aligned and not is_first))
+        return Tile(16, 64, block_k, prefetch=K // 64 * 64 * (aligned and not is_first))
     block_m = min(max(triton.next_power_of_2(int(1.5 * per_expert)), 16), 128)
     block_k = packed.block_k if packed else 128 if is_fp8 or block_m * (2 - is_first) <= 32 else 64
     block_n = 64 if block_m == 32 and is_first else 128
