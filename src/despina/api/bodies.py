@@ -43,8 +43,9 @@ async def read_body(request: web.Request) -> bytes:
     limit, timeout_s = settings.max_body_bytes, settings.client_timeout_s
     try:
         while not request.content.at_eof():
-            async with asyncio.timeout(timeout_s):
-                part = await request.content.readany()
+            if not (part := request.content.read_nowait()):  # Most bodies are here already.
+                async with asyncio.timeout(timeout_s):
+                    part = await request.content.readany()
             if len(body) + len(part) > limit:
                 raise BodyTooLarge(limit)
             reservation.add(len(part))
