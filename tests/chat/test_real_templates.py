@@ -164,3 +164,18 @@ def test_reasoning_effort_reaches_the_template(templates):
     )
     assert render(qwen, question, reasoning_effort="none").endswith("</think>\n\n")
     assert not render(qwen, question, reasoning_effort="high").endswith("</think>\n\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "asked", "shown"),
+    [
+        ("qwen3_8", "high", "effort is set to xhigh"),
+        ("qwen3_8", "minimal", "effort is set to low"),
+        ("mistral_medium_3_5", "low", '"reasoning_effort": "high"'),
+        ("mistral_medium_3_5", "none", '"reasoning_effort": "none"'),
+        ("deepseekv4_1_flash", "none", "</think>"),
+    ],
+)
+def test_an_effort_that_a_template_refuses_becomes_the_nearest(templates, name, asked, shown):
+    tokenizer = byte_tokenizer(templates(name))
+    assert shown in render(tokenizer, [Message("user", "Hi")], reasoning_effort=asked)

@@ -16,6 +16,7 @@ from despina.text.chat.rewrites import CALL_PROBE, PROBE_CALL
 from despina.text.chat.tools import Tool
 
 _INSTRUCTIONS = "You can call these tools:\n{tools}\n\nTo call one, answer in this form:\n{call}"
+_EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh", "max"
 _PROBE_WORDS = re.compile(rewrites.PROBE_WORD + r"\w+")
 _PROBE_SCHEMA = {
     "type": "object",
@@ -64,6 +65,8 @@ class ChatTemplate:
         """The prompt, special tokens included. It may block for long, so call it in a thread."""
         if not messages:
             raise InvalidRequest("is empty. Send at least one message.", param="messages")
+        if (effort := variables.get("reasoning_effort")) in _EFFORTS:
+            variables = {**variables, "reasoning_effort": self._nearest_effort(effort)}
         paired = rewrites.with_paired_ids(list(messages))
         if tools and self._lists_tools:
             try:
@@ -79,6 +82,16 @@ class ChatTemplate:
         known = rewrites.CALL_REWRITES * self._renders_calls + rewrites.TURN_REWRITES
         needed = [each.apply for each in known if not self._shows(self._with_calls(each.probe))]
         return list(dict.fromkeys(needed))
+
+    @cached_property
+    def _efforts(self) -> list[str]:
+        return [each for each in _EFFORTS if self._try(_QUESTION, (), reasoning_effort=each)]
+
+    def _nearest_effort(self, wanted: str) -> str:
+        """Agents send the same levels to every model, and a template may know only two of them."""
+        known = [each for each in reversed(self._efforts) if each != "none" or wanted == "none"]
+        place = _EFFORTS.index(wanted)
+        return min(known, key=lambda each: abs(_EFFORTS.index(each) - place), default=wanted)
 
     def _with_calls(self, messages: list[Message]) -> list[Message]:
         if self._renders_calls:
@@ -108,10 +121,10 @@ class ChatTemplate:
         rendered = self._try(probe, [_PROBE_TOOL] * has_calls) or self._try(probe, [_PROBE_TOOL])
         return bool(rendered) and all(x in rendered for x in _PROBE_WORDS.findall(" ".join(texts)))
 
-    def _try(self, probe: Sequence[Message], tools: Sequence[Tool]) -> str:
+    def _try(self, probe: Sequence[Message], tools: Sequence[Tool], **variables: str) -> str:
         try:
             paired = rewrites.with_paired_ids(list(probe))
-            return self._render(paired, tools, {"add_generation_prompt": True})
+            return self._render(paired, tools, {"add_generation_prompt": True, **variables})
         except InvalidRequest:
             return ""
 
