@@ -1,6 +1,8 @@
 """Replies in each format, however they are cut."""
 
 import json
+import random
+import re
 from typing import get_args
 
 import pytest
@@ -78,6 +80,7 @@ REPLIES = [(formats.HERMES, *each) for each in HERMES_REPLIES] + [
         'Now.<|end|><|start|>assistant<|channel|>analysis to=functions.f code<|message|>{"s": "}"}',
         *("So.", "Now.", BOTH[:1]),
     ),
+    (formats.HARMONY, "No header.", "", "No header.", []),
     (formats.HARMONY, "<|channel|>final <|constrain|>json<|message|>{}\n", "", "{}\n", []),
 ]
 
@@ -85,6 +88,19 @@ REPLIES = [(formats.HERMES, *each) for each in HERMES_REPLIES] + [
 @pytest.mark.parametrize(("calls", "text", "reasoning", "content", "found"), REPLIES)
 def test_a_reply_is_divided_alike_however_it_arrives(calls, text, reasoning, content, found):
     assert parsed_at_every_cut(reply_format(calls), text) == (reasoning, content, found)
+
+
+@pytest.mark.parametrize("calls", ALL_FORMATS)
+def test_a_mangled_reply_is_divided_alike_however_it_arrives(calls):
+    rng, form = random.Random(0), reply_format(calls)
+    written = write_calls(calls, [("f", {"s": 'a"\n', "n": 1, "x": [{}]}), ("g", {})])
+    words = re.findall(r"<[^<>]*>|\w+|.", f"<think>a </think> b {written} c", re.S)
+    for _ in range(60):
+        kept = [
+            rng.choice(words) if rng.random() < 0.05 else x for x in words if rng.random() < 0.93
+        ]
+        text, is_cut = "".join(kept[: rng.randint(len(kept) // 2, 200)]), rng.random() < 0.5
+        assert parsed(form, [*text, ""], is_cut) == parsed(form, [text], is_cut), text
 
 
 def test_only_the_first_call_is_given_if_they_may_not_be_parallel():

@@ -1,6 +1,7 @@
 """Chat completions, Responses and Messages, through the `openai` and `anthropic` clients."""
 
 import json
+import random
 
 import anthropic
 import jsonschema
@@ -11,6 +12,7 @@ from clients import anthropic_client, openai_client
 from scripted import MAX_SEQ_LEN, scripted_server
 from servers import web
 
+from despina.api.llms import fields as request_fields
 from despina.api.openai.responses import store
 
 OSLO = '{"name": "get_weather", "arguments": {"city": "Oslo"}}'
@@ -223,3 +225,30 @@ def test_the_key_guards_every_route_and_other_origins_are_let_in_by_name(server)
             f"{guarded.url}/v1/messages", headers=asks | {"Origin": "https://b.example"}
         )
         assert other.status_code == 401 and "Access-Control-Allow-Origin" not in other.headers
+
+
+def places(value):
+    """Each container, with each of its keys."""
+    keys = (
+        value if isinstance(value, dict) else range(len(value)) if isinstance(value, list) else ()
+    )
+    for key in keys:
+        yield value, key
+        yield from places(value[key])
+
+
+@pytest.mark.parametrize(("agent", "path"), [*zip(AGENTS[:2] + AGENTS[-1:], BODIES, strict=False)])
+def test_a_wrong_value_anywhere_is_never_the_servers_failure(server, agent, path, monkeypatch):
+    sent, parse = [], request_fields.parse
+    monkeypatch.setattr(
+        request_fields, "parse", lambda body, kind: sent.append(body) or parse(body, kind)
+    )
+    scripted_loop(server, agent(server, False))
+    body, rng = json.loads(sent[-1]), random.Random(0)
+    for holder, key in list(places(body)):
+        right, holder[key] = (
+            holder[key],
+            rng.choice([None, -1, "", "x", [], [[]], [{}], {}, {"a": 1}]),
+        )
+        assert web.post(server.url + path, json=body).status_code in (200, 400), body
+        holder[key] = right

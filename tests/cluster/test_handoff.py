@@ -98,6 +98,15 @@ def test_blocks_that_the_decode_side_holds_are_not_sent(pair):
     assert sent == [4, 1, 0]
 
 
+def test_cached_tokens_are_those_of_the_context_side_and_not_the_fetched_ones(pair):
+    def cached_tokens():
+        body = {"prompt": list(range(200, 100, -1)), "max_tokens": 2}
+        usage = web.post(f"{pair.url}/v1/completions", json=body, timeout=60).json()["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    assert cached_tokens() == 0 and cached_tokens() > 60
+
+
 def test_a_salt_holds_on_both_sides(pair):
     def totals():
         computed = pair.metric("despina_worker_prompt_tokens_total", worker="context-0")

@@ -57,9 +57,9 @@ def read_tags(scanner: Scanner, sink: Sink, tags: Tags, schema: Mapping[str, Any
             types = types_of(properties.get(key) if isinstance(properties, dict) else None, schema)
         sink(f"{separator}{as_json(key)}: ")
         separator = ", "
-        if not (yield from _read_value(scanner, sink, types, ends)) and scanner.is_cut:
+        if not (yield from _read_value(scanner, sink, types, ends)) and scanner.ran_out:
             return False
-    if scanner.is_cut and scanner.is_exhausted:
+    if scanner.ran_out:
         return False
     sink("{}" if separator == "{" else "}")
     return True
@@ -99,7 +99,7 @@ def _read_bare_string(scanner: Scanner, sink: Sink, ends: Markup) -> Reading[boo
     sink('"')
     end = yield from scanner.until(ends, lambda text: sink(as_json(text)[1:-1]))
     scanner.take(len(end))
-    if end or not scanner.is_cut:
+    if end or not scanner.ran_out:
         sink('"')
     return bool(end)
 
@@ -114,7 +114,7 @@ def _read_value(scanner: Scanner, sink: Sink, types: set[str], ends: Markup) -> 
         yield from read_json(scanner, sink)
     end = yield from scanner.until(ends, pieces.append)
     scanner.take(len(end))
-    if not is_nested and (end or not scanner.is_cut):
+    if not is_nested and (end or not scanner.ran_out):
         sink(as_json(_value_of("".join(pieces), types)))
     return bool(end)
 

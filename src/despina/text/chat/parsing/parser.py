@@ -89,7 +89,7 @@ class ReplyParser:
             # Only the end will tell a call that was mused on from one that the model meant.
             pieces: list[str] = []
             found = yield from scanner.until((close,), pieces.append, in_markup=False)
-            if found or scanner.is_cut or not self._recover_calls("".join(pieces)):
+            if found or scanner.ran_out or not self._recover_calls("".join(pieces)):
                 self._write_reasoning("".join(pieces))
         scanner.take(len(found))
         self.is_reasoning, self._trims, self._space = False, True, []
@@ -123,6 +123,8 @@ class ReplyParser:
             if sink == self._write_content and self._space:
                 self._events.append(Text("".join(self._space), scanner.position))
             self.is_reasoning, self._trims, self._space = False, False, []
+        if not scanner.ran_out and "<|" not in (words := "".join(header)):  # It wrote no header.
+            self._write_content(words)
 
     def _read_calls(self, tools: Tools) -> Reading[None]:
         """Up to where the content may go on."""
@@ -136,7 +138,7 @@ class ReplyParser:
             if not is_call:
                 text = "".join(recorded)
                 may_be_content = form.bare and text.startswith("{") and not tools.required
-                if may_be_content or not (scanner.is_cut and scanner.is_exhausted):
+                if may_be_content or not scanner.ran_out:
                     self._write_content(text)
                 return
             space = yield from scanner.skip(visible(form.after, form.between, form.close))
@@ -147,7 +149,7 @@ class ReplyParser:
     def _read_call(self, tools: Tools) -> Reading[bool]:
         scanner, form, sink = self._scanner, self._calls, self._arguments.append
         name = yield from scanner.span(_NAME)
-        if name not in tools.allowed or (scanner.is_cut and scanner.is_exhausted):
+        if name not in tools.allowed or scanner.ran_out:
             return False
         self._start_call(name)
         if form.call_id and (yield from scanner.accept(form.call_id)):
@@ -186,7 +188,7 @@ class ReplyParser:
             yield from scanner.skip((",",))
         is_closed = yield from scanner.accept("}")
         if not self._call:
-            if not (name and (is_closed or scanner.is_cut)):
+            if not (name and (is_closed or scanner.ran_out)):
                 return False
             self._start_call(name)
             self._arguments += early
@@ -199,7 +201,7 @@ class ReplyParser:
             return (yield from read_json(self._scanner, sink))
         sink((yield from self._read_string()))
         yield from self._scanner.accept("null")
-        return not self._scanner.is_exhausted
+        return not self._scanner.ran_out
 
     def _read_string(self) -> Reading[str]:
         """A JSON string's value, or "" if none comes next."""
@@ -225,13 +227,13 @@ class ReplyParser:
 
     def _end_call(self, is_whole: bool) -> None:
         assert self._call
-        if not (any(self._arguments) or (self._scanner.is_cut and not is_whole)):
+        if not (any(self._arguments) or (self._scanner.ran_out and not is_whole)):
             self._arguments.append("{}")
         self._send_arguments()
         if self._is_wanted:
             self._events.append(CallEnd(ToolCall(*self._call, "".join(self._arguments)), is_whole))
         self._arguments.clear()
-        self.has_whole_call |= is_whole or not self._scanner.is_cut
+        self.has_whole_call |= is_whole or not self._scanner.ran_out
         self._call, self._num_sent, self._num_calls = None, 0, self._num_calls + 1
         self._is_wanted = bool(self._tools and self._tools.parallel)
 

@@ -34,6 +34,9 @@ class Scanner:
     def __init__(self) -> None:
         self.has_ended = False
         self.is_cut = False  # It has ended, and not because the model was done.
+        # A method wanted more text than the cut left. Unlike `is_cut`, which is known early if
+        # the text comes in one piece, this does not depend on how it arrives.
+        self.ran_out = False
         self.position = 0  # The characters taken so far.
         self.recorded: list[str] | None = None  # If a list, it gains all that is taken.
         self._text, self._at = "", 0
@@ -47,10 +50,6 @@ class Scanner:
             return False
         self._text, self._at, self._passing = self._text[self._at :] + text, 0, None
         return True
-
-    @property
-    def is_exhausted(self) -> bool:
-        return self.has_ended and self._at == len(self._text)
 
     def take(self, size: int) -> str:
         text = self._text[self._at : self._at + size]
@@ -76,6 +75,7 @@ class Scanner:
                 return found[0]
             if self.has_ended:
                 self.take(len(self._text) - self._at)
+                self.ran_out = self.is_cut
                 return ""
             if not found and self.recorded is None:
                 self._passing = pattern, sink
@@ -96,9 +96,11 @@ class Scanner:
     def accept(self, *markers: str) -> Reading[str]:
         """`peek`, and take it. A marker that was cut off is dropped."""
         found = yield from self.peek(markers)
-        rest = len(self._text) - self._at
-        if not found and self.is_cut and rest < max(map(len, markers), default=0):
-            self.take(rest * (self._text[self._at :] in _markers(markers).starts))
+        if not found and self.is_cut:
+            rest = self._text[self._at : self._at + max(map(len, markers), default=0) + 1]
+            if not rest or rest in _markers(markers).starts:
+                self.take(len(rest))
+                self.ran_out = True
         return self.take(len(found))
 
     def span(self, characters: re.Pattern[str] = _SPACE) -> Reading[str]:
@@ -108,6 +110,7 @@ class Scanner:
             found = characters.match(self._text, self._at)
             pieces.append(self.take(len(found[0]) if found else 0))
             if self.has_ended or self._at < len(self._text):
+                self.ran_out |= self.is_cut and self._at == len(self._text)
                 return "".join(pieces)
             yield
 
