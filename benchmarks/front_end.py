@@ -1,10 +1,10 @@
 #!/usr/bin/env python3
 """Measure the server's front end alone: real routes and detokenising, over a fake engine.
 
-Usage: front_end.py [--streams N] [--step-ms A,B] [--output-tokens N] [--chat]
+Usage: front_end.py [--streams N] [--step-ms A,B] [--output-tokens N] [--chat KIND]
 The fake engine is another process that gives every stream a token each step, and `despina bench`
 is a third. When the front end falls behind, it merges tokens into larger chunks.
---chat compares plain chat with each part of a reply that the parser has to read.
+--chat uses chat completions: plain, or with tools and a reply of text, reasoning or a call.
 """
 
 import argparse
@@ -54,10 +54,10 @@ TEMPLATE = """{{ tools | tojson }}{% for m in messages %}{{ m.content }}{% for c
 TOOLS = {"tools": [{"type": "function", "function": {"name": "write"}}]}
 # For each: the request's further fields, and what the engine says before its random words.
 CHATS = {
-    "chat": ({}, ""),
-    "tools, text": (TOOLS, ""),
-    "tools, reasoning": (TOOLS, "<think>"),
-    "tools, a call": (TOOLS, '<tool_call>{"name": "write", "arguments": {"text": "'),
+    "plain": ({}, ""),
+    "text": (TOOLS, ""),
+    "reasoning": (TOOLS, "<think>"),
+    "call": (TOOLS, '<tool_call>{"name": "write", "arguments": {"text": "'),
 }
 
 
@@ -86,10 +86,8 @@ def fake_engine(server: socket.socket, step_s: float, opening: list[int]) -> Non
             owed = {each: left - 1 for each, left in owed.items() if left > 1}
 
 
-async def measure(
-    words: Tokenizer, args: argparse.Namespace, step_ms: float, chat: str | None
-) -> None:
-    fields, opening = CHATS[chat] if chat else ({}, "")
+async def measure(words: Tokenizer, args: argparse.Namespace, step_ms: float) -> None:
+    fields, opening = CHATS[args.chat or "plain"]
     ours, theirs = socket.socketpair()
     spawn = multiprocessing.get_context("spawn")
     opening_ids = await words.encode(opening)
@@ -107,14 +105,14 @@ async def measure(
             repository = checkpoint_repository(["fake"], TextGenerator(words, pool))
             await stack.enter_async_context(serve(repository, ports, ApiSettings()))
             urls = {"SSE": f"http://{ports.http.address}", "gRPC": f"grpc://{ports.grpc.address}"}
-            urls = {chat: f"{urls['SSE']}/v1/chat/completions"} if chat else urls
+            urls = {args.chat: f"{urls['SSE']}/v1/chat/completions"} if args.chat else urls
             for name, url in urls.items():
                 cpu_s = time.process_time()
                 report = await bench(url, args, fields)
                 cpu_s = time.process_time() - cpu_s
                 tokens = 2 * args.streams * args.output_tokens  # The opening came in one chunk.
                 print(
-                    f"{name:16} offered {args.streams / step_ms * 1000:8,.0f} tokens/s, "
+                    f"{name:9} offered {args.streams / step_ms * 1000:8,.0f} tokens/s, "
                     f"delivered {report['output_tokens_per_s']:8,.0f} "
                     f"at {report['tokens_per_chunk']:.1f} a chunk; "
                     f"{tokens / cpu_s:,.0f} tokens a CPU-second of the front end",
@@ -143,21 +141,17 @@ def main() -> None:
     parser.add_argument("--streams", type=int, default=256)
     parser.add_argument("--step-ms", default="5,1,0.1")
     parser.add_argument("--output-tokens", type=int, default=1000)
-    parser.add_argument("--chat", action="store_true")
+    parser.add_argument("--chat", choices=CHATS)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         tokenizer(VOCAB_SIZE).save(f"{folder}/tokenizer.json")
         settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": END}
         settings["chat_template"] = TEMPLATE
         Path(folder, "tokenizer_config.json").write_text(json.dumps(settings))
-        words = {
-            name: Tokenizer.load(Path(folder), EngineSettings(reasoning_parser=name))
-            for name in ("none", "qwen3")
-        }
+        parser_name = "qwen3" if args.chat and args.chat != "plain" else "none"
+        words = Tokenizer.load(Path(folder), EngineSettings(reasoning_parser=parser_name))
     for step_ms in args.step_ms.split(","):
-        for chat in CHATS if args.chat else [None]:
-            parses = "none" if chat in (None, "chat") else "qwen3"
-            uvloop.run(measure(words[parses], args, float(step_ms), chat))
+        uvloop.run(measure(words, args, float(step_ms)))
 
 
 if __name__ == "__main__":

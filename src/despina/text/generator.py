@@ -217,21 +217,22 @@ class _Sample:
             delta.text = only.text
         else:
             delta.chat_events, delta.text = events, ""
-        if self._counts_reasoning:
-            self._count_reasoning(parser, delta.token_ids)
+        if self._counts_reasoning:  # It leads the reply, so it is all the tokens up to its end.
+            self._num_tokens += len(delta.token_ids)
+            if not parser.is_reasoning:
+                self._end_count(parser, delta)
         if self._logprobs:
             delta.content_logprobs = self._logprobs.add(spoken, delta.logprobs or (), events)
         if delta.finish_reason:
             delta.reasoning_tokens = self._reasoning_tokens
             delta.has_whole_call = parser.has_whole_call
 
-    def _count_reasoning(self, parser: ReplyParser, token_ids: list[int]) -> None:
-        """It leads the reply, so it is all the tokens up to the one that closes it."""
-        before, self._num_tokens = self._num_tokens, self._num_tokens + len(token_ids)
+    def _end_count(self, parser: ReplyParser, delta: TextDelta) -> None:
+        self._counts_reasoning = not (parser.has_reasoned or delta.events)
         if parser.has_reasoned:
-            self._reasoning_tokens, self._counts_reasoning = self._num_tokens, parser.is_reasoning
-            if (end := self._end_of_reasoning) is not None and end in token_ids:
-                self._reasoning_tokens = before + token_ids.index(end) + 1
+            ids, end = delta.token_ids, self._end_of_reasoning
+            after = len(ids) - 1 - ids.index(end) if end is not None and end in ids else 0
+            self._reasoning_tokens = self._num_tokens - after
 
     def _text_before_stop(self, stops: StopStrings, spoken: list[int], delta: TextDelta) -> str:
         """Go token by token, so that a match can cut `delta` at the token that completed it."""

@@ -238,22 +238,25 @@ class ReplyParser:
         self._is_wanted = bool(self._tools and self._tools.parallel)
 
     def _write_reasoning(self, text: str) -> None:
-        if shown := self._without_edges(text):
-            self._events.append(Reasoning(shown))
+        if self._space or self._trims or text[-1:].isspace():
+            text = self._without_edges(text)
+        if text:
+            self._events.append(Reasoning(text))
 
     def _write_content(self, text: str) -> None:
-        if shown := self._without_edges(text):
-            self._has_content, held = True, len(self._space[0]) if self._space else 0
-            self._events.append(Text(shown, self._scanner.position - held))
+        end = self._scanner.position
+        if self._space or self._trims or text[-1:].isspace():
+            text = self._without_edges(text)
+            end -= len(self._space[0]) if self._space else 0
+        if text:
+            self._has_content = True
+            self._events.append(Text(text, end))
 
     def _without_edges(self, text: str) -> str:
         if self._trims:
             text = text.lstrip()
             self._trims = not text
-        shown = text.rstrip()
-        if not self._space and len(shown) == len(text):
-            return text
-        if not shown:
+        if not (shown := text.rstrip()):
             self._space += [text] * bool(text)
             return ""
         earlier, later = "".join(self._space), text[len(shown) :]
