@@ -53,7 +53,7 @@ def calibrate(
     # Touch every feature once, so that no request waits for code to be loaded.
     seconds(3, Sampling(max_tokens=2, logprobs=1, prompt_logprobs=1, logit_bias={0: 1}), 2)
     mixture = next(mixtures_of(spec), None)
-    rows = (32 if info.kernels != "cuda" else 1024) * (2 if mixture else 1)
+    rows = 32 if info.kernels != "cuda" else 2048 if mixture else 1024
     rows = min(rows, info.max_num_tokens, info.max_seq_len - 1)
     least_s = best_s(1, _DECODE_STEPS) / _DECODE_STEPS
     prompt_s, experts_s, active_share = best_s(rows, 1), 0.0, 1.0
