@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import pytest
 import torch
-from kernel_cases import ON_GPU, cuda_backend, given_to, ints, moved, quantised_forms, stream_of
+from kernel_cases import ON_GPU, cuda_backend, given_to, ints, quantised_forms, stream_of
 
 from despina.kernels.cpu import CpuBackend
 from despina.kernels.cuda.experts import tiles
 from despina.kernels.interface import GEGLU, RELU2, SWIGLU, Activation, ExpertWeights, Router
 from despina.kernels.reference import ReferenceBackend
 
-REFERENCE, FORMS, gpu = ReferenceBackend(), quantised_forms(), pytest.mark.gpu
+FORMS, gpu = quantised_forms(), pytest.mark.gpu
 MIXTURES = {
     "plain": {},
     "grouped": {"sigmoid": True, "correction": True, "num_groups": 3, "top_groups": 2, "shared": 1},
@@ -41,7 +41,7 @@ def mixture(backend, rows, hidden, width, count, top_k, form=None, padding=0, **
 
     def stack(columns, depth):
         weight = normal(len(ours) * columns, depth) / 2 ** (depth.bit_length() // 2)
-        weight = moved(FORMS[form](weight), backend.device) if form else given_to(backend, weight)
+        weight = FORMS[form](weight.to(backend.device)) if form else given_to(backend, weight)
         bias = given_to(backend, normal(len(ours) * columns)) if option("bias") else None
         return backend.stack(weight, bias, len(ours))
 
@@ -80,7 +80,8 @@ def mixture(backend, rows, hidden, width, count, top_k, form=None, padding=0, **
 
 
 def assert_same(backend, *shape, tolerance=None, **options):
-    (got, _), (want, _) = (mixture(each, *shape, **options) for each in (backend, REFERENCE))
+    backends = backend, ReferenceBackend(backend.device)
+    (got, _), (want, _) = (mixture(each, *shape, **options) for each in backends)
     errors = (got - want).norm(dim=-1) / want.norm(dim=-1)
     assert errors.max() <= (tolerance or max(4 * torch.finfo(backend.dtype).eps, 1e-5))
 
@@ -118,6 +119,6 @@ def test_padding_reads_no_expert():
 @pytest.mark.parametrize("rows", [1, 4, 32, 256, 1024])
 @pytest.mark.parametrize("form", [None, "int4", "fp8 by 128", "fp4 by 32"])
 def test_large_mixtures(form, rows):
-    tolerance = 0.08 if form == "fp8 by 128" and rows > 128 else None
+    tolerance = 0.08 if form == "fp8 by 128" and rows > 64 else None
     backend = cuda_backend(torch.bfloat16)
-    assert_same(backend, rows, 832, 448, 40, 4, form, tolerance=tolerance, bias=True)
+    assert_same(backend, rows, 832, 448, 24, 4, form, tolerance=tolerance, bias=True)

@@ -285,16 +285,8 @@ class CudaBackend:
         card, launch, shape = self._card, self._launch, (len(x), weight.out_features, x.shape[1])
         if weight.order is not None:
             x = x.index_select(1, weight.order)
-        if (
-            weight.takes_fp8
-            and weight.groups is not None
-            and (tile := tiles.choose_block_tile(card, *shape))
-        ):
-            x, scale = fp8.quantise_rows(launch, x, scale, weight.weight.shape[1])
-            gemm.matmul(launch, x, scale, weight, epilogue, tile)
-        elif (
-            weight.takes_fp8 and weight.groups is None and tiles.quantises_activations(card, len(x))
-        ):
+        is_by_row = weight.takes_fp8 and weight.groups is None
+        if is_by_row and tiles.quantises_activations(card, len(x)):
             x, scale = fp8.quantise_rows(launch, x, scale, weight.weight.shape[1])
             if tile := tiles.choose_fp8_tile(card, *shape):
                 gemm.matmul(launch, x, scale, weight, epilogue, tile)

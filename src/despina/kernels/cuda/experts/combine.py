@@ -27,7 +27,7 @@ def terms_of(results: Tensor, routes: ListedRoutes, shared: Tensor | None) -> Te
     return Terms(results, routes.experts, routes.weights, shared, *map(tl.constexpr, sizes))
 
 
-def combine(launch: Launcher, terms: Terms, lists: Lists | None, epilogue: Epilogue) -> None:
+def combine(launch: Launcher, terms: Terms, lists: Lists, epilogue: Epilogue) -> None:
     M, N = len(terms.chosen), terms.results.shape[1]
     launch(_combine, (M, triton.cdiv(N, _WIDTH)), terms, lists, M, N, *epilogue, BN=_WIDTH)
 
@@ -59,7 +59,7 @@ def weighted_sum(terms: Terms, row: tl.tensor, at: TileCoords) -> tl.tensor:
 @triton.jit(do_not_specialize=["M"])
 def _combine(
     terms: Terms,
-    lists: "Lists | None",
+    lists: Lists,
     M: tl.tensor,
     N: tl.tensor,
     PRELOAD: tl.constexpr,
@@ -72,6 +72,5 @@ def _combine(
     preloaded = PRELOAD(at, arguments)
     pdl_sync(PDL)
     EPILOGUE(weighted_sum(terms, tl.program_id(0), at), at, arguments, preloaded)
-    if lists is not None:
-        e = tl.arange(0, triton.next_power_of_2(lists.COUNT))
-        tl.store(lists.counts + e, 0, (e < lists.COUNT) & (tl.program_id(0) == 0))
+    e = tl.arange(0, triton.next_power_of_2(lists.COUNT))
+    tl.store(lists.counts + e, 0, (e < lists.COUNT) & (tl.program_id(0) == 0))

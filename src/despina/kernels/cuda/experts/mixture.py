@@ -44,7 +44,7 @@ def apply_experts(
     inner, results = x.new_empty(pairs, experts.down.in_features), x.new_empty(pairs, x.shape[1])
     terms = terms_of(results, routes, shared)
     matmul(x, stream.scale, experts.gate_up, epilogues.glu(inner, experts.activation))
-    if routes.lists or not tiles.fuses_sum():
+    if routes.lists:
         matmul(inner, None, experts.down, epilogues.store(results))
         combine(launch, terms, routes.lists, epilogue)
     else:

@@ -17,6 +17,7 @@ from despina.kernels.cuda.launch import Launcher, arrives_last, pdl_sync
 from despina.kernels.cuda.residual import FusedResidual, RowScale, row_factors
 from despina.kernels.interface import Router, Routes
 
+_LOGITS_EACH = tl.constexpr(2)
 _LEAST_KEY = tl.constexpr(-(2**31))
 
 
@@ -75,11 +76,12 @@ def route(
     choice = Choice(*tensors, *map(tl.constexpr, (*sizes, *rules)))
     scale = stream.scale._replace(gain=1.0) if router.plain_norm else stream.scale
     if logits is None:
-        logits, (each, warps) = weights.new_empty(rows, len(weight)), tiles.router_programs(width)
-        arrivals = launch.buffer("router's counters", torch.int32, max_rows)
-        arguments = x, weight, arrivals, logits, scale, stream.slots, choice, lists, width, each
         launch(
-            _project_and_route, (triton.cdiv(len(weight), each), rows), *arguments, num_warps=warps
+            _project_and_route,
+            (triton.cdiv(len(weight), _LOGITS_EACH.value), rows),
+            *(x, weight, launch.buffer("router's counters", torch.int32, max_rows)),
+            *(weights.new_empty(rows, len(weight)), scale, stream.slots, choice, lists, width),
+            num_warps=max(triton.next_power_of_2(width) // 2048, 1),
         )
     else:
         launch(_route, (rows,), logits, scale, stream.slots, choice, lists, num_warps=1)
@@ -116,12 +118,11 @@ def _project_and_route(
     choice: Choice,
     lists: "Lists | None",
     WIDTH: tl.constexpr,
-    EACH: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """A program has a few logits, whose weights wait in its registers. The last one chooses."""
     COLUMNS: tl.constexpr = choice.COUNT + choice.GATES
-    row, n = tl.program_id(1), tl.program_id(0) * EACH + tl.arange(0, EACH)
+    row, n = tl.program_id(1), tl.program_id(0) * _LOGITS_EACH + tl.arange(0, _LOGITS_EACH)
     k = tl.arange(0, triton.next_power_of_2(WIDTH))[None, :]
     w = tl.load(weight + n[:, None] * WIDTH + k, (n < COLUMNS)[:, None] & (k < WIDTH), 0.0)
     preloaded = _preload(choice, slots + row)

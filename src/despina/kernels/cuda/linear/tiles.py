@@ -70,6 +70,8 @@ def choose_tile(card: Card, M: int, N: int, K: int) -> Tile | None:
         min_prefetch = 256 if is_wide and M <= 64 else 64
     elif is_wide:
         choice, late_trigger = _for_wide_weight(M), True
+    elif M <= 8 and N * K >= _LARGE_WEIGHT // 2:
+        return _for_medium_weight(card, N, K)
     else:
         choice, late_trigger = _for_narrow_weight(card, M, N, K), M > 16
     if choice is None:
@@ -101,6 +103,16 @@ def _for_large_weight(card: Card, M: int, N: int) -> _Choice | None:
                 return _Choice(shape, 3, min(4 * split_k, _MAX_SPLIT_K))
             return _Choice(shape, 1, split_k)
     return _Choice((max_m, 64, 128) if max_m < 128 else (128, 128, 64), 2)
+
+
+def _for_medium_weight(card: Card, N: int, K: int) -> Tile:
+    """A mixture's attention. Every SM must have work, or two parts of it."""
+    programs, aligned = triton.cdiv(N, 64), card.hopper and K % 8 == 0
+    if (split_k := _splits_to_fill(card, programs)) == 1:
+        return Tile(8, 16, 256, warps=2, prefetch=512 * aligned)
+    if split_k * programs < 0.8 * card.num_sms:
+        split_k = min(2 * card.num_sms // programs, _MAX_SPLIT_K)
+    return Tile(16, 64, 128, split_k=split_k, prefetch=1024 * aligned)
 
 
 def _for_wide_weight(M: int) -> _Choice:
@@ -136,12 +148,13 @@ def _splits_to_fill(card: Card, programs: int) -> int:
 @cache
 def choose_head_tile(card: Card, M: int, N: int, K: int, head_dim: int) -> Tile | None:
     """One that is a whole head wide, for QK norm. None leaves that to a launch of its own."""
-    if M > 32 or head_dim not in (64, 128):
+    if M > 16 or head_dim not in (64, 128) or not card.hopper or K % 8:
         return None
-    split_k = max(min(card.num_sms // _programs((16, head_dim, 128), M, N), _MAX_SPLIT_K), 1)
-    stages = min(card.shared_bytes // (2 * (16 + head_dim) * 128), 4)
-    prefetch = 512 * (card.hopper and K % 8 == 0)
-    return Tile(16, head_dim, 128, stages=stages, split_k=split_k, prefetch=prefetch)
+    split_k = min(card.num_sms // (heads := triton.cdiv(N, head_dim)), _MAX_SPLIT_K)
+    if N * K >= _LARGE_WEIGHT or split_k * heads < 0.8 * card.num_sms:
+        return None
+    stages = min((card.shared_bytes - 8192) // (2 * (16 + head_dim) * 128), 6)
+    return Tile(16, head_dim, 128, stages=stages, split_k=split_k, tma=True, prefetch=256)
 
 
 def quantises_activations(card: Card, M: int) -> bool:
@@ -156,13 +169,6 @@ def choose_fp8_tile(card: Card, M: int, N: int, K: int) -> Tile | None:
         return Tile(256, 128, 128, warps=8, tma=True, late_trigger=True, prefetch=256)
     tile = choose_tile(card, M, N, K)
     return tile and replace(tile, block_k=min(2 * tile.block_k, 256), prefetch=2 * tile.prefetch)
-
-
-def choose_block_tile(card: Card, M: int, N: int, K: int) -> Tile | None:
-    """For W8A8 with block scales. None leaves the activations as they are."""
-    if not card.has_fp8 or M <= 512:
-        return None
-    return Tile(128, 128, 128, stages=3, warps=8, tma=card.hopper, late_trigger=card.hopper)
 
 
 @cache
