@@ -15,6 +15,9 @@ from despina.protocol.attachments import Embeddings
 from despina.protocol.generation import GenerateRequest, Sampling
 
 WINDOW = {"sliding_window": 20, "head_dim": 16, "pad_token_id": 0}
+# The family has no LongRoPE.
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
+SINKS = {"num_local_experts": 4, "head_dim": 16, "rope_scaling": LONG_ROPE}
 ARCHITECTURES = {
     "gemma": {"head_dim": 32},
     "gemma2": WINDOW | {"attn_logit_softcapping": 1.0, "query_pre_attn_scalar": 9},
@@ -88,6 +91,7 @@ def test_gpt2_gives_the_text_of_transformers():
 @pytest.mark.parametrize(
     ("name", "config", "settings", "reason"),
     [
+        ("gpt_oss", SINKS, {}, "it has attention sinks"),
         ("mamba", {}, {}, "has no attention|layers of the type"),
         ("bloom", {}, {}, "does not let the attention be replaced"),
         ("bert", {}, {}, "gave other logits than by itself"),

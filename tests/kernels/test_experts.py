@@ -120,5 +120,5 @@ def test_padding_reads_no_expert():
 @pytest.mark.parametrize("form", [None, "int4", "fp8 by 128", "fp4 by 32"])
 def test_large_mixtures(form, rows):
     tolerance = 0.08 if form == "fp8 by 128" and rows > 64 else None
-    backend = cuda_backend(torch.bfloat16)
-    assert_same(backend, rows, 832, 448, 24, 4, form, tolerance=tolerance, bias=True)
+    backend, options = cuda_backend(torch.bfloat16), {"bias": True} if form else MIXTURES["grouped"]
+    assert_same(backend, rows, 832, 448, 24, 4, form, tolerance=tolerance, **options)

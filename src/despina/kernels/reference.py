@@ -28,7 +28,7 @@ from despina.kernels.interface import (
     StateShapes,
 )
 from despina.kernels.quantised import FP8, FP8_MAX, Matrix
-from despina.kernels.reference_experts import choose_experts
+from despina.kernels.routing import choose_experts
 from despina.kernels.sampling import (
     LOGIT_LIMIT,
     RULE,
