@@ -382,6 +382,18 @@ def test_states_are_saved_near_the_ends_and_where_prompts_part():
     assert rows([1] * 17 + [4] * 3) == [4]
 
 
+def test_a_scored_prompt_takes_short_chunks_only_beside_streams():
+    limits = info(max_seq_len=200, max_batch_size=4, max_num_tokens=128, num_blocks=200)
+    scheduler, device = Scheduler(limits, COST, groups_of(limits)), Device(limits)
+    scored = GenerateRequest([1] * 100, Sampling(max_tokens=1, prompt_logprobs=20))
+    scheduler.submit(0, 0, scored)
+    assert drain(scheduler, device) == [100]
+    scheduler.submit(0, 1, GenerateRequest([2], Sampling(max_tokens=6, seed=0)))
+    scheduler.retire(planned := scheduler.schedule(), device.run(planned.step))
+    scheduler.submit(0, 2, scored)
+    assert drain(scheduler, device) == [33, 33, 33, 5, 1]
+
+
 def test_the_budget_is_time():
     def rows(streams=32, context=0, backlog=4000, position=0):
         return streams + COST.prompt_rows(streams, context, backlog, position)

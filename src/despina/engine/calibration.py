@@ -74,6 +74,7 @@ def calibrate(
         efficient_rows=efficient_rows if sizes else 0,
         sizes=[size for size in sizes if size < _GPU_ROW_MULTIPLE or size % _GPU_ROW_MULTIPLE == 0],
         pause_s=_HOST_S if runner.depth > 1 else 0.0,
+        scored_rows=512 if info.kernels == "cuda" else 32,
         experts_s=experts_s,
         active_share=active_share,
     )

@@ -35,6 +35,8 @@ class StepCost:
     efficient_rows: int = 0  # Fewer rows than this cost markedly more each.
     sizes: Sequence[int] = ()  # Ascending: the row counts to which a step is best cut.
     pause_s: float = 0.0  # What the device waits, if a step is planned only after the last.
+    # Beside streams, the most rows of a prompt that wants log-probabilities. Each costs a head.
+    scored_rows: int = _LEAST_CHUNK
     experts_s: float = 0.0  # In a mixture, reading all the experts that one row does not.
     active_share: float = 1.0  # Of the experts, those that one row goes to.
 

@@ -245,6 +245,8 @@ class Scheduler:
         while row < end_row and (sequence := next(begun, None) or self._admit()):
             assert sequence.slot is not None
             tokens, start = sequence.tokens, int(self._slots.computed[sequence.slot])
+            if sequence.request.unscored and len(streams.slots):
+                end_row = min(end_row, row + self._cost.scored_rows)
             end = min(len(tokens), start + end_row - row)
             end = self.cache.prefill(sequence.allocation, tokens, start, end)
             if end == len(tokens):
