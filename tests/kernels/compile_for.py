@@ -26,6 +26,11 @@ from despina.kernels.sampling import SETTINGS_WORDS, SamplingState
 CARDS = {80: Card(80, 108, 166912), 89: Card(89, 128, 101376), 90: Card(90, 132, 232448)}
 HIDDEN, INNER, HEADS, VOCAB_SIZE = 4096, 14336, AttentionParams(32, 8, 128), 128256
 RECURRENT = RecurrentParams(16, 32, 128, 128, 4, True), RecurrentParams(8, 64, 128, 64, 4, False)
+OTHER_HEADS = [
+    AttentionParams(16, 8, 256, window=1024, gated=True),
+    AttentionParams(16, 2, 512),
+    AttentionParams(20, 1, 576, latent_dim=512),
+]
 MAX_ROWS, SLOTS = 8192, 512
 
 
@@ -94,6 +99,20 @@ def launch_a_mixture(backend, rows, kind, group=None):
     backend.experts_add(stream, backend.route(stream, router), experts, None, norm)
 
 
+def launch_other_attention(backend, heads, rows=1024):
+    def empty(*shape, dtype=torch.bfloat16):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    numbers, table = empty(rows, dtype=torch.int32), empty(SLOTS, 4096, dtype=torch.int32)
+    batch = Batch(numbers, numbers, numbers, False, table, table)
+    cache = empty(9, 3, heads.num_kv_heads, 64 * heads.head_dim)[:, : 1 if heads.latent_dim else 2]
+    sinks = empty(heads.num_heads, dtype=torch.float32) if heads.window else None
+    attended = backend.attend(empty(rows, heads.query_width), heads, cache, batch, sinks)
+    if heads.latent_dim:
+        expand = backend.projection(empty(heads.num_heads * 256, heads.latent_dim), None)
+        backend.project_heads(attended, heads.num_heads, expand, None, batch)
+
+
 def main(card):
     triton.runtime.driver.set_active(
         SimpleNamespace(
@@ -120,7 +139,11 @@ def main(card):
             launch_a_mixture(backend, rows, *form)
         for params, decode_only in itertools.product(RECURRENT, (True, False)):
             launch_a_recurrent_layer(backend, params, 256, decode_only)
-    own = {"_gemm_hopper", "_prefill_attention_hopper"} if card.has_wgmma else set()
+        if card.capability > 80:  # sm_89 launches the same as sm_80, with less shared memory.
+            for heads in OTHER_HEADS:
+                launch_other_attention(backend, heads)
+    hoppers = {"_gemm_hopper", "_prefill_attention_hopper", "_wide_attention_hopper"}
+    own = hoppers if card.has_wgmma else set()
     names = {kernel.name for kernel in kernels}
     assert {"_gemm", "_epilogue", "_paged_attention", "_sample", "_unpack", *own} <= names
     for kernel in kernels:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 import torch
-from kernel_cases import ATTENTION_SHAPES, Layer, ints, quantised_forms
+from kernel_cases import ATTENTION_SHAPES, Layer, ints, quantised_forms, sandwich
 
 from despina.kernels.cpu import CpuBackend, unavailable_reason
 from despina.kernels.interface import AttentionParams, Batch, Residual, Spans
@@ -93,6 +93,10 @@ def test_swiglu_is_accurate_for_gates_of_any_size():
     got = CPU.glu(Residual(one, one), CPU.projection(weight, None))[0]
     want = torch.nn.functional.silu(gates.double()).float()
     torch.testing.assert_close(got, want, rtol=4e-7, atol=1e-30)
+
+
+def test_gemmas_operations_match_the_reference():
+    assert_close(sandwich(CPU, 37, 100), sandwich(REFERENCE, 37, 100))
 
 
 def test_logits_of_no_rows():

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from kernel_cases import (
@@ -16,6 +17,7 @@ from kernel_cases import (
     ints,
     moved,
     quantised_forms,
+    sandwich,
     stream_of,
 )
 
@@ -24,12 +26,24 @@ from despina.kernels.cuda.attention import work
 from despina.kernels.cuda.linear import tiles, tiles_hopper
 from despina.kernels.cuda.linear.tiles import Tile
 from despina.kernels.cuda.linear.tiles_hopper import HopperTile
-from despina.kernels.interface import AttentionParams
+from despina.kernels.interface import AttentionParams, Spans
 from despina.kernels.quantised import FP8
 from despina.kernels.reference import ReferenceBackend
 
 REFERENCE = ReferenceBackend()
 FORMS = quantised_forms()
+LARGE_SHAPES = {
+    "qwen2.5": AttentionParams(40, 8, 128),
+    "llama2": AttentionParams(20, 20, 128),
+    "falcon": AttentionParams(71, 1, 128),
+    "mistral": AttentionParams(8, 2, 128, window=500),
+    "gpt-oss": AttentionParams(16, 2, 64, window=128),
+    "qwen3.5": AttentionParams(8, 2, 256, gated=True),
+    "gemma-sliding": AttentionParams(4, 2, 256, window=300, value_norm=True),
+    "gemma-full": AttentionParams(16, 2, 512, value_norm=True),
+    "glm-latent": AttentionParams(20, 1, 576, latent_dim=512),
+    "deepseek-latent": AttentionParams(128, 1, 576, latent_dim=512),
+}
 gpu = pytest.mark.gpu
 hopper = pytest.mark.skipif(
     not ON_GPU or torch.cuda.get_device_capability() != (9, 0), reason="needs a Hopper GPU"
@@ -119,6 +133,12 @@ def test_any_tile_gives_the_same_gemms(backend, tile, monkeypatch):
     assert_same_feed_forward(backend, 270 if tile is None or ON_GPU else 20, 48, 88, 70)
 
 
+@pytest.mark.parametrize("shape", [(5, 100), pytest.param((300, 2816), marks=gpu)], ids=str)
+def test_gemmas_operations_match_the_reference(backend, shape):
+    for got, want in zip(sandwich(backend, *shape), sandwich(REFERENCE, *shape), strict=True):
+        assert_close(got, want, backend.dtype)
+
+
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize(
     "shape",
@@ -192,8 +212,9 @@ def test_fp8_activations_have_a_scale_for_each_row(backend, rows, columns, depth
 
 
 @gpu
-def test_attention_reads_an_fp8_cache(backend):
-    layer = Layer(AttentionParams(8, 2, 128), [402, 1, 68])
+@pytest.mark.parametrize("name", ["qwen2.5", "gemma-full", "glm-latent"])
+def test_attention_reads_an_fp8_cache(backend, name):
+    layer = Layer(LARGE_SHAPES[name], [402, 1, 68])
 
     def next_count(slot, start):
         return 1 if start + 3 >= layer.lengths[slot] else 65 if slot else 399
@@ -226,15 +247,18 @@ def test_attention_matches_the_reference(backend, heads, qk_norm):
 @gpu
 @pytest.mark.parametrize(
     "heads",
-    [AttentionParams(40, 8, 128), AttentionParams(20, 20, 128), AttentionParams(71, 1, 128)],
-    ids=str,
+    LARGE_SHAPES.values(),
+    ids=LARGE_SHAPES,
 )
 def test_long_prefills_beside_short_ones_and_decodes(backend, heads):
     """Chunks begin and end anywhere in a block, and what lies past their end is NaN."""
-    layer = Layer(heads, [1900, 3, 256, 40])
+    lengths = [1900, 3, 256, 40] if heads.num_heads < 128 else [645, 3, 70, 40]
+    layer = Layer(heads, lengths, qk_norm=heads.head_dim > 128, sinks=heads.head_dim == 64)
 
     def next_count(slot, start):
-        return [{0: 640, 640: 333}.get(start, 463), 1, 64, 2 + start][slot]
+        if start + 5 >= lengths[slot]:
+            return 1
+        return [{0: 640, 640: 333, 1436: 459}.get(start, 463), 1, 64, 2 + start][slot]
 
     got = layer.run(backend, next_count, stale=torch.nan)
     assert_close(got, layer.run(REFERENCE, next_count), backend.dtype)
@@ -272,6 +296,22 @@ def test_keys_are_prefetched_only_in_multiples_of_16_bytes(streams):
         dim: work.decode_config(card, AttentionParams(32, 8, dim), streams, True) for dim in dims
     }
     assert [dim for dim in dims if shapes[dim].prefetch] == [64, 80, 128, 256]
+
+
+def decode_tasks(heads, positions):
+    columns = range(len(positions)), positions, [1] * len(positions)
+    plan = work.plan(Card(90, 132, 232448), Spans(*np.array(columns, np.int32)), heads)
+    return plan[0] * heads.num_kv_heads
+
+
+def test_only_the_window_is_split():
+    assert decode_tasks(AttentionParams(64, 8, 64, window=128), [30000]) == 3 * 8
+
+
+@pytest.mark.parametrize("streams", [3, 50, 64, 100])
+def test_wide_heads_have_no_more_tasks_than_sms(streams):
+    positions = np.random.default_rng(0).integers(3000, 4000, streams)
+    assert 132 / 2 < decode_tasks(LARGE_SHAPES["glm-latent"], positions) <= 132
 
 
 @gpu

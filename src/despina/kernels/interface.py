@@ -123,6 +123,12 @@ class AttentionParams:
     cap: float = 0.0  # Unless it is 0, a score becomes cap * tanh(score / cap).
     scale: float | None = None
     gated: bool = False  # Each query is followed by a gate, whose sigmoid multiplies its result.
+    value_norm: bool = False  # Beside the QK norms, values get one too, which has no weight.
+    latent_dim: int = 0  # Unless it is 0, only keys are cached. A value is so many of a key's last.
+
+    @property
+    def value_dim(self) -> int:
+        return self.latent_dim or self.head_dim
 
     @property
     def query_width(self) -> int:
@@ -185,6 +191,18 @@ class Residual:
     normed: Tensor  # [rows, hidden]
 
 
+# Outputs side by side, each with a norm of its own. They stand for the sum of those norms.
+Branches = tuple[tuple[Tensor, Norm], tuple[Tensor, Norm]]
+
+
+class PerLayerTable(NamedTuple):
+    """One layer's share of Gemma 4's second embedding table, and how that is read."""
+
+    table: Tensor  # [vocabulary, width], perhaps with gaps between rows.
+    norm: Norm
+    activation: Activation
+
+
 class Spans(NamedTuple):
     """Span i is `counts[i]` consecutive tokens of a sequence, in as many consecutive rows."""
 
@@ -226,6 +244,9 @@ class Backend(Protocol):
     def embed(self, batch: Batch, table: Projection, norm: Norm, scale: float = 1.0) -> Residual:
         """Start the stream from `batch.tokens[slots, positions]`. `scale` is for the table."""
 
+    def renormed(self, stream: Residual, norm: Norm) -> Residual:
+        """The same stream through another norm, to be read and not added to."""
+
     def normed(self, stream: Residual) -> Tensor:
         """The stream's norm. Only a backend may read `stream.normed`, which can lack a factor."""
 
@@ -244,7 +265,8 @@ class Backend(Protocol):
     ) -> Tensor:
         """Project, norm each query and key head, rotate them, and store the keys and values.
 
-        rope: fp32 [position, dim / 2, (cos, sin)].
+        A projection that gives only queries stores nothing.
+        rope: fp32 [position, pair, (cos, sin)], for so many of a head's first pairs.
         cache: one layer's [block, (key, value), kv head, block_size * dim], perhaps with gaps
         between blocks. The order within the last dimension is the backend's own.
         Returns the queries, [rows, params.query_width].
@@ -286,13 +308,52 @@ class Backend(Protocol):
         gates: [rows, heads] of a, and then as many of b for the delta rule. Rows may have gaps.
         """
 
+    def compress(
+        self,
+        projected: Tensor,
+        norms: tuple[Norm | None, Norm],
+        params: AttentionParams,
+        rope: Tensor,
+        cache: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        """Store the keys of latent attention, and return the queries' part of `projected`.
+
+        A row is that part, then a key's values to rotate, and then its latent. `norms` are for the
+        first and the last. cache: [block, 1, 1, block_size * head_dim].
+        """
+
+    def project_heads(
+        self, x: Tensor, heads: int, each: Projection, rope: Tensor | None, batch: Batch
+    ) -> Tensor:
+        """Multiply each head of x by its own rows of a weight that is not quantised.
+
+        With `rope`, a head begins with some more values, which are rotated and stay in front.
+        """
+
+    def per_layer_input(
+        self, gates: Tensor, projected: Tensor, layer: PerLayerTable, batch: Batch
+    ) -> Tensor:
+        """activation(gates) * (norm(projected) + table[token]). `projected` may have gaps.
+
+        A prompt embedding, which has no token, takes the table's first row.
+        """
+
     def glu(self, stream: Residual, gate_up: Projection, activation: Activation = SWIGLU) -> Tensor:
         """[rows, activation.width(gate_up)]"""
 
     def add(
-        self, x: Tensor, stream: Residual, norm: Norm, post_norm: Norm | None = None
+        self,
+        x: Tensor | Branches,
+        stream: Residual,
+        norm: Norm,
+        post_norm: Norm | None = None,
+        scale: float = 1.0,
     ) -> Residual:
-        """Add x, or its `post_norm`, to the stream, and norm the sum. Both are used up."""
+        """Add x, or its `post_norm`, to the stream, and norm the sum. Both are used up.
+
+        Only with a `post_norm` may x be `Branches`, or the sum be multiplied by a `scale`.
+        """
 
     def project_add(
         self, x: Tensor, projection: Projection, stream: Residual, norm: Norm
@@ -320,8 +381,11 @@ class Backend(Protocol):
     def pick(self, stream: Residual, x: Tensor, rows: Tensor) -> tuple[Residual, Tensor]:
         """Copies of those rows (int32) of both, for `project_add`. They have no norm yet."""
 
-    def logits(self, stream: Residual, rows: Tensor, head: Projection) -> Tensor:
-        """fp32 [len(rows), vocabulary] for the given rows (int32) of the stream."""
+    def logits(self, stream: Residual, rows: Tensor, head: Projection, cap: float = 0.0) -> Tensor:
+        """fp32 [len(rows), vocabulary] for the given rows (int32) of the stream.
+
+        Unless `cap` is 0, a logit becomes cap * tanh(logit / cap).
+        """
 
     def own_logits(self, logits: Tensor) -> Tensor:
         """Logits that were made elsewhere, as `logits` would have given them."""

@@ -15,9 +15,11 @@ from despina.kernels.interface import (
     Activation,
     AttentionParams,
     Batch,
+    Branches,
     ExpertWeights,
     Int32Array,
     Norm,
+    PerLayerTable,
     Projection,
     RecurrentParams,
     RecurrentWeights,
@@ -66,6 +68,9 @@ class ReferenceBackend:
         values = embedded(batch, table, lambda token_ids: table.weight[token_ids] * scale)
         return Residual(values, _rms_norm(values, norm))
 
+    def renormed(self, stream: Residual, norm: Norm) -> Residual:
+        return Residual(stream.values, _rms_norm(stream.values, norm))
+
     def normed(self, stream: Residual) -> Tensor:
         return stream.normed
 
@@ -95,18 +100,23 @@ class ReferenceBackend:
         qk_norms: tuple[Norm, Norm] | None = None,
     ) -> Tensor:
         q, gates = _queries_and_gates(projected[:, : params.query_width], params)
-        k, v = projected[:, params.query_width :].unflatten(1, (2, -1, params.head_dim)).unbind(1)
-        if qk_norms:
-            q, k = _rms_norm(q, qk_norms[0]), _rms_norm(k, qk_norms[1])
-        turn = torch.view_as_complex(rope[batch.positions])[:, None]
-        q, k = _rotate(q, turn), _rotate(k, turn)
+        turn, rest = rope[batch.positions, None], projected[:, params.query_width :]
+        q = _rotate(_rms_norm(q, qk_norms[0]) if qk_norms else q, turn)
+        if rest.numel():
+            k, v = rest.unflatten(1, (2, -1, params.head_dim)).unbind(1)
+            if qk_norms:
+                k = _rms_norm(k, qk_norms[1])
+                v = F.rms_norm(v, v.shape[2:], eps=qk_norms[1].eps) if params.value_norm else v
+            self._store(torch.stack([_rotate(k, turn), v], dim=1), cache, batch)
+        return torch.cat([q, gates], dim=2).flatten(1)
+
+    def _store(self, stored: Tensor, cache: Tensor, batch: Batch) -> None:
+        """stored: [row, part, KV head, dim]"""
         blocks = batch.block_tables[batch.slots, batch.positions // self.block_size]
-        pages = cache.unflatten(-1, (self.block_size, params.head_dim))
-        stored = torch.stack([k, v], dim=1)
+        pages = cache.unflatten(-1, (self.block_size, -1))
         if cache.dtype == FP8:
             stored = stored.clamp(-FP8_MAX, FP8_MAX).to(FP8)
         pages[blocks, :, :, batch.positions % self.block_size] = stored
-        return torch.cat([q, gates], dim=2).flatten(1)
 
     def attend(
         self,
@@ -126,8 +136,9 @@ class ReferenceBackend:
             positions = torch.arange(first, end, device=self.device)
             blocks = batch.block_tables[slot, positions // self.block_size]
             pages = cache.unflatten(-1, (self.block_size, params.head_dim))
-            # [position, 2, head, dim] -> two of [head, position, dim]
-            k, v = pages[blocks, :, :, positions % self.block_size].float().permute(1, 2, 0, 3)
+            # [part, head, position, dim]
+            parts = pages[blocks, :, :, positions % self.block_size].float().permute(1, 2, 0, 3)
+            k, v = parts[0], parts[-1, ..., -params.value_dim :]
             distance = positions[-count:, None] - positions
             visible = (distance >= 0) & (distance < (params.window or end))
             grouped = q.transpose(0, 1).unflatten(0, (params.num_kv_heads, -1))
@@ -156,13 +167,50 @@ class ReferenceBackend:
     ) -> Tensor:
         return recurrent.recur(projected, gates, params, weights, state, batch)
 
+    def compress(
+        self,
+        projected: Tensor,
+        norms: tuple[Norm | None, Norm],
+        params: AttentionParams,
+        rope: Tensor,
+        cache: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        widths = params.head_dim - params.latent_dim, params.latent_dim
+        queries, rotated, latent = projected.split([projected.shape[1] - sum(widths), *widths], 1)
+        keys = torch.cat([_rotate(rotated, rope[batch.positions]), _rms_norm(latent, norms[1])], 1)
+        self._store(keys[:, None, None], cache, batch)
+        return _rms_norm(queries, norms[0]) if norms[0] else queries
+
+    def project_heads(
+        self, x: Tensor, heads: int, each: Projection, rope: Tensor | None, batch: Batch
+    ) -> Tensor:
+        x, weight = x.unflatten(1, (heads, -1)), each.weight.unflatten(0, (heads, -1))
+        rotated, rest = x[..., : -each.in_features], x[..., -each.in_features :]
+        if rope is not None:
+            rotated = _rotate(rotated, rope[batch.positions, None])
+        return torch.cat([rotated, torch.einsum("mhk,hnk->mhn", rest, weight)], 2).flatten(1)
+
+    def per_layer_input(
+        self, gates: Tensor, projected: Tensor, layer: PerLayerTable, batch: Batch
+    ) -> Tensor:
+        own = _rms_norm(projected, layer.norm) + table_rows(layer.table, batch)
+        return activated(torch.stack([gates, own], 2).flatten(1), layer.activation)
+
     def glu(self, stream: Residual, gate_up: Projection, activation: Activation = SWIGLU) -> Tensor:
         return activated(_project(stream.normed, gate_up), activation)
 
     def add(
-        self, x: Tensor, stream: Residual, norm: Norm, post_norm: Norm | None = None
+        self,
+        x: Tensor | Branches,
+        stream: Residual,
+        norm: Norm,
+        post_norm: Norm | None = None,
+        scale: float = 1.0,
     ) -> Residual:
-        values = stream.values + (_rms_norm(x, post_norm) if post_norm else x)
+        if isinstance(x, tuple):
+            x = _rms_norm(*x[0]) + _rms_norm(*x[1])
+        values = (stream.values + (_rms_norm(x, post_norm) if post_norm else x)) * scale
         return Residual(values, _rms_norm(values, norm))
 
     def project_add(
@@ -200,8 +248,8 @@ class ReferenceBackend:
     def pick(self, stream: Residual, x: Tensor, rows: Tensor) -> tuple[Residual, Tensor]:
         return picked(stream, x, rows)
 
-    def logits(self, stream: Residual, rows: Tensor, head: Projection) -> Tensor:
-        return _project(stream.normed[rows], head)
+    def logits(self, stream: Residual, rows: Tensor, head: Projection, cap: float = 0.0) -> Tensor:
+        return capped(_project(stream.normed[rows], head), cap)
 
     def own_logits(self, logits: Tensor) -> Tensor:
         return logits.float()
@@ -227,6 +275,16 @@ def activated(gate_up: Tensor, activation: Activation) -> Tensor:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
     weight = (gate * (activation.slope + activation.cubic * gate * gate)).sigmoid()
     return gate * weight * (up + activation.shift)
+
+
+def capped(logits: Tensor, cap: float) -> Tensor:
+    """In place."""
+    return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+
+
+def table_rows(table: Tensor, batch: Batch) -> Tensor:
+    token_ids = batch.tokens[batch.slots, batch.positions]
+    return table[token_ids * (token_ids < len(table))]
 
 
 def picked(stream: Residual, x: Tensor, rows: Tensor) -> tuple[Residual, Tensor]:
@@ -312,5 +370,8 @@ def _queries_and_gates(both: Tensor, params: AttentionParams) -> tuple[Tensor, T
 
 
 def _rotate(x: Tensor, turn: Tensor) -> Tensor:
-    pairs = torch.view_as_complex(x.unflatten(-1, (-1, 2)).contiguous())
-    return torch.view_as_real(pairs * turn).flatten(-2)
+    """turn: [..., pair, (cos, sin)], for the first pairs of x."""
+    width = 2 * turn.shape[-2]
+    pairs = torch.view_as_complex(x[..., :width].unflatten(-1, (-1, 2)).contiguous())
+    turned = torch.view_as_real(pairs * torch.view_as_complex(turn)).flatten(-2)
+    return torch.cat([turned, x[..., width:]], -1)

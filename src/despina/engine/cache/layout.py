@@ -108,4 +108,5 @@ def _view(rows: Tensor, offset: int, shape: tuple[int, ...], dtype: torch.dtype)
     """Some bytes of each row, as [row, *shape]."""
     values = rows[:, offset : offset + math.prod(shape) * dtype.itemsize].view(dtype)
     shaped: Tensor = values.unflatten(1, shape)
-    return shaped
+    # Kernels are compiled for the stride, so a trial's lone row must have that of many.
+    return shaped.as_strided(shaped.shape, (rows.stride(0) // dtype.itemsize, *shaped.stride()[1:]))

@@ -5,6 +5,7 @@ each split on its own, and the partial results are combined from first to last. 
 weigh exactly zero. So the bits depend neither on the other rows nor on which thread has a split.
 
 A KV block holds a head's keys as [dim, token] and its values as [token, dim]: both are GEMM panels.
+A latent is stored once, as values are. For its scores, the queries are the panels instead.
 """
 
 from enum import IntEnum
@@ -15,7 +16,7 @@ import torch
 from torch import Tensor
 
 from despina.kernels.cpu.launch import Kernel, helper
-from despina.kernels.cpu.tiles import FORMATS, PANEL, microkernel
+from despina.kernels.cpu.tiles import FORMATS, PANEL, TILE_ROWS, microkernel
 from despina.kernels.cpu.vectors import (
     LANES,
     Floats,
@@ -45,6 +46,8 @@ SPLIT_SIZE = 8 * BLOCK_SIZE
 BLOCK_M = 48  # Query rows computed together; a multiple of the microkernel's height.
 SCORES_STRIDE = SPLIT_SIZE + LANES  # Not a power of two, so that rows fall in different cache sets.
 MASK_VALUE = -3e38
+_PADDED_M = BLOCK_M + -BLOCK_M % PANEL
+_PADDED_BLOCK = BLOCK_SIZE + -BLOCK_SIZE % TILE_ROWS
 
 accumulate = microkernel(FORMATS["fp32"])
 
@@ -113,7 +116,7 @@ def attend(
 ) -> None:
     assert queries.is_contiguous()
     num_first, num_second, num_saved = batch.work.numpy()[:_HEADER_WORDS].tolist()
-    saved = queries.new_empty(num_saved, _partial_floats(params.head_dim)) if num_saved else out
+    saved = queries.new_empty(num_saved, _partial_floats(params.value_dim)) if num_saved else out
     common = (
         queries.data_ptr(),
         out.data_ptr(),
@@ -127,6 +130,7 @@ def attend(
         params.num_heads,
         params.num_kv_heads,
         params.head_dim,
+        params.value_dim,
         params.window or 1 << 31,
         params.cap,
         params.softmax_scale,
@@ -152,6 +156,7 @@ class AttentionJob(NamedTuple):
     num_query: int
     num_kv: int
     dim: int
+    value_dim: int  # If it is smaller, the keys end in a latent.
     window: int
     cap: float
     scale: float
@@ -172,10 +177,13 @@ def _partial_floats(dim: int) -> int:
 @Kernel
 def _attend(shared: Pointer[AttentionJob]) -> None:
     job = shared[0]
-    dim, group, size = job.dim, job.num_query // job.num_kv, _partial_floats(job.dim)
+    dim, group, size = job.dim, job.num_query // job.num_kv, _partial_floats(job.value_dim)
     page, width = dim * BLOCK_SIZE, size - 2 * LANES
     queries, scores = stack_floats(BLOCK_M * dim), stack_floats(BLOCK_M * SCORES_STRIDE)
     partials, accs = stack_floats(BLOCK_M * size), stack_floats(BLOCK_M * size)
+    is_latent = job.value_dim < dim
+    query_panels = stack_floats(_PADDED_M * dim * is_latent)  # [panel, dim, PANEL]
+    by_token = stack_floats(_PADDED_BLOCK * PANEL)
     while True:
         item = claim(shared)
         if item >= job.num_tasks * job.num_kv:
@@ -194,6 +202,8 @@ def _attend(shared: Pointer[AttentionJob]) -> None:
                 store(
                     accs + (q_row * size + width + LANES), job.sinks[offset // dim % job.num_query]
                 )
+        if is_latent:
+            _to_panels(queries, q_rows, dim, query_panels)
 
         # What any of the query rows can see.
         oldest = max(span_start + task.first_q_row // group + 1 - job.window, 0)
@@ -209,7 +219,7 @@ def _attend(shared: Pointer[AttentionJob]) -> None:
             first_block, last_block = begin // BLOCK_SIZE, (end - 1) // BLOCK_SIZE
             keys = job.cache + head * page
             # Starting early keeps whole panels inside the block, since keys come before values.
-            values = keys + (job.num_kv * page + dim - width)
+            values = keys + ((0 if is_latent else job.num_kv * page) + dim - width)
 
             for block in range(first_block, last_block + 1):
                 panels = keys + blocks[block] * job.block_stride
@@ -217,6 +227,12 @@ def _attend(shared: Pointer[AttentionJob]) -> None:
                     upcoming = keys + blocks[block + 1] * job.block_stride
                 else:
                     upcoming = values + blocks[first_block] * job.block_stride
+                if is_latent:
+                    own_scores = scores + block * BLOCK_SIZE
+                    _score_latents(
+                        panels, query_panels, q_rows, dim, by_token, own_scores, upcoming
+                    )
+                    continue
                 for token in range(0, BLOCK_SIZE, PANEL):
                     accumulate(
                         scores + (block * BLOCK_SIZE + token),
@@ -265,8 +281,9 @@ def _attend(shared: Pointer[AttentionJob]) -> None:
             for q_row in range(q_rows):
                 weights = accs + (q_row * size + width)
                 offset = _q_offset(job, task, head, q_row)
-                _scale(weights + -dim, 1 / lane_sum(load(weights)), job.out + offset, dim)
-                _gate(job.out + offset, job.queries + (2 * offset + dim), job.gated * dim)
+                out = job.out + offset // dim * job.value_dim
+                _scale(weights + -job.value_dim, 1 / lane_sum(load(weights)), out, job.value_dim)
+                _gate(out, job.queries + (2 * offset + dim), job.gated * dim)
 
 
 @helper
@@ -274,6 +291,33 @@ def _q_offset(job: AttentionJob, task: Task, head: int, q_row: int) -> int:
     group, number = job.num_query // job.num_kv, task.first_q_row + q_row
     row = task.first_row + number // group
     return (row * job.num_query + head * group + number % group) * job.dim
+
+
+@helper
+def _to_panels(queries: Floats, q_rows: int, dim: int, panels: Floats) -> None:
+    for q_row in range(-(-q_rows // PANEL) * PANEL):
+        column = panels + (q_row // PANEL * dim * PANEL + q_row % PANEL)
+        for at in range(dim):
+            column[at * PANEL] = queries[q_row * dim + at] if q_row < q_rows else 0.0
+
+
+@helper
+def _score_latents(
+    keys: Floats,
+    queries: Floats,
+    q_rows: int,
+    dim: int,
+    by_token: Floats,
+    scores: Floats,
+    upcoming: Floats,
+) -> None:
+    """One block's scores come as [token, query row], and are transposed."""
+    for first in range(0, q_rows, PANEL):
+        panel, ahead = as_bytes(queries + first * dim), as_bytes(upcoming + first * dim)
+        accumulate(by_token, PANEL, keys, dim, panel, 4 * PANEL, BLOCK_SIZE, dim, False, ahead)
+        for q_row in range(first, min(first + PANEL, q_rows)):
+            for token in range(BLOCK_SIZE):
+                scores[q_row * SCORES_STRIDE + token] = by_token[token * PANEL + q_row - first]
 
 
 @helper

@@ -1,17 +1,19 @@
 """The `Backend` for CPUs."""
 
 import platform
+from functools import partial
 from typing import Literal
 
 import torch
 from numba.core import config
 from torch import Tensor
 
-from despina.kernels.cpu import attention, sampling
+from despina.kernels.cpu import attention, latent, sampling
 from despina.kernels.cpu.experts import apply_experts, route
 from despina.kernels.cpu.gemm import Epilogue, project
 from despina.kernels.cpu.launch import openmp_parallel
 from despina.kernels.cpu.panels import pack, pack_stack, weight_rows
+from despina.kernels.cpu.per_layer_input import per_layer_input
 from despina.kernels.cpu.recording import fresh, perform, scratch
 from despina.kernels.cpu.recurrent import recur
 from despina.kernels.cpu.rowwise import rms_norm, rope_and_cache
@@ -21,9 +23,11 @@ from despina.kernels.interface import (
     Activation,
     AttentionParams,
     Batch,
+    Branches,
     ExpertWeights,
     Int32Array,
     Norm,
+    PerLayerTable,
     Projection,
     RecurrentParams,
     RecurrentWeights,
@@ -35,7 +39,7 @@ from despina.kernels.interface import (
 )
 from despina.kernels.quantised import Matrix
 from despina.kernels.recurrent import state_shapes
-from despina.kernels.reference import embedded, picked
+from despina.kernels.reference import capped, embedded, picked
 from despina.kernels.sampling import SamplingState
 
 
@@ -83,6 +87,10 @@ class CpuBackend:
         )
         return Residual(values, rms_norm(values, norm, normed))
 
+    def renormed(self, stream: Residual, norm: Norm) -> Residual:
+        normed = scratch("renormed", *stream.values.shape)
+        return Residual(stream.values, rms_norm(stream.values, norm, normed))
+
     def normed(self, stream: Residual) -> Tensor:
         return stream.normed
 
@@ -127,7 +135,7 @@ class CpuBackend:
         batch: Batch,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        out = scratch("attended", len(queries), params.num_heads * params.head_dim)
+        out = scratch("attended", len(queries), params.num_heads * params.value_dim)
         perform(lambda: attention.attend(queries, params, cache, batch, sinks, out))
         return out
 
@@ -145,16 +153,47 @@ class CpuBackend:
     ) -> Tensor:
         return recur(projected, gates, params, weights, state, batch)
 
+    def compress(
+        self,
+        projected: Tensor,
+        norms: tuple[Norm | None, Norm],
+        params: AttentionParams,
+        rope: Tensor,
+        cache: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        return latent.compress(projected, norms, params, rope, cache, batch)
+
+    def project_heads(
+        self, x: Tensor, heads: int, each: Projection, rope: Tensor | None, batch: Batch
+    ) -> Tensor:
+        return latent.project_heads(x, heads, each, rope, batch)
+
+    def per_layer_input(
+        self, gates: Tensor, projected: Tensor, layer: PerLayerTable, batch: Batch
+    ) -> Tensor:
+        return per_layer_input(gates, projected, layer, batch)
+
     def glu(self, stream: Residual, gate_up: Projection, activation: Activation = SWIGLU) -> Tensor:
         out = scratch("inner", len(stream.normed), activation.width(gate_up))
         return project(stream.normed, gate_up, out, Epilogue.GLU, activation)
 
     def add(
-        self, x: Tensor, stream: Residual, norm: Norm, post_norm: Norm | None = None
+        self,
+        x: Tensor | Branches,
+        stream: Residual,
+        norm: Norm,
+        post_norm: Norm | None = None,
+        scale: float = 1.0,
     ) -> Residual:
+        if isinstance(x, tuple):
+            x, other = (rms_norm(branch, own_norm, branch) for branch, own_norm in x)
+            perform(partial(x.add_, other))
         if post_norm:
             rms_norm(x, post_norm, x)
-        perform(lambda: stream.values.add_(x))
+        perform(partial(stream.values.add_, x))
+        if scale != 1:
+            perform(partial(stream.values.mul_, scale))
         rms_norm(stream.values, norm, stream.normed)
         return stream
 
@@ -193,9 +232,9 @@ class CpuBackend:
     def pick(self, stream: Residual, x: Tensor, rows: Tensor) -> tuple[Residual, Tensor]:
         return picked(stream, x, rows)
 
-    def logits(self, stream: Residual, rows: Tensor, head: Projection) -> Tensor:
+    def logits(self, stream: Residual, rows: Tensor, head: Projection, cap: float = 0.0) -> Tensor:
         x = stream.normed.index_select(0, rows)
-        return project(x, head, x.new_empty(len(x), head.out_features), Epilogue.STORE)
+        return capped(project(x, head, x.new_empty(len(x), head.out_features), Epilogue.STORE), cap)
 
     def own_logits(self, logits: Tensor) -> Tensor:
         return logits.float().contiguous()

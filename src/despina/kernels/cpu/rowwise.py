@@ -60,16 +60,21 @@ def _norm_rows(shared: Pointer[NormJob]) -> None:
         first = item * ITEM_ROWS
         for row in range(first, min(first + ITEM_ROWS, job.rows)):
             at = row * job.width
-            _norm(job.x + at, job.weight, job.out + at, job.width, job.eps)
+            norm_row(job.x + at, job.weight, job.out + at, job.width, job.eps)
 
 
 @helper
-def _norm(x: Floats, weight: Floats, out: Floats, width: int, eps: float) -> None:
+def _inverse_rms(x: Floats, width: int, eps: float) -> float:
     squares = splat(0.0)
     for at in range(0, width, LANES):
         values = load_first(x + at, width - at)
         squares = fma(values, values, squares)
-    scale = 1 / math.sqrt(lane_sum(squares) / width + eps)
+    return 1 / math.sqrt(lane_sum(squares) / width + eps)
+
+
+@helper
+def norm_row(x: Floats, weight: Floats, out: Floats, width: int, eps: float) -> None:
+    scale = _inverse_rms(x, width, eps)
     for at in range(0, width, LANES):
         left = width - at
         store_first(
@@ -105,6 +110,10 @@ def rope_and_cache(
         params.num_kv_heads,
         params.head_dim,
         params.gated,
+        params.value_norm and qk_norms is not None,
+        projected.stride(0),
+        projected.shape[1] > params.query_width,
+        2 * rope.shape[1],
         *((query_norm.weight.data_ptr(), query_norm.eps) if query_norm else (None, 0)),
         *((key_norm.weight.data_ptr(), key_norm.eps) if key_norm else (None, 0)),
         parallel=rows > 2,
@@ -127,6 +136,10 @@ class RopeJob(NamedTuple):
     num_kv: int
     dim: int
     gated: int
+    norms_values: int
+    row_stride: int  # Of `projected`.
+    has_keys: int
+    rotated: int  # How many of a head's first values are.
     query_norm: Floats  # Or null, as is `key_norm`.
     query_eps: float
     key_norm: Floats
@@ -146,15 +159,17 @@ def _rope_and_cache(shared: Pointer[RopeJob]) -> None:
         first, head = item // job.num_kv * ITEM_ROWS, item % job.num_kv
         for row in range(first, min(first + ITEM_ROWS, job.rows)):
             position = job.positions[row]
-            cos_sin = job.rope + position * dim
-            source = job.projected + row * (job.num_query * query_size + 2 * job.num_kv * dim)
+            cos_sin = job.rope + position * job.rotated
+            source = job.projected + row * job.row_stride
             for query in range(head * group, (head + 1) * group):
                 given = source + query * query_size
                 out = job.queries + (row * job.num_query + query) * query_size
-                _rope(given, job.query_norm, job.query_eps, cos_sin, out, dim)
-                _copy(given + dim, out + dim, job.gated * dim)
+                _rope(given, job.query_norm, job.query_eps, cos_sin, out, job)
+                copy(given + dim, out + dim, job.gated * dim)
+            if not job.has_keys:
+                continue
             given = source + (job.num_query * query_size + head * dim)
-            _rope(given, job.key_norm, job.key_eps, cos_sin, key, dim)
+            _rope(given, job.key_norm, job.key_eps, cos_sin, key, job)
 
             block = job.block_tables[job.slots[row] * job.table_stride + position // BLOCK_SIZE]
             keys, token = (
@@ -163,20 +178,31 @@ def _rope_and_cache(shared: Pointer[RopeJob]) -> None:
             )
             for at in range(dim):
                 keys[at * BLOCK_SIZE + token] = key[at]
-            _copy(given + job.num_kv * dim, keys + (job.num_kv * page + token * dim), dim)
+            value, out = given + job.num_kv * dim, keys + (job.num_kv * page + token * dim)
+            factor = _inverse_rms(value, dim, job.key_eps) if job.norms_values else 1.0
+            for at in range(0, dim, LANES):
+                store_first(out + at, dim - at, load_first(value + at, dim - at) * factor)
 
 
 @helper
-def _copy(x: Floats, out: Floats, count: int) -> None:
+def copy(x: Floats, out: Floats, count: int) -> None:
     for at in range(0, count, LANES):
         store_first(out + at, count - at, load_first(x + at, count - at))
 
 
 @helper
-def _rope(head: Floats, norm: Floats, eps: float, cos_sin: Floats, out: Floats, dim: int) -> None:
+def _rope(
+    head: Floats, norm: Floats, eps: float, cos_sin: Floats, out: Floats, job: RopeJob
+) -> None:
     if not is_null(norm):
-        _norm(head, norm, head, dim, eps)
-    for at in range(0, dim, LANES):
-        left = dim - at
-        turned = complex_product(load_first(head + at, left), load_first(cos_sin + at, left))
+        norm_row(head, norm, head, job.dim, eps)
+    rotate(head, cos_sin, out, job.rotated)
+    copy(head + job.rotated, out + job.rotated, job.dim - job.rotated)
+
+
+@helper
+def rotate(x: Floats, cos_sin: Floats, out: Floats, count: int) -> None:
+    for at in range(0, count, LANES):
+        left = count - at
+        turned = complex_product(load_first(x + at, left), load_first(cos_sin + at, left))
         store_first(out + at, left, turned)

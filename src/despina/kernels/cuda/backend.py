@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from despina.kernels.cuda import epilogues
-from despina.kernels.cuda.attention import paged_attention, work
+from despina.kernels.cuda.attention import latent, paged_attention, work
 from despina.kernels.cuda.epilogues import Epilogue, HeadNorms, RopeCache
 from despina.kernels.cuda.experts import routing
 from despina.kernels.cuda.experts import tiles as expert_tiles
@@ -18,6 +18,7 @@ from despina.kernels.cuda.launch import Card, Launcher
 from despina.kernels.cuda.linear import fp8, gemm, gemm_hopper, tiles, tiles_hopper
 from despina.kernels.cuda.linear.packed import PANEL, Packed, pack, unpack
 from despina.kernels.cuda.linear.tiles_hopper import HopperTile
+from despina.kernels.cuda.per_layer_input import per_layer_input
 from despina.kernels.cuda.recurrent.layer import recur
 from despina.kernels.cuda.recurrent.state import state_shapes
 from despina.kernels.cuda.residual import FusedResidual, RowScale, add_normed, embed, gather_rows
@@ -27,9 +28,11 @@ from despina.kernels.interface import (
     Activation,
     AttentionParams,
     Batch,
+    Branches,
     ExpertWeights,
     Int32Array,
     Norm,
+    PerLayerTable,
     Projection,
     RecurrentParams,
     RecurrentWeights,
@@ -87,6 +90,13 @@ class CudaBackend:
     def embed(self, batch: Batch, table: Projection, norm: Norm, scale: float = 1.0) -> Residual:
         return embed(self._launch, batch, table.weight, norm, scale, self._max_rows)
 
+    def renormed(self, stream: Residual, norm: Norm) -> Residual:
+        assert isinstance(stream, FusedResidual)
+        normed = gather_rows(self._launch, stream.values, None, None, norm.weight)
+        return replace(
+            stream, normed=normed, scale=stream.scale._replace(eps=norm.eps, gain=norm.gain)
+        )
+
     def normed(self, stream: Residual) -> Tensor:
         assert isinstance(stream, FusedResidual)
         return gather_rows(self._launch, stream.normed, stream.scale, None)
@@ -142,7 +152,7 @@ class CudaBackend:
         batch: Batch,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        rows, width = len(queries), params.num_heads * params.head_dim
+        rows, width = len(queries), params.num_heads * params.value_dim
         out = self._launch.buffer("attended", queries.dtype, self._max_rows, width)[:rows]
         paged_attention.attend(self._launch, queries, params, cache, batch, sinks, out)
         return out
@@ -161,6 +171,27 @@ class CudaBackend:
     ) -> Tensor:
         return recur(self._launch, projected, gates, params, weights, state, batch, self._max_rows)
 
+    def compress(
+        self,
+        projected: Tensor,
+        norms: tuple[Norm | None, Norm],
+        params: AttentionParams,
+        rope: Tensor,
+        cache: Tensor,
+        batch: Batch,
+    ) -> Tensor:
+        return latent.compress(self._launch, projected, norms, params, rope, cache, batch)
+
+    def project_heads(
+        self, x: Tensor, heads: int, each: Projection, rope: Tensor | None, batch: Batch
+    ) -> Tensor:
+        return latent.project_heads(self._launch, x, heads, each, rope, batch)
+
+    def per_layer_input(
+        self, gates: Tensor, projected: Tensor, layer: PerLayerTable, batch: Batch
+    ) -> Tensor:
+        return per_layer_input(self._launch, gates, projected, layer, batch)
+
     def glu(self, stream: Residual, gate_up: Projection, activation: Activation = SWIGLU) -> Tensor:
         assert isinstance(stream, FusedResidual)
         out = stream.normed.new_empty(len(stream.normed), activation.width(gate_up))
@@ -168,12 +199,18 @@ class CudaBackend:
         return out
 
     def add(
-        self, x: Tensor, stream: Residual, norm: Norm, post_norm: Norm | None = None
+        self,
+        x: Tensor | Branches,
+        stream: Residual,
+        norm: Norm,
+        post_norm: Norm | None = None,
+        scale: float = 1.0,
     ) -> Residual:
         assert isinstance(stream, FusedResidual)
         if post_norm:
-            add_normed(self._launch, x, post_norm, stream, norm)
+            add_normed(self._launch, x, post_norm, stream, norm, scale)
         else:
+            assert isinstance(x, Tensor) and scale == 1
             gemm.apply_epilogue(self._launch, x, None, None, epilogues.residual_add(stream, norm))
         return stream.after(norm)
 
@@ -225,11 +262,14 @@ class CudaBackend:
         x = gather_rows(self._launch, x, None, rows)  # Last, since no epilogue preloads it.
         return FusedResidual(values, torch.empty_like(values), scale, spare, rows), x
 
-    def logits(self, stream: Residual, rows: Tensor, head: Projection) -> Tensor:
+    def logits(self, stream: Residual, rows: Tensor, head: Projection, cap: float = 0.0) -> Tensor:
         assert isinstance(stream, FusedResidual)
         out = self._logits_buffer(len(rows), head.out_features)
         x = gather_rows(self._launch, stream.normed, stream.scale, rows)
-        return self._gemm(x, head, out)
+        self._gemm(x, head, out)
+        if cap:
+            gemm.apply_epilogue(self._launch, out, None, None, epilogues.softcap(out, cap))
+        return out
 
     def own_logits(self, logits: Tensor) -> Tensor:
         return self._logits_buffer(*logits.shape).copy_(logits)
@@ -257,8 +297,14 @@ class CudaBackend:
             query, key = qk_norms
             norms = HeadNorms(query.weight, key.weight, query.eps, query.gain, key.gain)
         tables = batch.block_tables
-        heads = params.num_heads, params.num_kv_heads, params.head_dim, params.gated
-        sizes = map(tl.constexpr, (*heads, self.block_size, cache.stride(0)))
+        heads = (
+            params.num_heads,
+            params.num_kv_heads,
+            params.head_dim,
+            params.gated,
+            params.value_norm,
+        )
+        sizes = map(tl.constexpr, (*heads, 2 * rope.shape[1], self.block_size, cache.stride(0)))
         pointers = queries, cache, rope, batch.slots, batch.positions, tables, tables.stride(0)
         return queries, epilogues.rope_and_cache(RopeCache(*pointers, norms, *sizes))
 

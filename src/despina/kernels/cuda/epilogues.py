@@ -78,6 +78,17 @@ def _store(x: tl.tensor, at: TileCoords, out: tl.tensor, preloaded: int) -> None
     tl.store(out + offsets(at), x, tile_mask(at))
 
 
+def softcap(out: Tensor, cap: float) -> Epilogue:
+    """Store cap * tanh(x / cap)."""
+    return Epilogue(_preload_nothing, _softcap, (out, float(cap)))
+
+
+@triton.jit
+def _softcap(x: tl.tensor, at: TileCoords, arguments: tl.tuple, preloaded: int) -> None:
+    out, cap = arguments
+    tl.store(out + offsets(at), cap * (2 * tl.sigmoid(x * (2 / cap)) - 1), tile_mask(at))
+
+
 class Glu(NamedTuple):
     out: Tensor
     SLOPE: tl.constexpr  # These four are from an `Activation`.
@@ -176,6 +187,8 @@ class RopeCache(NamedTuple):
     NUM_KV: tl.constexpr
     DIM: tl.constexpr
     GATED: tl.constexpr
+    VALUE_NORM: tl.constexpr
+    ROTATED: tl.constexpr  # How many of a head's first values are.
     BLOCK_SIZE: tl.constexpr
     BLOCK_STRIDE: tl.constexpr
 
@@ -191,7 +204,9 @@ def _preload_rope(at: TileCoords, to: RopeCache) -> tl.tuple:
     positions = tl.load(to.positions + at.m, at.m < at.M, 0)
     entries = to.block_tables + slots * to.table_stride + positions // to.BLOCK_SIZE
     blocks = tl.load(entries, slots >= 0, -1)
-    cos_sin = tl.load(to.rope + positions[:, None] * to.DIM + (at.n % to.DIM)[None, :])
+    within = (at.n % to.DIM)[None, :]
+    turns = to.rope + positions[:, None] * to.ROTATED + within
+    cos_sin = tl.load(turns) if to.ROTATED == to.DIM else tl.load(turns, within < to.ROTATED, 0.0)
     return blocks, positions % to.BLOCK_SIZE, cos_sin
 
 
@@ -200,7 +215,9 @@ def _rope_and_cache(x: tl.tensor, at: TileCoords, to: RopeCache, preloaded: tl.t
     blocks, block_offsets, cos_sin = preloaded
     FIRST_KEY: tl.constexpr = to.NUM_QUERY * to.DIM * (2 if to.GATED else 1)
     FIRST_VALUE: tl.constexpr = FIRST_KEY + to.NUM_KV * to.DIM
-    unrotated = x
+    unrotated, is_turned = x, at.n < FIRST_VALUE  # Only queries and keys are.
+    if to.GATED:
+        is_turned &= (at.n >= FIRST_KEY) | (at.n // to.DIM % 2 == 0)
     if to.norms is not None:
         is_query, within = at.first_n < FIRST_KEY, at.n % to.DIM
         weights = tl.where(
@@ -209,14 +226,16 @@ def _rope_and_cache(x: tl.tensor, at: TileCoords, to: RopeCache, preloaded: tl.t
             tl.load(to.norms.key + within).to(tl.float32) * to.norms.key_gain,
         )
         squares = tl.sum(tl.where(at.mask_n[None, :], x * x, 0.0), 1)
-        unrotated = x * tl.rsqrt(squares / to.DIM + to.norms.eps)[:, None] * weights[None, :]
+        normed = x * tl.rsqrt(squares / to.DIM + to.norms.eps)[:, None]
+        unrotated = normed * weights[None, :]
+        if to.VALUE_NORM:
+            x = tl.where((at.n < FIRST_VALUE)[None, :], x, normed)
     real, imaginary = _pairs(unrotated)
     cos, sin = _pairs(cos_sin)
     rotated = tl.interleave(real * cos - imaginary * sin, real * sin + imaginary * cos)
-    is_rotated = at.n < FIRST_VALUE
-    if to.GATED:
-        is_rotated &= (at.n >= FIRST_KEY) | (at.n // to.DIM % 2 == 0)
-    x = tl.where(is_rotated[None, :], rotated, x)
+    if to.ROTATED < to.DIM:
+        rotated = tl.where((at.n % to.DIM < to.ROTATED)[None, :], rotated, unrotated)
+    x = tl.where(is_turned[None, :], rotated, x)
 
     queries = to.queries + at.m[:, None].to(tl.int64) * FIRST_KEY + at.n[None, :]
     tl.store(queries, x, tile_mask(at) & (at.n < FIRST_KEY)[None, :])

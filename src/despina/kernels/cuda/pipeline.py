@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 # For the second consumer and the producer. The first has the kernel's warps and spare registers.
@@ -21,6 +21,7 @@ WARPS, REGISTERS = tl.constexpr((4, 1)), tl.constexpr((240, 24))
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 _SHARED = gl.shared_memory_descriptor
 reinterpret = getattr(_SHARED, "reinterpret", None) or _SHARED._reinterpret
+barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # Among one warpgroup's threads.
 
 
 class Pipeline(NamedTuple):
@@ -39,23 +40,37 @@ def tma_descriptor(tensor: Tensor, *block: int) -> TensorDescriptor:
 
 
 @gluon.jit
-def create(stages: gl.shared_memory_descriptor) -> Pipeline:
+def create(stages: gl.shared_memory_descriptor, CONSUMERS: tl.constexpr = 2) -> Pipeline:
     STAGES: tl.constexpr = stages.shape[0]
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for index in gl.static_range(STAGES):
         mbarrier.init(full.index(index), count=1)
-        mbarrier.init(empty.index(index), count=2)
+        mbarrier.init(empty.index(index), count=CONSUMERS)
     return Pipeline(stages, full, empty)
 
 
 @gluon.jit
 def producer_acquire(pipe: Pipeline, it: tl.tensor, BYTES: tl.constexpr) -> tl.tuple:
     """Wait until the stage is empty. Returns it and its barrier, which now expects `BYTES`."""
+    stage, full = producer_wait(pipe, it)
+    mbarrier.expect(full, BYTES)
+    return stage, full
+
+
+@gluon.jit
+def producer_wait(pipe: Pipeline, it: tl.tensor) -> tl.tuple:
+    """The same for a producer that stores to the stage itself, and then calls `producer_commit`."""
     index, phase = _index_and_phase(pipe, it)
     mbarrier.wait(pipe.empty.index(index), phase ^ 1)
-    mbarrier.expect(pipe.full.index(index), BYTES)
     return pipe.stages.index(index), pipe.full.index(index)
+
+
+@gluon.jit
+def producer_commit(full: gl.shared_memory_descriptor) -> None:
+    fence_async_shared()
+    barrier()
+    mbarrier.arrive(full)
 
 
 @gluon.jit

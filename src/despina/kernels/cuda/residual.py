@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from despina.kernels.cuda.launch import Launcher, pdl_sync
-from despina.kernels.interface import Batch, Norm, Residual
+from despina.kernels.interface import Batch, Branches, Norm, Residual
 
 
 class RowScale(NamedTuple):
@@ -23,6 +23,18 @@ class RowScale(NamedTuple):
     width: float
     eps: float
     gain: float
+
+
+class NormWeights(NamedTuple):
+    """A `Norm`, as a kernel's argument."""
+
+    weight: Tensor
+    eps: float
+    gain: float
+
+    @classmethod
+    def of(cls, norm: Norm | None) -> "NormWeights | None":
+        return None if norm is None else cls(norm.weight, norm.eps, norm.gain)
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,26 +72,48 @@ def embed(
 
 
 def add_normed(
-    launch: Launcher, x: Tensor, post_norm: Norm, stream: FusedResidual, norm: Norm
+    launch: Launcher,
+    x: Tensor | Branches,
+    post_norm: Norm,
+    stream: FusedResidual,
+    norm: Norm,
+    scale: float,
 ) -> None:
     """Add the norm of x to the residual. That takes whole rows, so it is no epilogue."""
-    rows, width = x.shape
+    rows, width = stream.values.shape
+    (first, first_norm), (second, second_norm) = (
+        x if isinstance(x, tuple) else ((x, None), (None, None))
+    )
     launch(
         _add_normed,
         (rows,),
-        *(x, post_norm.weight, post_norm.eps, post_norm.gain),
+        *(first, second, *map(NormWeights.of, (first_norm, second_norm, post_norm)), float(scale)),
         *(stream.values, stream.normed, norm.weight, stream.spare, stream.scale.squares, width),
         PADDED=triton.next_power_of_2(width),
         num_warps=8,
     )
 
 
-def gather_rows(launch: Launcher, x: Tensor, scale: RowScale | None, rows: Tensor | None) -> Tensor:
-    """x[rows], or all of x, multiplied by the scale's factors if there is one."""
+def gather_rows(
+    launch: Launcher,
+    x: Tensor,
+    scale: RowScale | None,
+    rows: Tensor | None,
+    weight: Tensor | None = None,
+) -> Tensor:
+    """x[rows], or all of x, multiplied by the scale's factors and by the weight, if given."""
     width = x.shape[1]
     out = x.new_empty(len(x if rows is None else rows), width)
     launch(
-        _gather_rows, (len(out),), x, scale, rows, out, width, PADDED=triton.next_power_of_2(width)
+        _gather_rows,
+        (len(out),),
+        x,
+        scale,
+        rows,
+        weight,
+        out,
+        width,
+        PADDED=triton.next_power_of_2(width),
     )
     return out
 
@@ -87,6 +121,20 @@ def gather_rows(launch: Launcher, x: Tensor, scale: RowScale | None, rows: Tenso
 @triton.jit
 def row_factors(squares: tl.tensor, scale: RowScale) -> tl.tensor:
     return scale.gain * tl.rsqrt(squares.to(tl.float32) / scale.width + scale.eps)
+
+
+@triton.jit
+def load_norm(norm: NormWeights, WIDTH: tl.constexpr) -> tl.tuple:
+    """For `rms_norm`. This need not wait for the previous kernel."""
+    n = tl.arange(0, triton.next_power_of_2(WIDTH))
+    return tl.load(norm.weight + n, n < WIDTH, 0.0) * norm.gain, norm.eps
+
+
+@triton.jit
+def rms_norm(x: tl.tensor, loaded: tl.tuple, WIDTH: tl.constexpr) -> tl.tensor:
+    """Of one row, which is padded with zeros."""
+    weights, eps = loaded
+    return x * tl.rsqrt(tl.sum(x * x) / WIDTH + eps) * weights
 
 
 @triton.jit
@@ -125,9 +173,11 @@ def _embed(
 @triton.jit
 def _add_normed(
     x: tl.tensor,
-    post_weight: tl.tensor,
-    eps: tl.tensor,
-    gain: tl.tensor,
+    other: "tl.tensor | None",  # If there are two branches, each with its norm.
+    own_norm: "NormWeights | None",
+    other_norm: "NormWeights | None",
+    post_norm: NormWeights,
+    scale: tl.tensor,
     values: tl.tensor,
     normed: tl.tensor,
     weight: tl.tensor,
@@ -139,11 +189,16 @@ def _add_normed(
 ) -> None:
     row, n = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
     at, mask = row * WIDTH + n, n < WIDTH
-    post_weights, weights = tl.load(post_weight + n, mask, 0.0), tl.load(weight + n, mask, 0.0)
+    post_weights, weights = load_norm(post_norm, WIDTH), tl.load(weight + n, mask, 0.0)
+    if other is not None:
+        own_weights, other_weights = load_norm(own_norm, WIDTH), load_norm(other_norm, WIDTH)
     pdl_sync(PDL)
     update = tl.load(x + at, mask, 0.0).to(tl.float32)
-    update *= gain * tl.rsqrt(tl.sum(update * update) / WIDTH + eps) * post_weights
-    total = tl.load(values + at, mask, 0.0).to(tl.float32) + update
+    before = tl.load(values + at, mask, 0.0).to(tl.float32)
+    if other is not None:
+        second = tl.load(other + at, mask, 0.0).to(tl.float32)
+        update = rms_norm(update, own_weights, WIDTH) + rms_norm(second, other_weights, WIDTH)
+    total = (before + rms_norm(update, post_weights, WIDTH)) * scale
     tl.store(values + at, total, mask)
     tl.store(normed + at, total * weights, mask)
     tl.store(squares + row, tl.sum(total * total))
@@ -155,6 +210,7 @@ def _gather_rows(
     source: tl.tensor,
     scale: "RowScale | None",
     rows: "tl.tensor | None",
+    weight: "tl.tensor | None",
     out: tl.tensor,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
@@ -166,4 +222,6 @@ def _gather_rows(
     x = tl.load(source + row * WIDTH + n, n < WIDTH).to(tl.float32)
     if scale is not None:
         x *= row_factors(tl.load(scale.squares + row), scale)
+    if weight is not None:
+        x *= tl.load(weight + n, n < WIDTH)
     tl.store(out + index * WIDTH + n, x, n < WIDTH)

@@ -9,16 +9,18 @@ from despina.models.specs import Rope
 
 
 def rope_table(rope: Rope | None, head_dim: int, positions: int, device: torch.device) -> Tensor:
-    """fp32 [position, head_dim / 2, (cos, sin)]. Angles are fp32 products, as in training."""
-    table = torch.tensor([1.0, 0.0], device=device).repeat(positions, head_dim // 2, 1)
-    if rope:
+    """fp32 [position, pair, (cos, sin)], for a head's first pairs: those that turn, or else one.
+
+    Angles are fp32 products, as in training.
+    """
+    if rope and (pairs := int(head_dim * rope.partial_rotary_factor) // 2):
         dim = rope.rotary_dim(head_dim)
         speeds = 1.0 / rope.rope_theta ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)
         speeds = torch.lerp(speeds / rope.factor, speeds, _unscaled_share(rope, speeds))
-        speeds = speeds[: int(head_dim * rope.partial_rotary_factor) // 2]  # Radians a position.
+        speeds = speeds[:pairs]  # Radians a position.
         angles = torch.outer(torch.arange(positions, dtype=torch.float32), speeds).to(device)
-        table[:, : len(speeds)] = torch.stack([angles.cos(), angles.sin()], -1) * _magnitude(rope)
-    return table
+        return torch.stack([angles.cos(), angles.sin()], -1) * _magnitude(rope)
+    return torch.tensor([1.0, 0.0], device=device).repeat(positions, 1, 1)
 
 
 def _unscaled_share(rope: Rope, speeds: Tensor) -> Tensor:

@@ -1,23 +1,22 @@
 """Paged FlashAttention in Triton. A KV block holds each head's K and V as [token, dim].
 
-A program takes a decode item, or half of a prefill item, for one KV head. With split-KV
-(Flash-Decoding), the last split to finish combines them all.
+A program takes some of an item's query rows, for one KV head. With split-KV (Flash-Decoding), the
+last split to finish combines them all.
 """
-
-import math
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from despina.kernels.cuda.attention import prefill_attention_hopper
+from despina.kernels.cuda.attention import prefill_attention_hopper, splits, wide_attention_hopper
 from despina.kernels.cuda.attention.work import (
     BLOCK,
     LOG2_E,
     MASK_VALUE,
     PREFILL_BM,
     Config,
+    Shape,
     decode_config,
     decode_items,
     load_item,
@@ -39,32 +38,20 @@ def attend(
     out: Tensor,
 ) -> None:
     card, rows = launch.card, len(queries)
-    group, dim = params.group, max(16, triton.next_power_of_2(params.head_dim))
-    max_decodes = min(rows, len(batch.block_tables))
-    max_splits = 2 * card.num_sms + len(batch.block_tables) * params.num_kv_heads
-    partials = launch.buffer("split-KV partials", torch.float32, max_splits, group, dim + 4)
-    arrivals = launch.buffer("split-KV counters", torch.int32, max_splits)
+    suits_tma = card.has_wgmma and cache.itemsize == 2 and cache.stride(0) % params.head_dim == 0
+    if suits_tma and sinks is None and wide_attention_hopper.takes(params):
+        wide_attention_hopper.attend(launch, queries, params, cache, batch, out)
+        return
+    partials = splits.partials(launch, params, batch)
+    arrivals = launch.buffer("split-KV counters", torch.int32, partials[..., 0].numel())
 
-    def run(config: Config, programs: int, *, decode: bool) -> None:
+    def run(config: Config, tasks: int, *, decode: bool) -> None:
         launch(
             _paged_attention,
-            (programs,),
-            *(
-                queries,
-                cache.view(torch.uint8) if cache.itemsize == 1 else cache,
-                out,
-                batch.work,
-                batch.block_tables,
-            ),
-            *(batch.block_tables.stride(0), partials, arrivals, params.window, sinks),
-            SCALE=math.log2(math.e) * params.softmax_scale,
-            SOFTCAP=params.cap / params.softmax_scale,
-            NUM_KV=params.num_kv_heads,
-            GROUP=group,
-            DIM=params.head_dim,
-            GATED=params.gated,
-            BLOCK_STRIDE=cache.stride(0),
-            PADDED_DIM=dim,
+            (tasks,),
+            *(queries, cache.view(torch.uint8) if cache.itemsize == 1 else cache, out, batch.work),
+            *(batch.block_tables, batch.block_tables.stride(0), partials, arrivals),
+            *(sinks, Shape.of(params, cache)),
             BM=config.block_m,
             DECODE=decode,
             BESIDE_PREFILL=decode and not batch.decode_only,
@@ -78,20 +65,16 @@ def attend(
         )
 
     if not batch.decode_only:
-        is_plain = (
-            cache.itemsize == 2
-            and cache.is_contiguous()
-            and params.window is None
-            and not (params.cap or params.gated)
-            and sinks is None
-        )
-        if card.has_wgmma and is_plain and params.head_dim == prefill_attention_hopper.DIM:
-            prefill_attention_hopper.attend(launch, queries, params, cache, batch, out)
+        if suits_tma and prefill_attention_hopper.takes(params):
+            prefill_attention_hopper.attend(launch, queries, params, cache, batch, sinks, out)
         else:
-            items = triton.cdiv(rows, PREFILL_BM.value // group) + 2
-            run(prefill_config(params), 2 * items * params.num_kv_heads, decode=False)
+            config = prefill_config(params)
+            items = triton.cdiv(rows, PREFILL_BM.value // params.group) + 2
+            parts = PREFILL_BM.value // config.block_m
+            run(config, items * parts * params.num_kv_heads, decode=False)
+    max_decodes = min(rows, len(batch.block_tables))
     config = decode_config(card, params, max_decodes, batch.decode_only)
-    programs = config.per_sm * card.num_sms + max_decodes * params.num_kv_heads
+    programs = config.per_sm * card.num_sms + max_decodes * config.tasks_each(params)
     run(config, min(programs, (8 if batch.decode_only else 4) * card.num_sms), decode=True)
 
 
@@ -105,16 +88,8 @@ def _paged_attention(
     table_stride: tl.tensor,
     partials: tl.tensor,
     arrivals: tl.tensor,
-    window: "tl.tensor | None",
     sinks: "tl.tensor | None",
-    SCALE: tl.constexpr,
-    SOFTCAP: tl.constexpr,  # On the scores before they are scaled.
-    NUM_KV: tl.constexpr,
-    GROUP: tl.constexpr,
-    DIM: tl.constexpr,
-    GATED: tl.constexpr,
-    BLOCK_STRIDE: tl.constexpr,
-    PADDED_DIM: tl.constexpr,
+    shape: Shape,
     BM: tl.constexpr,
     DECODE: tl.constexpr,
     BESIDE_PREFILL: tl.constexpr,
@@ -124,111 +99,77 @@ def _paged_attention(
     COMBINED: tl.constexpr,  # How many values of the splits' partials are read at once.
     PDL: tl.constexpr,
 ) -> None:
-    HALVES: tl.constexpr = 1 if DECODE else 2
+    NUM_KV: tl.constexpr = shape.NUM_KV
+    GROUP: tl.constexpr = shape.GROUP
+    PARTS: tl.constexpr = (GROUP + BM - 1) // BM if DECODE else PREFILL_BM // BM  # Of an item.
     items, count = decode_items(work) if DECODE else prefill_items(work)
-    num_tasks = count * HALVES * NUM_KV
+    num_tasks = count * PARTS * NUM_KV
     if tl.program_id(0) >= num_tasks and not BESIDE_PREFILL:
         pdl_sync(PDL)
-    for task in range(tl.program_id(0), num_tasks, tl.num_programs(0)):
-        row, slot, position, tokens, split, splits = load_item(items, task // (HALVES * NUM_KV))
-        head, first_q_row = task % NUM_KV, task // NUM_KV % HALVES * BM
+    for number in range(tl.program_id(0), num_tasks, tl.num_programs(0)):
+        task = tl.cast(number, tl.int32)  # The interpreter's is an int, with no `%` by a constexpr.
+        item, head = task // (PARTS * NUM_KV), task % NUM_KV
+        first_q_row = task // NUM_KV % PARTS * BM
+        row, slot, position, tokens, split, num_splits = load_item(items, item)
         if not DECODE:
             tokens = tl.minimum(tokens, tl.cdiv(first_q_row + BM, GROUP))
             has_rows = first_q_row < tokens * GROUP
-            position = tl.where(has_rows, position, 0)  # An empty half then does almost nothing.
+            position = tl.where(has_rows, position, 0)  # An empty part then does almost nothing.
         table, length = block_tables + slot * table_stride, position + tokens
         first, end = 0, tl.cdiv(length, BLOCK)
-        if window is not None:
-            first = tl.maximum(position + 1 - window, 0) // BLOCK
+        if shape.WINDOW > 0:
+            first = tl.maximum(position + 1 - shape.WINDOW, 0) // BLOCK
         if DECODE:
             span = end - first
-            first, end = first + span * split // splits, first + span * (split + 1) // splits
+            first, end = (
+                first + span * split // num_splits,
+                first + span * (split + 1) // num_splits,
+            )
         if PREFETCH:
             lane = tl.arange(0, tl.extra.cuda.num_threads())
             wanted = (first + lane // 2 < end) & (lane < 2 * PREFETCH)
             block = tl.load(table + first + lane // 2, wanted, 0).to(tl.int64)
-            starts = cache + block * BLOCK_STRIDE + (lane % 2 * NUM_KV + head) * (BLOCK * DIM)
+            pages = (lane % 2 * NUM_KV + head) * (BLOCK * shape.DIM)
             cached = tl.minimum(length - (first + lane // 2) * BLOCK, BLOCK)
-            prefetch(starts, tl.where(wanted, cached * DIM * itemsize(cache), 0))
+            sizes = tl.where(wanted, cached * shape.DIM * itemsize(cache), 0)
+            prefetch(cache + block * shape.BLOCK_STRIDE + pages, sizes)
         if not BESIDE_PREFILL:
             pdl_sync(PDL)
 
-        q_row, d = first_q_row + tl.arange(0, BM), tl.arange(0, PADDED_DIM)
+        q_row = first_q_row + tl.arange(0, BM)
         heads = ((row + q_row // GROUP).to(tl.int64) * NUM_KV + head) * GROUP + q_row % GROUP
-        offsets = heads[:, None] * (2 * DIM if GATED else DIM) + d[None, :]
-        q = tl.load(queries + offsets, (q_row < tokens * GROUP)[:, None] & (d < DIM)[None, :], 0.0)
+        is_real = q_row < tokens * GROUP
+        q = _load_heads(queries + heads[:, None] * shape.QUERY_DIM, is_real[:, None], shape)
         state = (
-            tl.zeros((BM, PADDED_DIM), tl.float32),
+            tl.zeros((BM, shape.PADDED_DIM), tl.float32),
             tl.full((BM,), MASK_VALUE, tl.float32),
             tl.zeros((BM, BN) if DEFER_SUM else (BM,), tl.float32),
         )
         positions = position + tl.minimum(q_row // GROUP, tokens - 1)
-        context = cache, table, head, positions, length, window
-        if not DECODE and window is None:
+        context = cache, table, head, positions, length
+        if not DECODE and shape.WINDOW == 0:
             # The blocks before this one need no causal mask.
             unmasked = (position + tl.minimum(first_q_row // GROUP, tokens - 1) + 1) // BLOCK
-            state = _attend_blocks(
-                state,
-                q,
-                context,
-                0,
-                unmasked,
-                SCALE,
-                SOFTCAP,
-                NUM_KV,
-                DIM,
-                BLOCK_STRIDE,
-                BN,
-                MASKED=False,
-            )
+            state = _attend_blocks(state, q, context, 0, unmasked, shape, BN, MASKED=False)
             first = unmasked
         acc, row_max, row_sum = _attend_blocks(
-            state,
-            q,
-            context,
-            first,
-            end,
-            SCALE,
-            SOFTCAP,
-            NUM_KV,
-            DIM,
-            BLOCK_STRIDE,
-            BN,
-            MASKED=True,
+            state, q, context, first, end, shape, BN, MASKED=True
         )
         if DEFER_SUM:
             row_sum = tl.sum(row_sum, 1)
 
-        results = out, queries
-        if not DECODE or splits == 1:
-            _finish(
-                (acc, row_max, row_sum),
-                results,
-                heads,
-                q_row < tokens * GROUP,
-                sinks,
-                NUM_KV * GROUP,
-                DIM,
-                GATED,
-            )
+        if not DECODE or num_splits == 1:
+            _finish((acc, row_max, row_sum), heads, is_real, queries, sinks, out, shape)
         else:
-            saved = partials + (task * GROUP + q_row) * (PADDED_DIM + 4)
-            tl.store(saved[:, None] + d[None, :], acc, (q_row < GROUP)[:, None])
-            tl.store(saved + PADDED_DIM, row_max, q_row < GROUP)
-            tl.store(saved + PADDED_DIM + 1, row_sum, q_row < GROUP)
-            first_task = task - split * NUM_KV
-            if arrives_last(arrivals + first_task, splits):
-                combined = _combine(
-                    partials + first_task * GROUP * (PADDED_DIM + 4),
-                    splits,
-                    NUM_KV,
-                    GROUP,
-                    PADDED_DIM,
-                    COMBINED,
-                )
-                member = tl.arange(0, combined[1].shape[0])
-                group = (row * NUM_KV + head) * GROUP + member
-                _finish(combined, results, group, member < GROUP, sinks, NUM_KV * GROUP, DIM, GATED)
+            saved = splits.place(partials, item, head * GROUP + q_row, shape)
+            tl.store(saved[:, None] + tl.arange(0, shape.PADDED_DIM), acc, is_real[:, None])
+            splits.save_sums(saved, row_max, row_sum, is_real, shape)
+            if arrives_last(arrivals + task - split * (PARTS * NUM_KV), num_splits):
+                member = first_q_row + tl.arange(0, min(triton.next_power_of_2(GROUP), BM))
+                firsts = splits.place(partials, item - split, head * GROUP + member, shape)
+                combined = splits.combine(firsts, member < GROUP, num_splits, shape, COMBINED)
+                members = (row * NUM_KV + head) * GROUP + member
+                _finish(combined, members, member < GROUP, queries, sinks, out, shape)
     # In a mixed step, decode overlaps the prefill kernel, which already waited for the queries. One
     # program waits for that kernel, so that when this one has ended, both have.
     if BESIDE_PREFILL:  # noqa: SIM102  Triton settles this condition when it compiles.
@@ -237,17 +178,30 @@ def _paged_attention(
 
 
 @triton.jit
+def _load_heads(starts: tl.tensor, mask: tl.tensor, shape: Shape) -> tl.tuple:
+    """Queries or keys. A latent's rotated values come apart from the rest, as a second tensor."""
+    d = tl.arange(0, shape.PADDED_DIM)[None, :]
+    rest = tl.load(starts + (shape.ROTATED + d), mask & (d < shape.DIM), 0)
+    rotated = rest
+    if shape.ROTATED > 0:
+        r = tl.arange(0, max(triton.next_power_of_2(shape.ROTATED), 16))[None, :]
+        rotated = tl.load(starts + r, mask & (r < shape.ROTATED), 0)
+    return rest, rotated
+
+
+@triton.jit
+def _widened(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    return x if x.dtype == DTYPE else dequantise(x, None, None, "fp8", None, DTYPE)
+
+
+@triton.jit
 def _attend_blocks(
     state: tl.tuple,
-    q: tl.tensor,
+    queries: tl.tuple,
     context: tl.tuple,
     first: tl.tensor,
     end: tl.tensor,
-    SCALE: tl.constexpr,
-    SOFTCAP: tl.constexpr,
-    NUM_KV: tl.constexpr,
-    DIM: tl.constexpr,
-    BLOCK_STRIDE: tl.constexpr,
+    shape: Shape,
     BN: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tl.tuple:
@@ -257,27 +211,33 @@ def _attend_blocks(
     row, that saves a reduction across warps in every iteration.
     """
     acc, row_max, row_sum = state
-    cache, table, head, positions, length, window = context
-    t, d = tl.arange(0, BN), tl.arange(0, q.shape[1])
+    q, q_rotated = queries
+    cache, table, head, positions, length = context
+    KEY_DIM: tl.constexpr = shape.ROTATED + shape.DIM
+    t = tl.arange(0, BN)
     for start in range(first * BLOCK, tl.minimum(end * BLOCK, length), BN):
         index, kv_pos = start // BLOCK, t + start
-        page = cache + tl.load(table + index).to(tl.int64) * BLOCK_STRIDE
-        keys = page + ((head - index) * BLOCK + start) * DIM + (t[:, None] * DIM + d[None, :])
+        page = cache + tl.load(table + index).to(tl.int64) * shape.BLOCK_STRIDE
+        keys = page + ((head - index) * BLOCK + start) * KEY_DIM + t[:, None] * KEY_DIM
         # Stale values past the sequence's end may be NaN, and 0 * NaN is NaN.
-        mask = (d < DIM)[None, :] & (kv_pos < length)[:, None] if MASKED else (d < DIM)[None, :]
-        k, v = tl.load(keys, mask, 0), tl.load(keys + NUM_KV * BLOCK * DIM, mask, 0)
-        if k.dtype != q.dtype:
-            k = dequantise(k, None, None, "fp8", None, q.dtype)
-            v = dequantise(v, None, None, "fp8", None, q.dtype)
-        scores = tl.dot(q, k.T)
-        if SOFTCAP > 0:
-            scores = SOFTCAP * (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1)
+        mask = (kv_pos < length)[:, None] if MASKED else tl.full((1, 1), True, tl.int1)
+        k, k_rotated = _load_heads(keys, mask, shape)
+        k = _widened(k, q.dtype)
+        if shape.ROTATED > 0:
+            v, scores = k, tl.dot(q_rotated, _widened(k_rotated, q.dtype).T, tl.dot(q, k.T))
+        else:
+            v = _load_heads(keys + shape.NUM_KV * BLOCK * KEY_DIM, mask, shape)[0]
+            v, scores = _widened(v, q.dtype), tl.dot(q, k.T)
+        if shape.SOFTCAP > 0:
+            scores = shape.SOFTCAP * (2 * tl.sigmoid(scores * (2 / shape.SOFTCAP)) - 1)
         if MASKED:
             distance = positions[:, None] - kv_pos[None, :]
-            visible = distance >= 0 if window is None else (distance >= 0) & (distance < window)
+            visible = distance >= 0
+            if shape.WINDOW > 0:
+                visible &= distance < shape.WINDOW
             scores = tl.where(visible, scores, float("-inf"))
-        new_max = tl.maximum(row_max, tl.max(scores, 1) * SCALE)
-        p, alpha = tl.exp2(scores * SCALE - new_max[:, None]), tl.exp2(row_max - new_max)
+        new_max = tl.maximum(row_max, tl.max(scores, 1) * shape.SCALE)
+        p, alpha = tl.exp2(scores * shape.SCALE - new_max[:, None]), tl.exp2(row_max - new_max)
         acc = tl.dot(p.to(v.dtype), v, acc * alpha[:, None])
         row_max = new_max
         if len(row_sum.shape) == 2:
@@ -288,53 +248,23 @@ def _attend_blocks(
 
 
 @triton.jit
-def _combine(
-    partials: tl.tensor,
-    splits: tl.tensor,
-    NUM_KV: tl.constexpr,
-    GROUP: tl.constexpr,
-    PADDED_DIM: tl.constexpr,
-    COMBINED: tl.constexpr,
-) -> tl.tuple:
-    BM: tl.constexpr = triton.next_power_of_2(GROUP)
-    AT_ONCE: tl.constexpr = min(max(COMBINED // (BM * PADDED_DIM), 1), 16)
-    q_row, d = tl.arange(0, BM), tl.arange(0, PADDED_DIM)
-    acc = tl.zeros((BM, PADDED_DIM), tl.float32)
-    row_max, row_sum = tl.full((BM,), MASK_VALUE, tl.float32), tl.zeros((BM,), tl.float32)
-    for start in range(0, splits, AT_ONCE):
-        split = start + tl.arange(0, AT_ONCE)
-        saved = partials + (split[:, None] * NUM_KV * GROUP + q_row[None, :]) * (PADDED_DIM + 4)
-        mask = (split < splits)[:, None] & (q_row < GROUP)[None, :]
-        accs = tl.load(saved[:, :, None] + d, mask[:, :, None], 0.0, cache_modifier=".cg")
-        maxes = tl.load(saved + PADDED_DIM, mask, MASK_VALUE, cache_modifier=".cg")
-        sums = tl.load(saved + PADDED_DIM + 1, mask, 0.0, cache_modifier=".cg")
-        new_max = tl.maximum(row_max, tl.max(maxes, 0))
-        p, alpha = tl.exp2(maxes - new_max[None, :]), tl.exp2(row_max - new_max)
-        acc = acc * alpha[:, None] + tl.sum(accs * p[:, :, None], 0)
-        row_max, row_sum = new_max, row_sum * alpha + tl.sum(sums * p, 0)
-    return acc, row_max, row_sum
-
-
-@triton.jit
 def _finish(
     state: tl.tuple,
-    results: tl.tuple,
     heads: tl.tensor,  # Counted through all of the step's rows.
     is_real: tl.tensor,
+    queries: tl.tensor,
     sinks: "tl.tensor | None",
-    NUM_HEADS: tl.constexpr,
-    DIM: tl.constexpr,
-    GATED: tl.constexpr,
+    out: tl.tensor,
+    shape: Shape,
 ) -> None:
     acc, row_max, row_sum = state
-    out, queries = results
-    d = tl.arange(0, acc.shape[1])[None, :]
-    mask = is_real[:, None] & (d < DIM)
+    d = tl.arange(0, shape.PADDED_DIM)[None, :]
+    mask = is_real[:, None] & (d < shape.DIM)
     if sinks is not None:
-        row_sum += tl.exp2(tl.load(sinks + heads % NUM_HEADS) * LOG2_E - row_max)
+        sink = tl.load(sinks + heads % (shape.NUM_KV * shape.GROUP))
+        row_sum += tl.exp2(sink * LOG2_E - row_max)
     acc /= row_sum[:, None]
-    if GATED:
-        acc *= tl.sigmoid(
-            tl.load(queries + (2 * heads[:, None] + 1) * DIM + d, mask, 0.0).to(tl.float32)
-        )
-    tl.store(out + heads[:, None] * DIM + d, acc, mask)
+    if shape.GATED:
+        gates = tl.load(queries + heads[:, None] * shape.QUERY_DIM + (shape.DIM + d), mask, 0.0)
+        acc *= tl.sigmoid(gates.to(tl.float32))
+    tl.store(out + heads[:, None] * shape.DIM + d, acc, mask)

@@ -6,10 +6,12 @@ head. A prefill item is a run of a prompt's tokens. A decode item is one split o
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import numpy as np
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from despina.kernels.cuda.launch import Card
 from despina.kernels.interface import AttentionParams, Int32Array, Spans
@@ -25,6 +27,36 @@ _HEADER_WORDS = tl.constexpr(2)
 _ITEM_WORDS = tl.constexpr(6)
 _MAX_KV_SPLITS = 64
 _MANY_TASKS = 8  # For each SM.
+MOST_PER_SM = 2  # Of any `Config.per_sm`.
+
+
+class Shape(NamedTuple):
+    """What a kernel is compiled for."""
+
+    NUM_KV: tl.constexpr
+    GROUP: tl.constexpr
+    DIM: tl.constexpr  # Of a value.
+    PADDED_DIM: tl.constexpr
+    ROTATED: tl.constexpr  # What a key has before its latent. 0 if it has none.
+    QUERY_DIM: tl.constexpr  # With its gate.
+    GATED: tl.constexpr
+    BLOCK_STRIDE: tl.constexpr
+    WINDOW: tl.constexpr  # 0 if there is none.
+    SCALE: tl.constexpr  # For a softmax in base 2.
+    SOFTCAP: tl.constexpr  # On the scores before they are scaled.
+
+    @classmethod
+    def of(cls, params: AttentionParams, cache: Tensor) -> Self:
+        dim, scale = params.value_dim, params.softmax_scale
+        heads = params.num_kv_heads, params.group, dim, padded(dim), params.head_dim - dim
+        queries = params.query_width // params.num_heads, params.gated
+        scores = params.window or 0, LOG2_E.value * scale, params.cap / scale
+        return cls(*map(tl.constexpr, (*heads, *queries, cache.stride(0), *scores)))
+
+
+def padded(size: int) -> int:
+    """To a size that `tl.dot` takes."""
+    return int(max(16, triton.next_power_of_2(size)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,14 +68,21 @@ class Config:
     per_sm: int = 1  # Programs for each SM, which sets how finely decodes are split.
     block_n: int = BLOCK_SIZE  # Keys in each iteration.
     registers: int | None = None  # The most for each thread, so that more programs fit at once.
+    one_wave: bool = False  # An SM holds only `per_sm` programs, so one more task doubles the time.
+
+    def tasks_each(self, params: AttentionParams) -> int:
+        """For a decode item."""
+        return -(-params.group // self.block_m) * params.num_kv_heads
 
 
 def decode_config(card: Card, params: AttentionParams, decodes: int, decode_only: bool) -> Config:
-    block_m = max(16, triton.next_power_of_2(params.group))
+    block_m = padded(params.group)
+    if params.value_dim > 256:
+        return Config(16, 3, warps=8, block_n=32, one_wave=True)
     # Prefetches come in multiples of 16 bytes, and the least is one key of an fp8 cache.
-    prefetch = 2 if card.hopper and params.head_dim % 16 == 0 else 0
-    if params.head_dim > 128:
-        return Config(block_m, 1, prefetch=prefetch)
+    prefetch = 2 if card.hopper and params.head_dim % 16 == 0 and not params.latent_dim else 0
+    if params.value_dim > 128:
+        return Config(min(block_m, 32), 5, prefetch=prefetch, per_sm=2, block_n=32)
     if decodes * params.num_kv_heads <= 32:  # Latency-bound.
         return Config(block_m, 5, warps=2, prefetch=prefetch, per_sm=2)
     if params.head_dim <= 64:
@@ -55,7 +94,9 @@ def decode_config(card: Card, params: AttentionParams, decodes: int, decode_only
 
 
 def prefill_config(params: AttentionParams) -> Config:
-    return Config(PREFILL_BM.value // 2, 5 if params.head_dim <= 128 else 1)
+    if params.value_dim > 256:
+        return Config(16, 3, warps=8, block_n=32)
+    return Config(64, 5) if params.value_dim <= 128 else Config(64, 3, block_n=32)
 
 
 def plan(card: Card, spans: Spans, params: AttentionParams) -> Int32Array:
@@ -65,16 +106,13 @@ def plan(card: Card, spans: Spans, params: AttentionParams) -> Int32Array:
     single = spans.counts == 1
     decodes, prefills = items[single], items[~single]
     if len(decodes):
-        blocks = decodes[:, 2] // BLOCK_SIZE + 1
         config = decode_config(card, params, len(decodes), decode_only=not len(prefills))
-        programs = config.per_sm * card.num_sms
-        blocks_each = -(-int(blocks.sum()) * params.num_kv_heads // programs)
-        decodes[:, 5] = splits = np.minimum(-(-blocks // blocks_each), _MAX_KV_SPLITS)
+        decodes[:, 5] = splits = _splits(card, config, decodes[:, 2], params)
         if splits.max() > 1:
             decodes = decodes.repeat(splits, axis=0)
             decodes[:, 4] = _aranges(splits)
     if len(prefills):
-        tokens = PREFILL_BM.value // (params.group)
+        tokens = PREFILL_BM.value // params.group
         runs = -(-prefills[:, 3] // tokens)
         prefills[:, 4] = prefills[:, 2] + prefills[:, 3]
         prefills, skipped = prefills.repeat(runs, axis=0), _aranges(runs) * tokens
@@ -84,6 +122,22 @@ def plan(card: Card, spans: Spans, params: AttentionParams) -> Int32Array:
         prefills = prefills[np.argsort(-prefills[:, 2], kind="stable")]  # The longest go first.
     header = np.array([len(decodes), len(prefills)], np.int32)
     return np.concatenate([header, decodes.ravel(), prefills.ravel()])
+
+
+def _splits(
+    card: Card, config: Config, positions: Int32Array, params: AttentionParams
+) -> Int32Array:
+    """How many each decode is cut into, so that there are about as many tasks as programs."""
+    blocks = positions // BLOCK_SIZE + 1
+    if params.window:
+        blocks -= np.maximum(positions + 1 - params.window, 0) // BLOCK_SIZE
+    items = config.per_sm * card.num_sms / params.num_kv_heads
+    blocks_each = math.ceil(blocks.sum() / items)
+    while True:
+        splits: Int32Array = np.minimum(-(-blocks // blocks_each), _MAX_KV_SPLITS)
+        if not (config.one_wave and len(blocks) <= items < splits.sum()):
+            return splits
+        blocks_each += 1 + blocks_each // 8
 
 
 def _aranges(counts: Int32Array) -> Int32Array:
