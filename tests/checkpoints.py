@@ -44,6 +44,11 @@ def random_model(model_type, dtype="float32", device="cpu", **config):
             parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.2)
         if name.endswith("A_log"):  # Some heads forget so slowly that a wrong state would show.
             parameter.data.uniform_(-6, 0)
+        if name.endswith("scale"):  # Gemma 4's router.
+            parameter.data.add_(1.0)
+    for name, buffer in model.named_buffers():
+        if name.endswith(("layer_scalar", "e_score_correction_bias")):
+            buffer.uniform_(0.5, 0.9)
     return model.eval().requires_grad_(False)
 
 

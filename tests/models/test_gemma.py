@@ -1,5 +1,7 @@
 """Gemma, whose layers have windows of their own."""
 
+import json
+
 import pytest
 from checkpoints import SMALL, random_model
 from families import (
@@ -11,6 +13,10 @@ from families import (
     check_lora,
     check_ranks,
 )
+from safetensors.torch import load_file, save_file
+
+from despina.errors import StartupError
+from despina.models.config import read_config
 
 GEMMA3 = {
     "num_hidden_layers": 3,
@@ -22,7 +28,34 @@ GEMMA3 = {
     "rope_scaling": {"rope_type": "linear", "factor": 8.0},
     "pad_token_id": 0,
 }
-VARIANTS = {"gemma3": ("gemma3_text", GEMMA3)}
+GEMMA4 = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 40,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "final_logit_softcapping": 4.0,
+    "rms_norm_eps": 0.01,
+    "vocab_size_per_layer_input": 320,
+    "hidden_size_per_layer_input": 0,
+}
+SHARED_KV = {
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 24,
+}
+EXPERTS = {
+    "enable_moe_block": True,
+    "num_experts": 6,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 32,
+}
+KEYS_AS_VALUES = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+VARIANTS = {
+    "gemma3": ("gemma3_text", GEMMA3),
+    "gemma4-small": ("gemma4_text", GEMMA4 | SHARED_KV),
+    "gemma4-mixture": ("gemma4_text", GEMMA4 | EXPERTS | KEYS_AS_VALUES),
+}
 
 
 @pytest.fixture(scope="module", params=VARIANTS)
@@ -39,12 +72,13 @@ def test_logprobs_match_transformers(gemma, kernels, monkeypatch):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("gemma", ["gemma3", "gemma4-small"], indirect=True)
 def test_prefix_hits_and_preemption(gemma, device):
     assert check_cache(*gemma, device) > 0
 
 
 def test_lora(gemma):
-    check_lora(*gemma, ["q_proj", "o_proj", "up_proj", "down_proj"])
+    check_lora(*gemma, ["q_proj", "k_proj", "o_proj", "up_proj", "down_proj"])
 
 
 def test_two_ranks(gemma):
@@ -65,3 +99,35 @@ def test_the_text_model_of_a_multimodal_checkpoint(tmp_path, monkeypatch):
     model.config.text_config.final_logit_softcapping = None  # This class would not apply it.
     model.save_pretrained(tmp_path)
     check_logprobs(model, tmp_path, "cpu", monkeypatch)
+
+
+def test_gemma4_unified(tmp_path, monkeypatch):
+    config = {name: x for name, x in GEMMA4.items() if "per_layer" not in name}
+    model = random_model("gemma4_unified_text", **config | KEYS_AS_VALUES)
+    model.save_pretrained(tmp_path)
+    check_logprobs(model, tmp_path, "cpu", monkeypatch)
+
+
+def test_gemma4_as_it_is_published(tmp_path, monkeypatch):
+    """It is multimodal, says `global_head_dim`, and stores weights that sharing leaves unused."""
+    model = random_model("gemma4_text", **(text := GEMMA4 | SHARED_KV | KEYS_AS_VALUES))
+    model.save_pretrained(tmp_path)
+    config = {
+        "model_type": "gemma4",
+        "text_config": SMALL | text | {"use_bidirectional_attention": "vision"},
+    }
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    stored = load_file(tmp_path / "model.safetensors")
+    stored["model.layers.2.self_attn.k_proj.weight"] = (
+        stored["model.layers.0.self_attn.k_proj.weight"] * 2
+    )
+    renamed = {name.replace("model.", "model.language_model.", 1): x for name, x in stored.items()}
+    save_file(renamed, tmp_path / "model.safetensors")
+    check_logprobs(model, tmp_path, "cpu", monkeypatch)
+
+
+def test_a_gemma4_that_cannot_run_is_refused(tmp_path):
+    config = SMALL | GEMMA4 | {"model_type": "gemma4_text", "hidden_activation": "relu"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(StartupError, match="layers with different heads"):
+        read_config(tmp_path)

@@ -12,10 +12,14 @@ from despina.models.decoder import Decoder, Hidden, LayerCache, Unfinished
 from despina.models.layers.attention import Attention
 from despina.models.layers.block import Block, FeedForward, Mixer
 from despina.models.layers.experts import Experts
+from despina.models.layers.gemma import ExpertsBesideMlp, PerLayerInput, input_projection
+from despina.models.layers.latent import LatentAttention
 from despina.models.layers.mlp import Mlp
 from despina.models.layers.recurrent import DeltaNet, Mamba
 from despina.models.specs import AttentionSpec, BlockSpec, MlpSpec
 from despina.models.specs.experts import ExpertsSpec
+from despina.models.specs.gemma import ExpertsBesideMlpSpec, PerLayerInputSpec
+from despina.models.specs.latent import LatentAttentionSpec
 from despina.models.specs.recurrent import DeltaNetSpec, MambaSpec
 from despina.models.weights.linear import Linear
 from despina.models.weights.loader import Loader
@@ -26,21 +30,25 @@ _BLOCKS: dict[type[BlockSpec], Any] = {
     ExpertsSpec: Experts,
     DeltaNetSpec: DeltaNet,
     MambaSpec: Mamba,
+    ExpertsBesideMlpSpec: ExpertsBesideMlp,
+    LatentAttentionSpec: LatentAttention,
+    PerLayerInputSpec: PerLayerInput,
 }
 
 
 class Layer(NamedTuple):
     mixer: Mixer
     feed_forward: FeedForward | None
+    per_layer_input: PerLayerInput | None
 
     def finish(self, stream: Residual, mixed: Tensor) -> Residual:
-        """The rest of the layer, in which each row stands alone."""
+        """The mixer's output and the feed-forward, in which each row stands alone."""
         stream = self.mixer.output(mixed, stream)
         return self.feed_forward.forward(stream) if self.feed_forward else stream
 
     def with_lora(self, low_ranks: dict[Linear, LowRank]) -> "Layer":
-        feed_forward = self.feed_forward and self.feed_forward.with_lora(low_ranks)
-        return Layer(self.mixer.with_lora(low_ranks), feed_forward)
+        blocks: list[Any] = [block and block.with_lora(low_ranks) for block in self]
+        return Layer(*blocks)
 
 
 class NativeDecoder(Decoder):
@@ -56,6 +64,7 @@ class NativeDecoder(Decoder):
         # Kept from step to step, since graphs need fixed addresses.
         self._logits = torch.empty(0, spec.vocab_size, device=self.backend.device)
         self.input_scale, self._spec = spec.input_scale / spec.residual_scale, spec
+        self._input_projection = input_projection(load)
         norms = _stream_norms(load)
         self._first_norm = next(norms)
         self.layers: list[Layer] = []
@@ -90,12 +99,17 @@ class NativeDecoder(Decoder):
     def forward(self, batches: Sequence[Batch], caches: Sequence[LayerCache]) -> Hidden:
         scale = self._spec.embedding_scale * self.input_scale
         stream = self.backend.embed(batches[0], self._embedding, self._first_norm, scale)
+        if self._input_projection:
+            inputs = self.backend.project(stream.values, self._input_projection)
+        keeps_rows = batches[0].decode_only or self.adapted or self._input_projection
         for index in self._running:
             layer, batch = self.layers[index], batches[index]
             mixed = layer.mixer.mix(stream, batch, caches[index])
-            if layer is self.layers[-1] and not (batch.decode_only or self.adapted):
+            if layer is self.layers[-1] and not keeps_rows:
                 return Unfinished(stream, mixed)
             stream = layer.finish(stream, mixed)
+            if layer.per_layer_input:
+                stream = layer.per_layer_input.forward(stream, inputs, batch)
         return stream
 
     def logits(self, hidden: Hidden, rows: Tensor) -> Tensor:
@@ -103,9 +117,7 @@ class NativeDecoder(Decoder):
             every = torch.arange(len(rows), dtype=rows.dtype, device=rows.device)
             picked = self.backend.pick(*hidden, rows)
             hidden, rows = self.layers[-1].finish(*picked), every
-        logits = self.backend.logits(hidden, rows, self._head)
-        if cap := self._spec.logit_cap:
-            logits.div_(cap).tanh_().mul_(cap)
+        logits = self.backend.logits(hidden, rows, self._head, self._spec.logit_cap or 0.0)
         if self.group.alone:
             return logits
         if len(self._logits) < len(rows):
@@ -122,5 +134,8 @@ def _stream_norms(load: Loader) -> Iterator[Norm]:
     spec = load.spec
     eps = spec.norm_eps / spec.residual_scale**2
     for block in spec.blocks:
-        yield load.norm(block.norm, spec.hidden_size, eps=eps)
+        if block.norm:
+            yield load.norm(block.norm, spec.hidden_size, eps=eps)
+        else:  # It reads the stream as that is.
+            yield load.backend.norm(torch.ones(spec.hidden_size, device=load.backend.device), eps)
     yield load.norm(spec.final_norm, spec.hidden_size, lambda x: x * spec.logit_scale, eps)

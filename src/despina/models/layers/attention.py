@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from despina.kernels.interface import AttentionParams, Batch, Norm, Residual
-from despina.models.decoder import LayerCache, PagedCache
+from despina.models.decoder import LayerCache, PagedCache, SharedCache
 from despina.models.layers.block import Mixer
 from despina.models.sharding import split_heads
 from despina.models.specs import AttentionSpec
@@ -17,34 +17,32 @@ from despina.models.weights.loader import Loader
 class Attention(Mixer):
     def __init__(self, spec: AttentionSpec, load: Loader, next_norm: Norm) -> None:
         at, dim, hidden = spec.module, spec.head_dim, Axis.whole(spec.hidden_size)
-        rank, ranks = load.group.rank, load.group.size
-        heads = split_heads(spec.num_heads, rank, ranks)
-        kv_heads = split_heads(spec.num_kv_heads, rank, ranks)
+        heads, kv_heads = (
+            Axis(count, split_heads(count, load.group.rank, load.group.size))
+            for count in (spec.num_heads, spec.num_kv_heads)
+        )
+        out = Linear({f"{at}.o_proj": hidden}, heads.times(dim), spec.out_bias, row_parallel=True)
+        super().__init__(spec, load, next_norm, qkv=_qkv(spec, heads, kv_heads), out=out)
         self.params = AttentionParams(
-            len(heads), len(kv_heads), dim, spec.window, spec.cap, spec.scale, spec.output_gate
+            *(len(heads.ours), len(kv_heads.ours), dim, spec.window, spec.cap, spec.scale),
+            gated=spec.output_gate,
+            value_norm=spec.value_norm,
         )
-        self.keeps = PagedCache(2, spec.num_kv_heads, kv_heads, dim, spec.window)
         self.planner = load.backend.attention_work, self.params
-        results = Axis(spec.num_heads, heads).times(dim)
-        queries = results.times(1 + spec.output_gate)
-        keys = Axis(spec.num_kv_heads, kv_heads).times(dim)
-        paired = partial(_paired, spec.rope.rotary_dim(dim) if spec.rope else 0, dim)
-        paired_queries = partial(_paired, paired.args[0], dim * (1 + spec.output_gate))
-        qkv = Linear(
-            {f"{at}.q_proj": queries, f"{at}.k_proj": keys, f"{at}.v_proj": keys},
-            hidden,
-            spec.qkv_bias,
-            lambda q, k, v: torch.cat([paired_queries(q), paired(k), v]),
-        )
-        out = Linear({f"{at}.o_proj": hidden}, results, spec.out_bias, row_parallel=True)
-        super().__init__(spec, load, next_norm, qkv=qkv, out=out)
-        self._rope, self._qk_norms = load.rope_table(spec.rope, dim), None
+        self.keeps = PagedCache(2, spec.num_kv_heads, kv_heads.ours, dim, spec.window)
+        if spec.kv_layer is not None:
+            self.keeps = SharedCache(spec.kv_layer)
+        self._rope, self._qk_norms, self._sinks = load.rope_table(spec.rope, dim), None, None
         if spec.qk_norm:
-            query_norm, key_norm = (load.norm(f"{at}.{x}_norm", dim, paired) for x in "qk")
-            self._qk_norms = query_norm, key_norm
-        self._sinks = None
+            norm = partial(load.norm, size=dim, change=partial(paired, spec.rotary_dim, dim))
+            query_norm = norm(f"{at}.q_norm")
+            self._qk_norms = (
+                query_norm,
+                norm(f"{at}.k_norm") if spec.kv_layer is None else query_norm,
+            )
         if spec.sinks:
-            self._sinks = load.weights.get(f"{at}.sinks", (spec.num_heads,), (heads,)).float()
+            sinks = load.weights.floats(f"{at}.sinks", (spec.num_heads,))
+            self._sinks = sinks[heads.ours.start : heads.ours.stop].clone()
 
     def mix(self, stream: Residual, batch: Batch, cache: LayerCache) -> Tensor:
         qkv, params, (pages,) = self.projections["qkv"], self.params, cache
@@ -52,7 +50,20 @@ class Attention(Mixer):
         return self.ops.attend(queries, params, pages, batch, self._sinks)
 
 
-def _paired(rotary_dim: int, head_dim: int, rows: Tensor) -> Tensor:
+def _qkv(spec: AttentionSpec, heads: Axis, kv_heads: Axis) -> Linear:
+    at, dim, query_dim = spec.module, spec.head_dim, spec.head_dim * (1 + spec.output_gate)
+
+    def fuse(queries: Tensor, *others: Tensor) -> Tensor:
+        """Keys that serve as values too are there twice, since values get no RoPE."""
+        stored = [paired(spec.rotary_dim, dim, others[0]), others[-1]] if others else []
+        return torch.cat([paired(spec.rotary_dim, query_dim, queries), *stored])
+
+    parts = {f"{at}.q_proj": heads.times(query_dim)}
+    parts |= {f"{at}.{name}": kv_heads.times(dim) for name in spec.kv_projections}
+    return Linear(parts, Axis.whole(spec.hidden_size), spec.qkv_bias, fuse)
+
+
+def paired(rotary_dim: int, head_dim: int, rows: Tensor) -> Tensor:
     """RoPE rotates row i of a stored head with row i + rotary_dim / 2. Make them neighbours."""
     order = torch.arange(head_dim, device=rows.device)
     order[:rotary_dim] = order[:rotary_dim].view(2, rotary_dim // 2).T.flatten().clone()

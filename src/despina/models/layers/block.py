@@ -23,11 +23,15 @@ class Block:
         self.ops, self.next_norm, self.linears = load.backend, next_norm, linears
         self.projections = {name: load.projection(each) for name, each in linears.items()}
         self.post_norm = load.norm(spec.post_norm, spec.hidden_size) if spec.post_norm else None
+        self.stream_scale = 1.0
+        if spec.stream_scale:
+            self.stream_scale = float(load.weights.floats(spec.stream_scale, (1,)))
 
     def project_add(self, x: Tensor, projection: Projection, stream: Residual) -> Residual:
         if self.post_norm is None:
             return self.ops.project_add(x, projection, stream, self.next_norm)
-        return self.ops.add(self.ops.project(x, projection), stream, self.next_norm, self.post_norm)
+        x = self.ops.project(x, projection)
+        return self.ops.add(x, stream, self.next_norm, self.post_norm, self.stream_scale)
 
     def with_lora(self, low_ranks: dict[Linear, LowRank]) -> Self:
         block = copy.copy(self)

@@ -14,9 +14,10 @@ import msgspec
 from despina.models.weights.quantization_config import QuantizationConfig
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
+Count = Annotated[int, msgspec.Meta(ge=0)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 512
 
 
 class Rope(msgspec.Struct, frozen=True, kw_only=True):
@@ -49,8 +50,10 @@ class BlockSpec(ABC):
     """Blocks that differ only in their names are equal."""
 
     module: str = field(compare=False)  # Such as "layers.3.self_attn".
-    norm: str = field(compare=False)  # The module that norms its input.
+    norm: str | None = field(compare=False)  # The module that norms its input.
     post_norm: str | None = field(default=None, compare=False)  # And its output, if any does.
+    # With a `post_norm`: the tensor by which it then multiplies the whole stream.
+    stream_scale: str | None = field(default=None, compare=False)
     hidden_size: int
 
     @property
@@ -97,6 +100,9 @@ class AttentionSpec(BlockSpec):
         False  # Each head has a learned score, `sinks`, that only joins the softmax's sum.
     )
     output_gate: bool = False  # `q_proj` gives each head's query, and then a gate for its output.
+    value_norm: bool = False  # With `qk_norm`, values get a norm too, which has no weight.
+    keys_as_values: bool = False  # `k_proj` also stands for `v_proj`.
+    kv_layer: int | None = None  # An earlier layer, whose keys and values it reads.
 
     def __post_init__(self) -> None:
         if self.head_dim % 2 or self.head_dim > MAX_HEAD_DIM:
@@ -107,8 +113,20 @@ class AttentionSpec(BlockSpec):
             raise ValueError("num_attention_heads must be a multiple of num_key_value_heads")
 
     @property
+    def rotary_dim(self) -> int:
+        return self.rope.rotary_dim(self.head_dim) if self.rope else 0
+
+    @property
+    def kv_projections(self) -> tuple[str, ...]:
+        if self.kv_layer is not None:
+            return ()
+        return ("k_proj",) if self.keys_as_values else ("k_proj", "v_proj")
+
+    @property
     def num_parameters(self) -> int:
-        heads = (2 + self.output_gate) * self.num_heads + 2 * self.num_kv_heads
+        heads = (2 + self.output_gate) * self.num_heads + len(
+            self.kv_projections
+        ) * self.num_kv_heads
         return heads * self.head_dim * self.hidden_size
 
     @property
@@ -116,7 +134,9 @@ class AttentionSpec(BlockSpec):
         return 2 * self.num_heads * self.head_dim
 
     def cached_values(self, ranks: int) -> int:
-        return 2 * max(self.num_kv_heads // ranks, 1) * self.head_dim
+        return (
+            2 * max(self.num_kv_heads // ranks, 1) * self.head_dim if self.kv_layer is None else 0
+        )
 
     def check_divisible(self, ranks: int) -> None:
         if self.num_heads % ranks or (self.num_kv_heads % ranks and ranks % self.num_kv_heads):
@@ -142,6 +162,7 @@ class MlpSpec(BlockSpec):
 class LayerSpec(NamedTuple):
     mixer: BlockSpec
     feed_forward: BlockSpec | None
+    per_layer_input: BlockSpec | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -13,6 +13,7 @@ from despina.system import trust
 from despina.system.spelling import quoted
 
 _LAYER_TYPES = {"full_attention", "sliding_attention"}
+_HEAD_FIELDS = {"num_attention_heads", "num_key_value_heads", "head_dim"}
 _GENERATING = "ForCausalLM", "LMHeadModel", "ForConditionalGeneration"
 
 
@@ -60,6 +61,8 @@ def pretrained_config(path: Path, config_json: dict[str, Any]) -> Any:
 def common_fields(path: Path, config_json: dict[str, Any]) -> dict[str, Any]:
     """As Llama's config names them."""
     text = pretrained_config(path, config_json).get_text_config()
+    if _HEAD_FIELDS & set(getattr(text, "per_layer_attributes", None) or ()):
+        raise cannot_run(path, f"this {config_json['model_type']} has layers with different heads")
     if not getattr(text, "num_attention_heads", None):
         raise cannot_run(path, f"{config_json['model_type']} has no attention")
     names = """vocab_size hidden_size num_hidden_layers num_attention_heads num_key_value_heads

@@ -162,7 +162,7 @@ class DummyWeights:
     def get(self, name: str, shape: Shape, part: Part = ()) -> Tensor:
         shape = (*map(len, part), *shape[len(part) :])
         tensor = torch.empty(shape, dtype=self._dtype, device=self._device)
-        if "norm" in name and name.endswith(".weight"):
+        if ("norm" in name and name.endswith(".weight")) or name.endswith(("scale", "scalar")):
             return tensor.fill_(1)
         return tensor.normal_(0, 0.02, generator=self._generator)
 
