@@ -298,6 +298,16 @@ def test_keys_are_prefetched_only_in_multiples_of_16_bytes(streams):
     assert [dim for dim in dims if shapes[dim].prefetch] == [64, 80, 128, 256]
 
 
+def test_large_partials_are_combined_in_another_launch(backend):
+    layer = Layer(AttentionParams(4, 1, 256, gated=True), [67, 3], sinks=True)
+
+    def next_count(slot, start):
+        return 1 if slot or start else 65
+
+    got = layer.run(backend, next_count, stale=torch.nan)
+    assert_close(got, layer.run(REFERENCE, next_count), backend.dtype)
+
+
 def decode_tasks(heads, positions):
     columns = range(len(positions)), positions, [1] * len(positions)
     plan = work.plan(Card(90, 132, 232448), Spans(*np.array(columns, np.int32)), heads)

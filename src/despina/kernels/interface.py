@@ -328,7 +328,8 @@ class Backend(Protocol):
     ) -> Tensor:
         """Multiply each head of x by its own rows of a weight that is not quantised.
 
-        With `rope`, a head begins with some more values, which are rotated and stay in front.
+        With `rope`, a head begins with some more values, which are rotated and stay in front. The
+        result lasts until the next call.
         """
 
     def per_layer_input(

@@ -185,7 +185,7 @@ class CudaBackend:
     def project_heads(
         self, x: Tensor, heads: int, each: Projection, rope: Tensor | None, batch: Batch
     ) -> Tensor:
-        return latent.project_heads(self._launch, x, heads, each, rope, batch)
+        return latent.project_heads(self._launch, x, heads, each, rope, batch, self._max_rows)
 
     def per_layer_input(
         self, gates: Tensor, projected: Tensor, layer: PerLayerTable, batch: Batch

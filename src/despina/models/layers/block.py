@@ -48,7 +48,10 @@ class Mixer(Block, ABC):
 
     @abstractmethod
     def mix(self, stream: Residual, batch: Batch, cache: LayerCache) -> Tensor:
-        """All that involves other rows, or the cache."""
+        """All that involves other rows, or the cache.
+
+        On a GPU the result must be at the same address in every step, for the head's graph.
+        """
 
     def output(self, mixed: Tensor, stream: Residual) -> Residual:
         return self.project_add(mixed, self.projections["out"], stream)

@@ -35,11 +35,20 @@ def compress(
 
 
 def project_heads(
-    launch: Launcher, x: Tensor, heads: int, each: Projection, rope: Tensor | None, batch: Batch
+    launch: Launcher,
+    x: Tensor,
+    heads: int,
+    each: Projection,
+    rope: Tensor | None,
+    batch: Batch,
+    max_rows: int,
 ) -> Tensor:
     M, N, K = len(x), each.out_features // heads, each.in_features
     rotated = x.shape[1] // heads - K
-    out = x.new_empty(M, heads * (rotated + N))
+    if rope is None:  # A mixer's result may be read by another graph than the one that made it.
+        out = launch.buffer("expanded", x.dtype, max_rows, heads * N)[:M]
+    else:
+        out = x.new_empty(M, heads * (rotated + N))
     # With few rows the aim is few iterations, and with many, few reads of x and of the weights.
     block_m, block_n, block_k = (
         (16, 32, 256) if M <= 32 else (64, 64, 64) if M <= 256 else (128, 128, 64)

@@ -1,7 +1,7 @@
 """Paged FlashAttention in Triton. A KV block holds each head's K and V as [token, dim].
 
 A program takes some of an item's query rows, for one KV head. With split-KV (Flash-Decoding), the
-last split to finish combines them all.
+last split to finish combines them all, unless they are so large that another launch is faster.
 """
 
 import torch
@@ -12,7 +12,6 @@ from torch import Tensor
 from despina.kernels.cuda.attention import prefill_attention_hopper, splits, wide_attention_hopper
 from despina.kernels.cuda.attention.work import (
     BLOCK,
-    LOG2_E,
     MASK_VALUE,
     PREFILL_BM,
     Config,
@@ -42,7 +41,8 @@ def attend(
     if suits_tma and sinks is None and wide_attention_hopper.takes(params):
         wide_attention_hopper.attend(launch, queries, params, cache, batch, out)
         return
-    partials = splits.partials(launch, params, batch)
+    partials, shape = splits.partials(launch, params, batch), Shape.of(params, cache)
+    combines = params.value_dim <= 128 or params.group * params.value_dim < 1024
     arrivals = launch.buffer("split-KV counters", torch.int32, partials[..., 0].numel())
 
     def run(config: Config, tasks: int, *, decode: bool) -> None:
@@ -51,14 +51,14 @@ def attend(
             (tasks,),
             *(queries, cache.view(torch.uint8) if cache.itemsize == 1 else cache, out, batch.work),
             *(batch.block_tables, batch.block_tables.stride(0), partials, arrivals),
-            *(sinks, Shape.of(params, cache)),
+            *(sinks, shape),
             BM=config.block_m,
             DECODE=decode,
             BESIDE_PREFILL=decode and not batch.decode_only,
             PREFETCH=config.prefetch,
             BN=config.block_n,
             DEFER_SUM=decode and config.warps > 2,  # Two warps lack the registers.
-            COMBINED=1024 if config.registers else 8192,
+            COMBINED=(1024 if config.registers else 8192) * combines,
             maxnreg=config.registers,
             num_warps=config.warps,
             num_stages=config.stages,
@@ -76,6 +76,8 @@ def attend(
     config = decode_config(card, params, max_decodes, batch.decode_only)
     programs = config.per_sm * card.num_sms + max_decodes * config.tasks_each(params)
     run(config, min(programs, (8 if batch.decode_only else 4) * card.num_sms), decode=True)
+    if not combines:
+        splits.combine_heads(launch, partials, queries, sinks, out, batch, shape)
 
 
 @triton.jit
@@ -96,7 +98,7 @@ def _paged_attention(
     PREFETCH: tl.constexpr,
     BN: tl.constexpr,
     DEFER_SUM: tl.constexpr,  # See `_attend_blocks`.
-    COMBINED: tl.constexpr,  # How many values of the splits' partials are read at once.
+    COMBINED: tl.constexpr,  # How many values of the splits' partials are read at once, if any.
     PDL: tl.constexpr,
 ) -> None:
     NUM_KV: tl.constexpr = shape.NUM_KV
@@ -159,17 +161,19 @@ def _paged_attention(
             row_sum = tl.sum(row_sum, 1)
 
         if not DECODE or num_splits == 1:
-            _finish((acc, row_max, row_sum), heads, is_real, queries, sinks, out, shape)
+            splits.finish((acc, row_max, row_sum), heads, is_real, queries, sinks, out, shape)
         else:
             saved = splits.place(partials, item, head * GROUP + q_row, shape)
             tl.store(saved[:, None] + tl.arange(0, shape.PADDED_DIM), acc, is_real[:, None])
             splits.save_sums(saved, row_max, row_sum, is_real, shape)
-            if arrives_last(arrivals + task - split * (PARTS * NUM_KV), num_splits):
+            if COMBINED > 0 and arrives_last(
+                arrivals + task - split * (PARTS * NUM_KV), num_splits
+            ):
                 member = first_q_row + tl.arange(0, min(triton.next_power_of_2(GROUP), BM))
                 firsts = splits.place(partials, item - split, head * GROUP + member, shape)
                 combined = splits.combine(firsts, member < GROUP, num_splits, shape, COMBINED)
                 members = (row * NUM_KV + head) * GROUP + member
-                _finish(combined, members, member < GROUP, queries, sinks, out, shape)
+                splits.finish(combined, members, member < GROUP, queries, sinks, out, shape)
     # In a mixed step, decode overlaps the prefill kernel, which already waited for the queries. One
     # program waits for that kernel, so that when this one has ended, both have.
     if BESIDE_PREFILL:  # noqa: SIM102  Triton settles this condition when it compiles.
@@ -245,26 +249,3 @@ def _attend_blocks(
         else:
             row_sum = row_sum * alpha + tl.sum(p, 1)
     return acc, row_max, row_sum
-
-
-@triton.jit
-def _finish(
-    state: tl.tuple,
-    heads: tl.tensor,  # Counted through all of the step's rows.
-    is_real: tl.tensor,
-    queries: tl.tensor,
-    sinks: "tl.tensor | None",
-    out: tl.tensor,
-    shape: Shape,
-) -> None:
-    acc, row_max, row_sum = state
-    d = tl.arange(0, shape.PADDED_DIM)[None, :]
-    mask = is_real[:, None] & (d < shape.DIM)
-    if sinks is not None:
-        sink = tl.load(sinks + heads % (shape.NUM_KV * shape.GROUP))
-        row_sum += tl.exp2(sink * LOG2_E - row_max)
-    acc /= row_sum[:, None]
-    if shape.GATED:
-        gates = tl.load(queries + heads[:, None] * shape.QUERY_DIM + (shape.DIM + d), mask, 0.0)
-        acc *= tl.sigmoid(gates.to(tl.float32))
-    tl.store(out + heads[:, None] * shape.DIM + d, acc, mask)

@@ -1,4 +1,4 @@
-"""The partial results of split-KV, and how they are combined.
+"""The partial results of split-KV, and how a result is combined and finished.
 
 A partial is one query head's accumulator, followed by its row max and its row sum.
 """
@@ -8,8 +8,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from despina.kernels.cuda.attention.work import MASK_VALUE, MOST_PER_SM, Shape, padded
-from despina.kernels.cuda.launch import Launcher
+from despina.kernels.cuda.attention.work import (
+    LOG2_E,
+    MASK_VALUE,
+    MOST_PER_SM,
+    Shape,
+    decode_items,
+    load_item,
+    padded,
+)
+from despina.kernels.cuda.launch import Launcher, pdl_sync
 from despina.kernels.interface import AttentionParams, Batch
 
 _TAIL = tl.constexpr(4)  # Room for the max and the sum, in a multiple of 16 bytes.
@@ -20,6 +28,21 @@ def partials(launch: Launcher, params: AttentionParams, batch: Batch) -> Tensor:
     items = MOST_PER_SM * launch.card.num_sms // params.num_kv_heads + len(batch.block_tables)
     shape = items, params.num_heads, padded(params.value_dim) + _TAIL.value
     return launch.buffer("split-KV partials", torch.float32, *shape)
+
+
+def combine_heads(
+    launch: Launcher,
+    saved: Tensor,
+    queries: Tensor,
+    sinks: Tensor | None,
+    out: Tensor,
+    batch: Batch,
+    shape: Shape,
+) -> None:
+    """A launch of its own, for partials that are too large for one program to combine soon."""
+    launch(
+        _combine_heads, (8 * launch.card.num_sms,), saved, queries, sinks, out, batch.work, shape
+    )
 
 
 @triton.jit
@@ -60,3 +83,50 @@ def combine(
         acc = acc * alpha[:, None] + tl.sum(accs * p[:, :, None], 0)
         row_max, row_sum = new_max, row_sum * alpha + tl.sum(sums * p, 0)
     return acc, row_max, row_sum
+
+
+@triton.jit
+def finish(
+    state: tl.tuple,
+    heads: tl.tensor,  # Counted through all of the step's rows.
+    is_real: tl.tensor,
+    queries: tl.tensor,
+    sinks: "tl.tensor | None",
+    out: tl.tensor,
+    shape: Shape,
+) -> None:
+    acc, row_max, row_sum = state
+    d = tl.arange(0, shape.PADDED_DIM)[None, :]
+    mask = is_real[:, None] & (d < shape.DIM)
+    if sinks is not None:
+        sink = tl.load(sinks + heads % (shape.NUM_KV * shape.GROUP))
+        row_sum += tl.exp2(sink * LOG2_E - row_max)
+    acc /= row_sum[:, None]
+    if shape.GATED:
+        gates = tl.load(queries + heads[:, None] * shape.QUERY_DIM + (shape.DIM + d), mask, 0.0)
+        acc *= tl.sigmoid(gates.to(tl.float32))
+    tl.store(out + heads[:, None] * shape.DIM + d, acc, mask)
+
+
+@triton.jit
+def _combine_heads(
+    partials: tl.tensor,
+    queries: tl.tensor,
+    sinks: "tl.tensor | None",
+    out: tl.tensor,
+    plan: tl.tensor,
+    shape: Shape,
+    PDL: tl.constexpr,
+) -> None:
+    """A task is one query head of a decode item. That of the first split combines them all."""
+    HEADS: tl.constexpr = shape.NUM_KV * shape.GROUP
+    items, count = decode_items(plan)
+    if tl.program_id(0) >= count * HEADS:
+        pdl_sync(PDL)
+    for task in range(tl.program_id(0), count * HEADS, tl.num_programs(0)):
+        item, head = task // HEADS, (task + tl.arange(0, 1)) % HEADS
+        row, _, _, _, split, num_splits = load_item(items, item)
+        pdl_sync(PDL)
+        if (split == 0) & (num_splits > 1):
+            state = combine(place(partials, item, head, shape), head >= 0, num_splits, shape, 8192)
+            finish(state, row * HEADS + head, head >= 0, queries, sinks, out, shape)

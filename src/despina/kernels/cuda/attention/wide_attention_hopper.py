@@ -8,7 +8,6 @@ values; other keys and values take turns in the two stages. A second kernel comb
 
 from typing import NamedTuple
 
-import triton
 import triton.language as tl
 from torch import Tensor
 from triton.experimental import gluon
@@ -44,6 +43,17 @@ from despina.kernels.cuda.pipeline import Pipeline, blocked_layout, mma_layout
 from despina.kernels.interface import AttentionParams, Batch
 
 _HALF = tl.constexpr(256)
+# Half of a result, so that a store fills sectors of 32 bytes. Shuffles make it from the
+# accumulator's layout. A wider one would go through shared memory, of which none is left.
+_STORED = tl.constexpr(
+    gl.DistributedLinearLayout(
+        reg_bases=[[0, 1], [0, 2], [8, 0], [0, 16], [0, 32], [0, 64], [0, 128]],
+        lane_bases=[[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]],
+        warp_bases=[[16, 0], [32, 0]],
+        block_bases=[],
+        shape=[BM.value, _HALF.value],
+    )
+)
 
 
 class Work(NamedTuple):
@@ -88,19 +98,15 @@ def attend(
     batch: Batch,
     out: Tensor,
 ) -> None:
-    partials, shape, sms = (
-        splits.partials(launch, params, batch),
-        Shape.of(params, cache),
-        launch.card.num_sms,
-    )
+    partials, shape = splits.partials(launch, params, batch), Shape.of(params, cache)
     launch(
         _wide_attention_hopper,
-        (sms,),
+        (launch.card.num_sms,),
         *(queries, cache_descriptor(cache, params.head_dim), out, partials),
         *(batch.work, batch.block_tables, batch.block_tables.stride(0), shape),
         num_warps=4,
     )
-    launch(_combine, (8 * sms,), partials, out, batch.work, shape)
+    splits.combine_heads(launch, partials, queries, None, out, batch, shape)
 
 
 @gluon.jit
@@ -305,47 +311,32 @@ def _hand_over(
 
 @gluon.jit
 def _load_queries(queries: tl.tensor, task: Task, WIDTH: tl.constexpr, shape: Shape) -> tl.tensor:
-    BLOCKED: tl.constexpr = blocked_layout(WIDTH)
-    q_row = task.first_q_row + gl.arange(0, BM, gl.SliceLayout(1, BLOCKED))[:, None]
-    first_head = (task.row.to(gl.int64) * shape.NUM_KV + task.head) * shape.GROUP
-    offsets = (
-        query_heads(q_row, shape) * shape.QUERY_DIM
-        + gl.arange(0, WIDTH, gl.SliceLayout(0, BLOCKED))[None, :]
-    )
-    return gl.load(
-        queries + first_head * shape.QUERY_DIM + offsets, q_row < task.tokens * shape.GROUP, 0.0
-    )
+    q_row, d, is_real = _indices(task, WIDTH, blocked_layout(WIDTH), shape)
+    offsets = query_heads(q_row, shape) * shape.QUERY_DIM + d
+    return gl.load(queries + _first_head(task, shape) * shape.QUERY_DIM + offsets, is_real, 0.0)
+
+
+@gluon.jit
+def _indices(task: Task, WIDTH: tl.constexpr, LAYOUT: tl.constexpr, shape: Shape) -> tl.tuple:
+    """A task's query rows, some columns, and which of the rows there are."""
+    q_row = task.first_q_row + gl.arange(0, BM, gl.SliceLayout(1, LAYOUT))[:, None]
+    columns = gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))[None, :]
+    return q_row, columns, q_row < task.tokens * shape.GROUP
 
 
 @gluon.jit
 def _store(acc: tl.tensor, out: tl.tensor, partials: tl.tensor, task: Task, shape: Shape) -> None:
-    q_row = task.first_q_row + gl.arange(0, BM, gl.SliceLayout(1, acc.type.layout))[:, None]
-    d = gl.arange(0, _HALF, gl.SliceLayout(0, acc.type.layout))[None, :]
-    is_real = q_row < task.tokens * shape.GROUP
     if task.is_split:
+        q_row, d, is_real = _indices(task, _HALF, mma_layout(_HALF), shape)
         saved = splits.place(partials, task.item, task.head * shape.GROUP + q_row, shape)
         gl.store(saved + d, acc, is_real)
     else:
-        first_head = (task.row.to(gl.int64) * shape.NUM_KV + task.head) * shape.GROUP
-        starts = out + (first_head + query_heads(q_row, shape)) * shape.DIM
-        gl.store(starts + d, acc.to(out.dtype.element_ty), is_real)
+        result = gl.convert_layout(acc.to(out.dtype.element_ty), _STORED)
+        rows, columns, mask = _indices(task, _HALF, _STORED, shape)
+        offsets = query_heads(rows, shape) * shape.DIM + columns
+        gl.store(out + _first_head(task, shape) * shape.DIM + offsets, result, mask)
 
 
-@triton.jit
-def _combine(
-    partials: tl.tensor, out: tl.tensor, plan: tl.tensor, shape: Shape, PDL: tl.constexpr
-) -> None:
-    """A task is one query head of a decode item. That of the first split combines them all."""
-    HEADS: tl.constexpr = shape.NUM_KV * shape.GROUP
-    items, count = decode_items(plan)
-    if tl.program_id(0) >= count * HEADS:
-        pdl_sync(PDL)
-    for task in range(tl.program_id(0), count * HEADS, tl.num_programs(0)):
-        item, head = task // HEADS, task % HEADS + tl.arange(0, 1)
-        row, _, _, _, split, num_splits = load_item(items, item)
-        pdl_sync(PDL)
-        if (split == 0) & (num_splits > 1):
-            first = splits.place(partials, item, head, shape)
-            acc, _row_max, row_sum = splits.combine(first, head >= 0, num_splits, shape, 8192)
-            starts = out + (row * HEADS + head[:, None]) * shape.DIM
-            tl.store(starts + tl.arange(0, shape.DIM), acc / row_sum[:, None])
+@gluon.jit
+def _first_head(task: Task, shape: Shape) -> tl.tensor:
+    return (task.row.to(gl.int64) * shape.NUM_KV + task.head) * shape.GROUP

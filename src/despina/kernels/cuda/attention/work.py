@@ -83,6 +83,8 @@ def decode_config(card: Card, params: AttentionParams, decodes: int, decode_only
     prefetch = 2 if card.hopper and params.head_dim % 16 == 0 and not params.latent_dim else 0
     if params.value_dim > 128:
         return Config(min(block_m, 32), 5, prefetch=prefetch, per_sm=2, block_n=32)
+    if params.head_dim <= 64 and params.window:  # Short tasks, so many must run at once.
+        return Config(block_m, 5, prefetch=prefetch, registers=128 if block_m == 16 else None)
     if decodes * params.num_kv_heads <= 32:  # Latency-bound.
         return Config(block_m, 5, warps=2, prefetch=prefetch, per_sm=2)
     if params.head_dim <= 64:
