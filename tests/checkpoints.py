@@ -44,6 +44,8 @@ def random_model(model_type, dtype="float32", device="cpu", **config):
             parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.2)
         if name.endswith("A_log"):  # Some heads forget so slowly that a wrong state would show.
             parameter.data.uniform_(-6, 0)
+        if "gemma4" in model_type and "q_norm" in name:  # Trained, it holds the scores' scale.
+            parameter.data.mul_(len(parameter) ** -0.5)
         if name.endswith("scale"):  # Gemma 4's router.
             parameter.data.add_(1.0)
     for name, buffer in model.named_buffers():

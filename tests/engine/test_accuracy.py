@@ -11,6 +11,7 @@ from engines import engine_for, run
 from despina.protocol.generation import GenerateRequest, Sampling
 
 FIELDS = "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads"
+GEMMA4 = {"model_type": "gemma4_text", "vocab_size": 151936, "final_logit_softcapping": 30.0}
 SHAPES = {
     "qwen2.5-0.5b": ((24, 896, 4864, 14, 2), {"vocab_size": 151936, "tie_word_embeddings": True}),
     "qwen2.5-14b": ((3, 5120, 13824, 40, 8), {"vocab_size": 152064}),
@@ -22,6 +23,43 @@ SHAPES = {
     "gpt-oss-20b": (
         (2, 2880, 2880, 64, 8),
         {"model_type": "gpt_oss", "vocab_size": 201088, "num_local_experts": 32},
+    ),
+    "gemma-4-26b-a4b": (
+        (2, 2816, 2112, 16, 8),
+        GEMMA4
+        | {
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 2,
+            "hidden_size_per_layer_input": 0,
+        }
+        | {
+            "enable_moe_block": True,
+            "num_experts": 128,
+            "top_k_experts": 8,
+            "moe_intermediate_size": 704,
+        },
+    ),
+    "gemma-4-e4b": (
+        (4, 2560, 10240, 8, 2),
+        GEMMA4
+        | {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2},
+    ),
+    "glm-4.7-flash": (
+        (2, 2048, 10240, 20, 20),
+        {"model_type": "glm4_moe_lite", "vocab_size": 154880},
+    ),
+    "glm-4.5-air": (
+        (2, 4096, 10944, 96, 8),
+        {"model_type": "glm4_moe", "vocab_size": 151552, "head_dim": 128, "attention_bias": True},
+    ),
+    "deepseek-v3": (
+        (2, 7168, 18432, 128, 128),
+        {
+            "model_type": "deepseek_v3",
+            "vocab_size": 151936,
+            "first_k_dense_replace": 1,
+            "n_routed_experts": 32,
+        },
     ),
 }
 
@@ -84,5 +122,5 @@ def test_as_close_to_fp32_as_transformers_is(name, dtype, tmp_path):
     print(f"{name} {dtype}: mean error {ours.mean():.5f}, transformers' {theirs.mean():.5f}")
     assert ours.mean() <= theirs.mean()
     # The largest of 40,000 errors is itself noisy. In a mixture, it is a near tie between experts.
-    worst = 0.99 if hasattr(narrow.config, "num_experts_per_tok") else 1.0
+    worst = 0.99 if any("experts" in name for name in narrow.state_dict()) else 1.0
     assert ours.quantile(worst) <= 1.25 * theirs.quantile(worst)

@@ -6,7 +6,6 @@ import pytest
 from checkpoints import SMALL, random_model
 from families import (
     DEVICES,
-    KERNELS,
     check_cache,
     check_handoff,
     check_logprobs,
@@ -23,7 +22,7 @@ GEMMA3 = {
     "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
     "sliding_window": 40,
     "head_dim": 16,
-    "query_pre_attn_scalar": 9,
+    "query_pre_attn_scalar": 49,
     "final_logit_softcapping": 4.0,
     "rope_scaling": {"rope_type": "linear", "factor": 8.0},
     "pad_token_id": 0,
@@ -56,6 +55,7 @@ VARIANTS = {
     "gemma4-small": ("gemma4_text", GEMMA4 | SHARED_KV),
     "gemma4-mixture": ("gemma4_text", GEMMA4 | EXPERTS | KEYS_AS_VALUES),
 }
+DENSE = ["gemma3", "gemma4-small"]  # In 16 bits, a near tie between experts could go either way.
 
 
 @pytest.fixture(scope="module", params=VARIANTS)
@@ -66,13 +66,19 @@ def gemma(request, tmp_path_factory):
     return model, folder
 
 
-@pytest.mark.parametrize("kernels", KERNELS)
+@pytest.mark.parametrize("kernels", ["cpu", "reference"])
 def test_logprobs_match_transformers(gemma, kernels, monkeypatch):
     check_logprobs(*gemma, kernels, monkeypatch)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("gemma", DENSE, indirect=True)
+def test_logprobs_on_a_gpu(gemma, monkeypatch):
+    check_logprobs(*gemma, "cuda", monkeypatch)
+
+
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("gemma", ["gemma3", "gemma4-small"], indirect=True)
+@pytest.mark.parametrize("gemma", DENSE, indirect=True)
 def test_prefix_hits_and_preemption(gemma, device):
     assert check_cache(*gemma, device) > 0
 
