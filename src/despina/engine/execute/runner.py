@@ -79,6 +79,10 @@ class Runner:
     def _finished(
         self, token_ids: Tensor, reporting: Reporting | None, scores: list[list[Logprobs]]
     ) -> Callable[[], StepResult]:
+        if not (len(token_ids) or self._model.group.alone):
+            # A fetch may overwrite a step's blocks, on every rank, once rank 0 has its result. So
+            # a collective must follow the last write to the cache, as one does before sampling.
+            self._model.group.all_reduce(torch.zeros(1, device=self._device))
         token_ids = token_ids.to("cpu", non_blocking=True)
         done = torch.cuda.current_stream().record_event() if self.depth > 1 else None
 
