@@ -9,8 +9,11 @@ from clusters import cluster_file, tp
 from servers import despina
 
 from despina.cluster.config.file import read_cluster_file
+from despina.cluster.launch import placement
 from despina.cluster.launch.tasks import current_task, expand_hosts
 from despina.protocol.messages import Address
+from despina.protocol.settings import EngineSettings
+from despina.system import cuda_driver
 
 NEW = """\
 hostname: localhost
@@ -132,12 +135,13 @@ def test_the_batch_script_counts_and_quotes(tmp_path):
     script = despina("slurm", path).stdout
     header = script.partition("\necho")[0].splitlines()  # sbatch reads no further.
     assert {"#SBATCH --nodes=3", "#SBATCH --ntasks=10", "#SBATCH --gpus-per-node=4"} < set(header)
-    assert "#SBATCH --nodes=9" not in header
+    assert "#SBATCH --ntasks-per-node=4" in header and "#SBATCH --nodes=9" not in header
     (tmp_path / "srun").write_text('#!/bin/sh\nprintf "%s|" "$@"')
     (tmp_path / "srun").chmod(0o755)
-    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_CPUS_PER_TASK": "6"}
     ran = subprocess.run(["sh"], input=script, env=env, capture_output=True, text=True)
     assert ran.stdout.endswith(f"|serve|{path}|--host|0.0.0.0|")
+    assert "|--cpus-per-task=6|" in ran.stdout
 
 
 def test_a_task_finds_its_place_in_an_allocation(monkeypatch):
@@ -157,3 +161,49 @@ def test_a_task_finds_its_place_in_an_allocation(monkeypatch):
     monkeypatch.setenv("SLURM_STEP_ID", "0")
     task = current_task()
     assert (task.local_rank, task.local_size, task.rendezvous(1, 4, None).host) == (1, 2, "gpu11")
+
+
+def launched(monkeypatch, variables):
+    for each in f"SLURM_JOB_ID=7 {variables}".split():
+        monkeypatch.setenv(*each.split("=", 1))
+    return current_task()
+
+
+HYDRA = "PMI_RANK=3 PMI_SIZE=4 MPI_LOCALRANKID=1 MPI_LOCALNRANKS=2"
+STEP = "SLURM_STEP_ID=0 SLURM_NODELIST=a,b"
+PROXY = f"{STEP} SLURM_PROCID=1 SLURM_NTASKS=2 SLURM_TASKS_PER_NODE=1(x2)"
+SRUN = f"{STEP} SLURM_PROCID=3 SLURM_NTASKS=4 SLURM_TASKS_PER_NODE=2(x2)"
+
+
+@pytest.mark.parametrize(
+    ("variables", "place"),
+    [
+        (f"{HYDRA} {PROXY}", (1, 2, "")),  # srun starts one of mpirun's proxies on each node.
+        (f"{HYDRA} {PROXY} PMI_JOBID=7.0", (1, 2, "")),
+        ("PMI_RANK=3 PMI_SIZE=4 SLURM_PROCID=0 SLURM_NTASKS=4", (3, 4, "")),  # In a batch script.
+        (f"{SRUN} PMI_RANK=3 PMI_SIZE=4 PMI_JOBID=7.0", (1, 2, "aabb")),  # srun --mpi=pmi2
+    ],
+)
+def test_mpirun_in_an_allocation_is_told_from_srun(monkeypatch, variables, place):
+    task = launched(monkeypatch, variables)
+    assert (task.rank, task.size) == (3, 4)
+    assert (task.local_rank, task.local_size, "".join(task.hosts)) == place
+
+
+@pytest.mark.parametrize(
+    ("variables", "num_visible", "place"),
+    [
+        ("SLURM_GPUS_PER_TASK=1", 1, (0, None)),
+        ("SLURM_TRES_PER_TASK=cpu=2,gres/gpu=1", 1, (0, None)),
+        ("SLURM_GPUS_PER_TASK=1", 2, (1, None)),  # With --gpu-bind=none.
+        ("SLURM_TRES_PER_TASK=cpu=2", 1, (0, 40)),  # They really share it.
+    ],
+)
+def test_a_task_with_its_own_gpu_gets_all_of_it(monkeypatch, caplog, variables, num_visible, place):
+    monkeypatch.setattr(cuda_driver, "count_gpus", lambda: num_visible)
+    monkeypatch.setattr(cuda_driver, "free_bytes", lambda _: 80)
+    monkeypatch.setattr(placement, "weight_bytes", lambda *_: 10)
+    task = launched(monkeypatch, f"{SRUN} {variables}")
+    placed = placement.with_task_placement(EngineSettings(tp_size=4), None, task)
+    assert (placed.gpu, placed.gpu_bytes) == place
+    assert ("--gpu-bind=none" in caplog.text) == (place == (0, None))

@@ -1,5 +1,6 @@
 """Dividing a machine's GPUs, their memory and its cores among ranks, before any starts."""
 
+import logging
 import os
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -66,4 +67,11 @@ def with_task_placement(settings: EngineSettings, config: ModelSpec, task: Task)
     own = here[task.local_rank % len(here)]
     if own.gpu is None and len(os.sched_getaffinity(0)) < (os.cpu_count() or 1):
         here = [own]  # The launcher has divided the cores.
+    if own.gpu is not None and task.has_own_gpu and cuda_driver.count_gpus() < task.local_size:
+        here = [own]  # Each task sees only its own GPUs, numbered from 0.
+        if settings.tp_size > 1:
+            logging.getLogger(__name__).warning(
+                "Slurm hides the other ranks' GPUs from this one, so NCCL may fail or be slow. Ask "
+                "for --gpus-per-node in place of --gpus-per-task, or give srun --gpu-bind=none."
+            )
     return with_placement(settings, own, here)

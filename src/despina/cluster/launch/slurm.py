@@ -10,12 +10,16 @@ def batch_script(plan: Plan, command: Sequence[str], ranks_per_node: int, *, gpu
     nodes = -(-plan.num_ranks // ranks_per_node)
     per_node = min(plan.num_ranks, ranks_per_node)
     options = ["job-name=despina", f"nodes={nodes}", f"ntasks={plan.num_ranks}"]
+    options += [f"ntasks-per-node={per_node}"]
+    # Not gpus-per-task, which would hide the tasks' GPUs from each other.
     options += [f"gpus-per-node={per_node}", "cpus-per-task=2"] * gpus
     ranks = [
         f"#   {worker.name}: {worker.settings.tp_size} from task {first}"
         for worker, first in zip(plan.workers, plan.first_ranks, strict=False)
     ]
     srun = f"srun --mpi=none --ntasks-per-node={per_node} --distribution=block:block"
+    # From 22.05 to 23.11, srun does not inherit this from sbatch.
+    cpus = '${SLURM_CPUS_PER_TASK:+--cpus-per-task="$SLURM_CPUS_PER_TASK"}'
     return "\n".join(
         [
             "#!/bin/sh",
@@ -26,6 +30,7 @@ def batch_script(plan: Plan, command: Sequence[str], ranks_per_node: int, *, gpu
             *ranks,
             'echo "despina will serve on $(hostname)."',
             f"exec {srun} --kill-on-bad-exit \\",
+            f"    {cpus} \\",
             f"    {shlex.join(command)}",
         ]
     )

@@ -26,6 +26,7 @@ class Task(msgspec.Struct, frozen=True, kw_only=True):
     local_size: int
     job: str  # The same for all tasks, and unlike any other job's.
     hosts: list[str] = []  # By rank, if the launcher tells.
+    has_own_gpu: bool = False  # The launcher gave it one, and may have hidden the other tasks'.
 
     @property
     def bind_host(self) -> str:
@@ -66,7 +67,7 @@ def current_task() -> Task | None:
     environment = os.environ
     if task := handed_down_task():
         return task
-    if "OMPI_COMM_WORLD_RANK" in environment or "SLURM_PROCID" not in environment:
+    if _is_under_mpirun(environment) or "SLURM_PROCID" not in environment:
         task = _of_mpirun(environment)
     elif "SLURM_JOB_ID" in environment and "SLURM_STEP_ID" not in environment:
         return None  # A batch script has the variables of its first task, but runs only once.
@@ -86,16 +87,27 @@ def expand_hosts(listed: str) -> list[str]:
     return [host for pattern in _HOSTS.findall(listed) for host in _expanded(pattern)]
 
 
+def _is_under_mpirun(environment: Mapping[str, str]) -> bool:
+    """In an allocation, its tasks also inherit Slurm's variables, which are another process's.
+
+    `srun --mpi=pmi2` sets PMI_RANK too, but with PMI_JOBID, and without Hydra's MPI_LOCALRANKID.
+    """
+    if "OMPI_COMM_WORLD_RANK" in environment or "MPI_LOCALRANKID" in environment:
+        return True
+    return "PMI_RANK" in environment and "PMI_JOBID" not in environment
+
+
 def _of_mpirun(environment: Mapping[str, str]) -> Task:
     rank = _number(environment, "OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMI_ID", default=0)
     size = _number(environment, "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", default=1)
     local = "OMPI_COMM_WORLD_LOCAL_"
+    jobs = map(environment.get, ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "SLURM_JOB_ID"))
     return Task(
         rank=rank,
         size=size,
         local_rank=_number(environment, f"{local}RANK", "MPI_LOCALRANKID", default=rank),
         local_size=_number(environment, f"{local}SIZE", "MPI_LOCALNRANKS", default=size),
-        job=environment.get("PMIX_NAMESPACE") or environment.get("OMPI_MCA_ess_base_jobid", ""),
+        job=next(filter(None, jobs), ""),
     )
 
 
@@ -121,6 +133,8 @@ def _of_srun(environment: Mapping[str, str]) -> Task:
         local_size=hosts.count(hosts[rank]) if hosts else size,
         job=".".join(environment.get(f"SLURM_{name}_ID", "") for name in ("JOB", "STEP")),
         hosts=hosts,
+        has_own_gpu="SLURM_GPUS_PER_TASK" in environment
+        or "gpu" in environment.get("SLURM_TRES_PER_TASK", ""),
     )
 
 
