@@ -193,8 +193,8 @@ class Deployment:
                 spec = replace(spec, checkpoint=planned.model, settings=planned.settings)
                 return partial(self.rendezvous[index].run_follower, spec)
             reachable = _LOOPBACK_OF.get(host, host)
-            return lambda port: run_follower(
-                replace(spec, settings=placed[rank], leader=Address(reachable, port)), host
+            return lambda port, report: run_follower(
+                replace(spec, settings=placed[rank], leader=Address(reachable, port)), host, report
             )
 
         followers = [follower(rank) for rank in range(1, planned.settings.tp_size)]

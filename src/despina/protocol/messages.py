@@ -83,6 +83,10 @@ class Ready(msgspec.Struct, tag=True, array_like=True):
     info: EngineInfo
 
 
+class Following(msgspec.Struct, tag=True, array_like=True):
+    """A rank other than the first has started."""
+
+
 class Failed(msgspec.Struct, tag=True, array_like=True):
     """The engine could not start, and exits."""
 

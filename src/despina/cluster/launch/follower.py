@@ -15,6 +15,7 @@ from despina.cluster.launch.tasks import Task
 from despina.errors import StartupError
 from despina.models.config import read_config
 from despina.models.weights.checkpoint import locate
+from despina.protocol import peers
 from despina.protocol.messages import Address, Failed
 from despina.protocol.settings import EngineSettings
 
@@ -32,7 +33,7 @@ async def follow(task: Task, rendezvous: Address, rank: int) -> None:
                     stop.set()
                 else:
                     stop = asyncio.Event()
-                    work = asyncio.create_task(_run(order, task, rendezvous, placed))
+                    work = asyncio.create_task(_run(order, task, rendezvous, placed, leader))
                     running = asyncio.create_task(_report(work, stop, leader))
         finally:
             stop.set()
@@ -58,8 +59,16 @@ async def _offer(rendezvous: Address, rank: int) -> socket.socket:
 
 
 async def _run(
-    order: wire.Start, task: Task, rendezvous: Address, placed: list[EngineSettings]
+    order: wire.Start,
+    task: Task,
+    rendezvous: Address,
+    placed: list[EngineSettings],
+    leading_task: socket.socket,
 ) -> str:
+    def report(activity: wire.Activity) -> None:
+        with suppress(OSError):
+            peers.Channel(leading_task).send(activity)  # It is too small to block.
+
     spec = order.spec
     try:
         folder = await asyncio.to_thread(
@@ -73,7 +82,7 @@ async def _run(
         placed[:] = placed or [with_task_placement(spec.settings, config, task)]
         leader = Address(rendezvous.host, order.leader_port)
         spec = replace(spec, checkpoint=str(folder), settings=placed[0], leader=leader)
-        return await run_follower(spec, task.bind_host)
+        return await run_follower(spec, task.bind_host, report)
     except StartupError as error:
         return f"Rank {spec.rank}: {error}"
 

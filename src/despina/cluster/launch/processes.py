@@ -7,21 +7,23 @@ import subprocess
 import sys
 from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any
 
 import msgspec
 
 from despina.cluster.launch import wire
+from despina.cluster.launch.stalls import RankWatch, Report, StartWatchdog
 from despina.cluster.routing.client import EngineClient
 from despina.errors import StartupError
 from despina.protocol import peers
-from despina.protocol.messages import Address, Failed, Progress, RankSpec
+from despina.protocol.messages import Address, Failed, Following, Progress, RankSpec
 from despina.system.stacks import ask_for_stacks
 
 _STACKS_S = 0.3
 
 # Given the port of rank 0, runs another rank until it fails, and says why. Cancelling kills it.
-Follower = Callable[[int], Coroutine[Any, Any, str]]
+Follower = Callable[[int, Report], Coroutine[Any, Any, str]]
 
 
 @asynccontextmanager
@@ -34,22 +36,38 @@ async def local_engine(
 ) -> AsyncIterator[EngineClient]:
     """Raises `StartupError`. It listens on `host`, and its tickets say `advertised`."""
     async with _spawned(leader, host) as (connection, port, process):
-        client = EngineClient(
-            Address(advertised, port), leader.settings.watchdog_seconds, on_progress
-        )
+
+        def show(progress: Progress) -> None:
+            watch.note(progress)
+            on_progress(progress)
+
+        def give_up(cause: str) -> None:
+            if not client.ready:
+                client.give_up(f"{leader.name} hangs while it starts. {cause}")
+
+        watchdog_s = leader.settings.watchdog_seconds
+        client = EngineClient(Address(advertised, port), watchdog_s, show)
+        watchdog = StartWatchdog(1 + len(followers), give_up)
+        watch = RankWatch(process.pid, watchdog_s, partial(watchdog.hear, 0))
 
         def lose(follower: asyncio.Task[str]) -> None:
             if not follower.cancelled():
                 client.close(str(follower.exception() or follower.result()))
 
-        tasks = [asyncio.create_task(follow(port)) for follow in followers]
+        tasks = [
+            asyncio.create_task(follow(port, partial(watchdog.hear, rank)))
+            for rank, follow in enumerate(followers, 1)
+        ]
         for task in tasks:
             task.add_done_callback(lose)
+        watching = asyncio.create_task(watch.run())
         try:
             # Keep a copy open, or a hung engine that woke would exit without logging its stacks.
             await client.connect(connection.dup())
+            watching.cancel()
             yield client
         finally:
+            watching.cancel()
             client.close()
             if client.hung:
                 ask_for_stacks(process.pid)
@@ -59,13 +77,26 @@ async def local_engine(
             await asyncio.gather(*tasks, return_exceptions=True)
 
 
-async def run_follower(spec: RankSpec, host: str) -> str:
-    async with _spawned(spec, host) as (connection, _, _):
+async def run_follower(spec: RankSpec, host: str, report: Report) -> str:
+    async with _spawned(spec, host) as (connection, _, process):
+        watch = RankWatch(process.pid, spec.settings.watchdog_seconds, report)
+        watching = asyncio.create_task(watch.run())
         try:
-            failed: Failed = await wire.receive(connection, Failed)
+            while True:
+                match await wire.receive(connection, Progress | Following | Failed):
+                    case Progress() as progress:
+                        watch.note(progress)
+                    case Following():
+                        watch.has_started = True
+                    case Failed(message):
+                        return message
         except OSError:
             return f"The process of rank {spec.rank} ended. It may have run out of memory."
-        return failed.message
+        finally:
+            watching.cancel()
+            if watch.stalled and not watch.has_started:
+                ask_for_stacks(process.pid)
+                await asyncio.sleep(_STACKS_S)
 
 
 @asynccontextmanager

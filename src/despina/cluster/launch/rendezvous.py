@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from despina.cluster.launch import wire
+from despina.cluster.launch.stalls import Report
 from despina.cluster.routing.worker import Worker
 from despina.errors import StartupError
 from despina.models.weights.checkpoint import tokenizer_files
@@ -50,7 +51,7 @@ class Rendezvous:
                 while not waiting.empty():
                     waiting.get_nowait().close()
 
-    async def run_follower(self, spec: RankSpec, leader_port: int) -> str:
+    async def run_follower(self, spec: RankSpec, leader_port: int, report: Report) -> str:
         """Run a rank in the remote task that offers to run it."""
         try:
             task = await asyncio.wait_for(self._tasks[spec.rank].get(), JOIN_TIMEOUT_S)
@@ -58,7 +59,7 @@ class Rendezvous:
             return (
                 f"The task of rank {spec.rank} has not connected. Check that it can reach this one."
             )
-        ending = asyncio.create_task(self._run_there(task, wire.Start(spec, leader_port)))
+        ending = asyncio.create_task(self._run_there(task, wire.Start(spec, leader_port), report))
         self._keep(ending)
         try:
             return await asyncio.shield(ending)
@@ -67,17 +68,18 @@ class Rendezvous:
                 peers.Channel(task).send(wire.Stop())  # It is too small to block.
             raise
 
-    async def _run_there(self, task: socket.socket, order: wire.Start) -> str:
+    async def _run_there(self, task: socket.socket, order: wire.Start, report: Report) -> str:
         try:
             await wire.send(task, order)
-            failed: Failed = await wire.receive(task, Failed)
+            while not isinstance(heard := await wire.receive(task, wire.Activity | Failed), Failed):
+                report(heard)
         except BaseException as error:
             task.close()
             if not isinstance(error, OSError):
                 raise
             return f"The task of rank {order.spec.rank} has disconnected."
         self._tasks[order.spec.rank].put_nowait(task)
-        return failed.message
+        return heard.message
 
     def _admit(self, channel: peers.Channel) -> None:
         channel.socket.setblocking(False)

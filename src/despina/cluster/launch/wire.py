@@ -20,10 +20,21 @@ class Offer(msgspec.Struct, tag=True):
 
 
 class Start(msgspec.Struct, tag=True):
-    """-> `Failed`, once the rank's process has ended. `spec.checkpoint` is as the user named it."""
+    """-> any number of `Activity`, and then `Failed` once the rank's process has ended.
+
+    `spec.checkpoint` is as the user named it.
+    """
 
     spec: RankSpec
     leader_port: int
+
+
+class Activity(msgspec.Struct, tag=True, array_like=True):
+    """A rank that is starting has stalled, or goes on again."""
+
+    stalled_s: float  # 0 if it goes on.
+    stage: str
+    num_reports: int  # Of its progress so far.
 
 
 class Stop(msgspec.Struct, tag=True):

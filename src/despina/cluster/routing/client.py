@@ -77,7 +77,9 @@ class EngineClient(asyncio.Protocol):
             watchdog_s,
             ping=lambda: self._send(Cancel([])),  # An engine reports after any message.
             is_busy=lambda: bool(self._generations),
-            on_hang=self._give_up,
+            on_hang=lambda: self.give_up(
+                f"It made no progress for {watchdog_s:g} s (--watchdog-seconds)."
+            ),
         )
 
     async def connect(self, engine: socket.socket) -> None:
@@ -118,6 +120,10 @@ class EngineClient(asyncio.Protocol):
         self.ready, self.cause = False, self.cause or cause
         if self._transport:
             self._transport.abort()
+
+    def give_up(self, cause: str) -> None:
+        self.hung = True
+        self.close(cause)
 
     async def wait_closed(self) -> None:
         """Return once the connection has ended, by `close` or by the engine's death."""
@@ -169,10 +175,6 @@ class EngineClient(asyncio.Protocol):
     def _send(self, message: ToEngine) -> None:
         if self.ready and self._transport and not self._transport.is_closing():
             self._transport.write(encode(message))
-
-    def _give_up(self) -> None:
-        self.hung = True
-        self.close(f"It made no progress for {self.watchdog.timeout_s:g} s (--watchdog-seconds).")
 
     def _forget(self, sequence_id: int) -> "_Generation | None":
         if generation := self._generations.pop(sequence_id, None):

@@ -17,7 +17,7 @@ from despina.engine.rank.service import Service
 from despina.engine.startup import Startup
 from despina.errors import StartupError
 from despina.protocol import peers
-from despina.protocol.messages import Address, Attach, Failed, RankSpec
+from despina.protocol.messages import Address, Attach, Failed, Following, Progress, RankSpec
 from despina.system.logs import configure_logging
 
 
@@ -43,15 +43,15 @@ class RankProcess:
     def _start_and_serve(self) -> None:
         spec = self._spec
         startup = Startup(Path(spec.checkpoint), spec.settings)
+        startup.on_progress = self._supervisor.send
         ranks = self._meet(startup.device)
+        runner = startup.runner(ranks.group)
         if spec.rank:
-            runner = startup.runner(ranks.group)
             self._site = startup.site()
             self._started.set()
             gc.freeze()
+            self._supervisor.send(Following())
             followers.follow(runner, ranks.channels[0])
-        startup.on_progress = self._supervisor.send
-        runner = startup.runner(ranks.group)
         engine = startup.engine(
             followers.Leader(runner, ranks.channels) if ranks.channels else runner
         )
@@ -68,10 +68,13 @@ class RankProcess:
 
     def _meet(self, device: torch.device) -> followers.Ranks:
         spec = self._spec
+        if spec.settings.tp_size == 1:
+            return followers.Ranks()
+        self._supervisor.send(Progress("Connecting the ranks"))
         if spec.leader:
             return followers.join_leader(spec.leader, spec.rank, self._listener, device)
         joined = [self._joining.get() for _ in range(1, spec.settings.tp_size)]
-        return followers.gather_followers(joined, device) if joined else followers.Ranks()
+        return followers.gather_followers(joined, device)
 
     def _serve_peer(self, channel: peers.Channel) -> None:
         try:
