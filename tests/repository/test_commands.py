@@ -49,7 +49,7 @@ def test_check_finds_every_fault_with_its_line(tmp_path):
         'parameters { key: "sink_token_length" value { string_value: "4" } }',
         'parameters { key: "max_seq_length" value { string_value: "4" } }',
     )
-    python_model(tmp_path, "code", "X INT32", "Y INT32 -2", "def execute(:", "model_warmup {}")
+    python_model(tmp_path, "code", "X INT32", "Y INT32 -2", "def execute(:", "response_cache {}")
     steps = "affine X=X FACTOR=nowhere -> Z=z", "afine X=X -> Y=y", "affine OFFSET=X -> Y=y"
     ensemble(tmp_path, "wiring", "X FP32", "Y INT32", *steps)
     steps = "repeater VALUES=X -> VALUE=A", "repeater VALUES=X -> VALUE=B"
@@ -85,7 +85,7 @@ def test_check_finds_every_fault_with_its_line(tmp_path):
     for wanted in (
         ":4: sink_token_length is ignored",
         "Did you mean 'max_seq_len'?",
-        "model_warmup",
+        "response_cache",
     ):
         assert wanted in ignored
     assert result.returncode == 1 and "in_a_comment" not in faults and "quoted" not in faults

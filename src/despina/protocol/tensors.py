@@ -138,7 +138,7 @@ def flatten(name: str, nested: Any) -> tuple[list[int], list[Any]]:
 
 
 def refuse_parameters(name: str, parameters: Collection[str]) -> None:
-    """For those that a tensor carries and nothing reads, such as classification."""
+    """For those that a tensor carries and nothing reads."""
     if parameters:
         raise Unsupported(
             f"{reprlib.repr(name)} has the parameter {reprlib.repr(min(parameters))}, which is not "

@@ -12,6 +12,7 @@ from despina.cluster.launch.placement import LocalRank, local_ranks_of
 from despina.cluster.launch.progress import Stages
 from despina.errors import StartupError
 from despina.models.weights.checkpoint import config_of
+from despina.repository.classification import Labels, read_labels
 from despina.repository.ensemble.model import Ensemble
 from despina.repository.ensemble.plan import plan, stages_for
 from despina.repository.files.sources import Source
@@ -71,11 +72,25 @@ class Loader:
             for version in source.versions:
                 if source.kind == "python":
                     model = await self._python(source, version, loaded)
-                loaded.versions.append(ServedModel(model, version))
+                loaded.versions.append(ServedModel(model, version, self._labels(source, model)))
         except BaseException:
             await loaded.resources.aclose()
             raise
         return loaded
+
+    def _labels(self, source: Source, model: Model) -> Labels:
+        """An ensemble's output has its own labels, or else those of the step that gives it."""
+        inherited = {
+            step.outputs[name]: labels
+            for step in (model.steps if isinstance(model, Ensemble) else ())
+            for name, labels in self._repository.find(step.model, step.version).labels.items()
+            if name in step.outputs
+        }
+        try:
+            return inherited | read_labels(model.config, source.folder)
+        except OSError as error:
+            logger.warning("Model '%s' has no labels: label_filename: %s", source.name, error)
+            return inherited
 
     async def _python(self, source: Source, version: int, loaded: Loaded) -> Model:
         model = PythonModel(source, version, self.forks, self._repository)

@@ -19,6 +19,7 @@ class InferRequest(msgspec.Struct):
     outputs: Sequence[str] = ()  # Empty means all.
     id: str = ""  # The client's own, which need not be unique.
     parameters: Parameters = {}
+    classes: dict[str, int] = {}  # By output, how many of its top classes to give in its place.
     unary: bool = False  # The caller can take only one response.
     device_outputs: bool = False  # The caller can take `DeviceTensor`s.
     nested: bool = False  # It comes from an ensemble or a model, and not from a client.

@@ -8,6 +8,8 @@ from time import monotonic_ns
 from typing import Self
 
 from despina.errors import DespinaError, InvalidRequest, Unavailable, Unsupported
+from despina.protocol.tensors import Array
+from despina.repository.classification import Labels, top_classes
 from despina.repository.device_tensor import any_on_device, on_host
 from despina.repository.model import LONE_FINAL, InferRequest, InferResponse, Model, Responses
 from despina.repository.signature import Signature
@@ -19,8 +21,8 @@ logger = logging.getLogger(__name__)
 class ServedModel:
     """One version of a model, with its requests validated and counted."""
 
-    def __init__(self, model: Model, version: int = 1) -> None:
-        self.model = model
+    def __init__(self, model: Model, version: int = 1, labels: Labels | None = None) -> None:
+        self.model, self.labels = model, labels or {}
         self.name: str = model.config.name
         self.version = str(version)
         self.signature = Signature(model.config)
@@ -54,6 +56,8 @@ class ServedModel:
                         scope.error = scope.error or response.error
                         if self._needs_fetching(request, response):
                             response.outputs = await on_host(response.outputs)
+                        if request.classes and response.outputs:
+                            response.outputs = await self._classified(request, response.outputs)
                         if response.final:
                             last = response
                             break
@@ -71,7 +75,21 @@ class ServedModel:
             response = await self.model.infer_once(request)
             if self._needs_fetching(request, response):
                 response.outputs = await on_host(response.outputs)
+            if request.classes:
+                response.outputs = await self._classified(request, response.outputs)
             return response
+
+    async def _classified(
+        self, request: InferRequest, outputs: dict[str, Array]
+    ) -> dict[str, Array]:
+        batched = self.signature.max_batch_size > 0
+        return outputs | {
+            name: await asyncio.to_thread(
+                top_classes, name, outputs[name], count, self.labels.get(name, ()), batched
+            )
+            for name, count in request.classes.items()
+            if name in outputs
+        }
 
     def _needs_fetching(self, request: InferRequest, response: InferResponse) -> bool:
         """Shapes the outputs as they were asked for, and tells if any must leave a GPU."""

@@ -17,7 +17,8 @@ from despina.repository.statistics import Duration
 from despina.system.spelling import quoted
 from despina.version import __version__
 
-_EXTENSIONS = "model_repository model_configuration binary_tensor_data parameters statistics"
+_EXTENSIONS = """classification sequence model_repository schedule_policy model_configuration
+    binary_tensor_data parameters statistics"""
 
 
 @dataclass(frozen=True)

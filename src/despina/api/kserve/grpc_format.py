@@ -7,6 +7,7 @@ from tritonclient.grpc import service_pb2 as pb
 
 from despina.api.kserve import tensor_formats
 from despina.api.kserve.grpc_parsing import field_prefix
+from despina.api.kserve.infer_format import take_classes
 from despina.api.kserve.shared_memory import IN_REGION, Regions
 from despina.errors import InvalidRequest
 from despina.protocol import tensors
@@ -45,11 +46,14 @@ class Exchange:
             raise InvalidRequest(
                 "has more entries than there are inputs.", param="raw_input_contents"
             )
-        self._places = {each.name: _place(each) for each in message.outputs if each.parameters}
+        asked = {x.name: read_parameters(x.parameters) for x in message.outputs if x.parameters}
+        classes = take_classes(asked)
+        self._places = {name: _place(name, each) for name, each in asked.items() if each}
         for name, place in self._places.items():
             self._regions.locate(name, place)
         outputs = [each.name for each in message.outputs]
-        return InferRequest(inputs, outputs, message.id, read_parameters(message.parameters))
+        parameters = read_parameters(message.parameters)
+        return InferRequest(inputs, outputs, message.id, parameters, classes)
 
     async def write(
         self, message: pb.ModelInferResponse, response: InferResponse
@@ -76,7 +80,7 @@ class Exchange:
     async def _read(self, given: Any) -> tensors.Array:
         name, layout = given.name, (given.datatype, list(given.shape))
         if given.parameters:
-            shared = await self._regions.read(name, _place(given))
+            shared = await self._regions.read(name, _place(name, read_parameters(given.parameters)))
             return await tensor_formats.from_bytes(name, *layout, shared)
         if not self._is_raw:
             values = getattr(given.contents, _CONTENTS.get(given.datatype, "fp32_contents"))
@@ -96,6 +100,6 @@ def read_parameters(parameters: Mapping[str, Any]) -> Parameters:
     }
 
 
-def _place(tensor: Any) -> Parameters:
-    tensors.refuse_parameters(tensor.name, tensor.parameters.keys() - IN_REGION)
-    return read_parameters(tensor.parameters)
+def _place(name: str, parameters: Parameters) -> Parameters:
+    tensors.refuse_parameters(name, parameters.keys() - IN_REGION)
+    return parameters

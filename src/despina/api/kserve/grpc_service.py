@@ -90,6 +90,8 @@ class _Stream:
     def __init__(self, service: Service, call: Call) -> None:
         self._service, self._call = service, call
         self._error_ends_call = call.headers.get(b"triton_grpc_error", b"").lower() == b"true"
+        # Large tensors are converted in threads. Small ones must not overtake them meanwhile.
+        self._reading, self._writing = asyncio.Lock(), asyncio.Lock()
 
     async def serve(self) -> None:
         """Until the client half-closes and all are answered. A cancelled call cancels them all."""
@@ -112,7 +114,8 @@ class _Stream:
             served = self._service.repository.admit(message.model_name, message.model_version)
             heading["model_version"] = served.version
             exchange = Exchange(self._service.regions)
-            request = await exchange.read(message, raw)
+            async with self._reading:
+                request = await exchange.read(message, raw)
             wants_lone_final = request.parameters.get("triton_enable_empty_final_response")
             # Messages that are joined merge, so what all replies share is encoded once.
             openings = [
@@ -126,7 +129,9 @@ class _Stream:
                         self._send_error(heading, response.error, response.final)
                     elif response is not LONE_FINAL or wants_lone_final:
                         reply = pb.ModelStreamInferResponse()
-                        if further := await exchange.write(reply.infer_response, response):
+                        async with self._writing:
+                            further = await exchange.write(reply.infer_response, response)
+                        if further:
                             size = sum(map(len, further))
                             further.insert(0, field_prefix(reply.INFER_RESPONSE_FIELD_NUMBER, size))
                         opening = openings[response.final] + reply.SerializeToString()

@@ -70,12 +70,15 @@ class Exchange:
         if self._raw:
             raise InvalidRequest(f"The body has {len(self._raw)} bytes more than its inputs take.")
         self._outputs = {output.name: output.parameters for output in header.outputs}
+        classes = take_classes(self._outputs)
         for name, parameters in self._outputs.items():
             if not _OF_OUTPUTS.issuperset(parameters):
                 tensors.refuse_parameters(name, parameters.keys() - _OF_OUTPUTS)
             if not IN_REGION.isdisjoint(parameters):
                 self._regions.locate(name, parameters)
-        self._request = InferRequest(inputs, list(self._outputs), header.id, header.parameters)
+        self._request = InferRequest(
+            inputs, list(self._outputs), header.id, header.parameters, classes
+        )
         return self._request
 
     async def write(
@@ -146,6 +149,17 @@ async def _bare_request(signature: Signature, body: bytes) -> InferRequest:
             shape[shape.index(-1)] = len(body) // row_bytes
         tensor = await tensor_formats.from_bytes(spec.name, spec.datatype, shape, body)
     return InferRequest({spec.name: tensor}, parameters={"binary_data_output": True})
+
+
+def take_classes(outputs: dict[str, Parameters]) -> dict[str, int]:
+    """Removes `classification` from each output's parameters. A count of 0 asks for none."""
+    classes = {}
+    for name, parameters in outputs.items():
+        if type(count := parameters.pop("classification", 0)) is not int or count < 0:
+            raise InvalidRequest("needs a count of 0 or more as its classification.", param=name)
+        if count:
+            classes[name] = count
+    return classes
 
 
 def heading(served: ServedModel, request: InferRequest) -> dict[str, Any]:

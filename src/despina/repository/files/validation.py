@@ -10,17 +10,17 @@ from tritonclient.grpc.model_config_pb2 import (
     ModelOutput,
 )
 
+from despina.errors import InvalidRequest
 from despina.repository.config import WIRE_TYPES, parameters_of
 from despina.repository.files.sources import Source, python_file
 from despina.repository.llm.parameters import read_llm_options
+from despina.repository.python.stateful import SequenceTensors
 from despina.system.cuda_driver import count_gpus
 from despina.system.diagnostics import Diagnostic
 
 MAX_INSTANCES = 1024
 _DEFAULT_EXECUTE_TIMEOUT_S = 600.0
 _IGNORED_FIELDS = {
-    "sequence_batching": "requests of a sequence may go to any instance, and get no control inputs",
-    "model_warmup": "no requests are sent at start",
     "response_cache": "no responses are cached",
     "optimization": "it concerns other backends",
     "batch_input": "it concerns other backends",
@@ -29,7 +29,8 @@ _IGNORED_FIELDS = {
     "metric_tags": "metrics have only the labels model and version",
     "model_metrics": "Triton's histograms are not reported",
 }
-_IGNORED_IN_BATCHING = "priority_levels", "priority_queue_policy", "preserve_ordering"
+_FOR_INSTANCES = """sequence_batching model_warmup priority_levels priority_queue_policy
+    preserve_ordering"""
 
 
 def validate(source: Source) -> None:
@@ -47,9 +48,9 @@ def validate(source: Source) -> None:
     given = {
         field.name for field, _ in (*config.ListFields(), *config.dynamic_batching.ListFields())
     }
-    ignored = _IGNORED_FIELDS | dict.fromkeys(
-        _IGNORED_IN_BATCHING, "the queue is first come, first served"
-    )
+    ignored = dict(_IGNORED_FIELDS)
+    if source.kind != "python":
+        ignored |= dict.fromkeys(_FOR_INSTANCES.split(), "LLMs and ensembles do not use it")
     for name in sorted(given & ignored.keys()):
         source.ignore(f"{name} is ignored: {ignored[name]}.", name)
     if source.kind == "python":
@@ -108,6 +109,28 @@ def _tensor_problem(tensor: ModelInput | ModelOutput) -> str:
     return ""
 
 
+def _check_schedulers(source: Source) -> None:
+    sequences = source.config.sequence_batching
+    if sequences.iterative_sequence:
+        source.fault(
+            "iterative_sequence is not supported. Make the model decoupled, and loop in it.",
+            "iterative_sequence",
+        )
+    if sequences.oldest.max_candidate_sequences < 0:
+        source.fault("max_candidate_sequences must be 0 or more.", "max_candidate_sequences")
+    if not 0 <= sequences.direct.minimum_slot_utilization <= 1:
+        source.fault("minimum_slot_utilization must be from 0 to 1.", "minimum_slot_utilization")
+    if sequences.oldest.preserve_ordering:
+        source.ignore(
+            "preserve_ordering is ignored here: only each sequence's responses keep their order.",
+            "preserve_ordering",
+        )
+    try:
+        SequenceTensors(source.config, source.folder)
+    except InvalidRequest as error:
+        source.fault(str(error), "sequence_batching")
+
+
 def _check_python(source: Source) -> None:
     config = source.config
     for group in config.instance_group:
@@ -119,6 +142,7 @@ def _check_python(source: Source) -> None:
                 f"{count_gpus()} GPUs. Change gpus, or use KIND_CPU.",
                 *("instance_group", "KIND_GPU"),
             )
+    _check_schedulers(source)
     if math.isnan(execute_timeout_s(config)):
         source.fault("execute_timeout_s must be seconds, or 0 for no limit.", "execute_timeout_s")
     if "EXECUTION_ENV_PATH" in parameters_of(config):

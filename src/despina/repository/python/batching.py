@@ -1,179 +1,222 @@
-"""A Python model's request queue, and dynamic batching."""
+"""What a Python model's schedulers share, and dynamic batching with priorities."""
 
 import asyncio
 import math
 import time
+from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable
-from itertools import islice
+from collections.abc import Callable, Collection, Iterable
+from itertools import chain, islice
 
 from tritonclient.grpc.model_config_pb2 import ModelConfig, ModelQueuePolicy
 
-from despina.errors import Cancelled, DespinaError, Overloaded, Unavailable
+from despina.errors import DespinaError, Overloaded, Unavailable
 from despina.repository.model import InferRequest, InferResponse
+from despina.repository.python.instance import Instance
+from despina.repository.python.jobs import Job
 
 MAX_QUEUE_SIZE = 16384  # Unless the config has one.
-MAX_UNREAD_BYTES = 2**28  # Of one request's responses, beside the latest.
 
-_RESPONSE_BYTES = 1024  # What one costs beside its tensors.
 _LOOK_AHEAD = 256  # Requests that are searched for those that fit a batch.
+_SENT_AHEAD = 64  # Requests sent ahead to a lone instance, so that it never waits.
 
 
-class Job:
-    """A request, from its arrival to its last response."""
+class Scheduler(ABC):
+    """Holds a model's requests, and decides which instance runs them, and when."""
 
-    __slots__ = (
-        "_reader",
-        "_unread",
-        "_unread_bytes",
-        "abandoned",
-        "arrived_s",
-        "cancel",
-        "expiry",
-        "request",
-    )
+    keeps_order: bool  # The order in which requests are added affects their responses.
 
-    def __init__(self, request: InferRequest) -> None:
-        self.request, self.arrived_s = request, time.monotonic()
-        self._unread: deque[InferResponse] = deque()
-        self._unread_bytes = 0  # Of all but the first.
-        self._reader: asyncio.Future[None] | None = None
-        self.cancel: Callable[[], None] | None = None  # Set while an instance has it.
-        self.expiry: asyncio.TimerHandle | None = None
-        self.abandoned = False
+    def __init__(self, config: ModelConfig, instances: Iterable[Instance]) -> None:
+        self._name, self._instances = config.name, list(instances)
 
-    def deliver(self, response: InferResponse) -> None:
-        if response.final:
-            self.cancel = None
-        if self.abandoned:
-            return
-        if self._unread_bytes > MAX_UNREAD_BYTES and not response.final:
-            cause = f"Over {MAX_UNREAD_BYTES} bytes of responses were left unread. Read faster."
-            response = InferResponse({}, final=True, error=Cancelled(cause))
-            self.abandon()
-        if self._unread:
-            self._unread_bytes += _size(response)
-        self._unread.append(response)
-        if self._reader and not self._reader.done():
-            self._reader.set_result(None)
+    @abstractmethod
+    def add(self, request: InferRequest) -> Job:
+        """Raises `DespinaError` if the request is refused."""
 
-    def abandon(self) -> None:
-        if self.cancel and not self.abandoned:
-            self.cancel()
-        self.abandoned = True
+    @abstractmethod
+    def withdraw(self, job: Job) -> None:
+        """Its caller has left before the last response."""
 
-    async def next_response(self) -> InferResponse:
-        if not self._unread:
-            self._reader = asyncio.get_running_loop().create_future()
-            await self._reader
-        if len(self._unread) > 1:
-            self._unread_bytes -= _size(self._unread[1])
-        return self._unread.popleft()
+    @abstractmethod
+    def put_back(self, jobs: list[Job]) -> None:
+        """An instance has changed its state, and may have returned these unrun."""
 
-    def fail(self, error: DespinaError) -> None:
-        self.deliver(InferResponse({}, final=True, error=error))
+    @abstractmethod
+    def fail_all(self, error: DespinaError) -> None:
+        """Of those that wait."""
 
+    @abstractmethod
+    def dispatch(self) -> float:
+        """Start the batches that are due. Gives the seconds after which to call it again."""
 
-def _size(response: InferResponse) -> int:
-    size = _RESPONSE_BYTES
-    for tensor in response.outputs.values():
-        is_text = tensor.dtype.kind == "O"
-        size += (
-            sum(map(len, tensor.flat))
-            if is_text
-            else math.prod(tensor.shape) * tensor.dtype.itemsize
-        )
-    return size
-
-
-class BatchQueue:
-    def __init__(self, config: ModelConfig) -> None:
-        self._name, batching = config.name, config.dynamic_batching
-        self._max_rows = config.max_batch_size if config.HasField("dynamic_batching") else 0
-        self._preferred = set(batching.preferred_batch_size)
-        self._delay_s: float = batching.max_queue_delay_microseconds / 1e6
-        self._policy = batching.default_queue_policy
-        self._max_size: int = self._policy.max_queue_size
-        self._default_timeout_us: int = self._policy.default_timeout_microseconds
-        self._ragged = {each.name for each in config.input if each.allow_ragged_batch}
-        self._jobs: deque[Job] = deque()
-
-    def __bool__(self) -> bool:
-        return bool(self._jobs)
-
-    @property
-    def plain(self) -> bool:
-        """Whether it makes no difference where a request waits, here or at an instance."""
-        return not (self._max_rows > 1 or self._max_size)
-
-    def add(self, job: Job) -> None:
-        if len(self._jobs) >= (most := self._max_size or MAX_QUEUE_SIZE):
+    def _check_room(self, num_waiting: int, policy: ModelQueuePolicy) -> None:
+        if num_waiting >= (most := policy.max_queue_size or MAX_QUEUE_SIZE):
             raise Overloaded(
                 f"Exceeds maximum queue size: {most} requests wait for model "
                 f"'{self._name}' already. Try again later."
             )
-        self._jobs.append(job)
-        if timeout_us := self._timeout_us(job.request):
+
+    def _set_expiry(self, job: Job, policy: ModelQueuePolicy) -> None:
+        if timeout_us := _timeout_us(job.request, policy):
             job.expiry = asyncio.get_running_loop().call_later(timeout_us / 1e6, self._expire, job)
 
-    def put_back(self, jobs: list[Job]) -> None:
-        self._jobs.extendleft(job for job in reversed(jobs) if not job.abandoned)
+    def _expire(self, job: Job) -> None:
+        job.fail(Unavailable(f"Request timeout expired in the queue of model '{self._name}'."))
+        self.withdraw(job)
 
-    def remove(self, job: Job) -> None:
-        if job.expiry:
-            job.expiry.cancel()
-        if job in self._jobs:
-            self._jobs.remove(job)
 
-    def fail_all(self, error: DespinaError) -> None:
-        while self._jobs:
-            self._jobs.popleft().fail(error)
+class BatchRule:
+    """Which requests may share a batch, and how long it waits for more."""
 
-    def take(self, *, instance_is_free: bool) -> list[Job] | float:
-        """The next batch, or else the seconds after which to ask again."""
-        first = self._jobs[0]
-        if first.expiry and not instance_is_free:
-            return math.inf  # It could not expire at the instance.
-        batch = [first]
-        if self._max_rows > 1:
-            batch, full = self._fitting(first)
-            wait_s = first.arrived_s + self._delay_s - time.monotonic()
-            if not full and wait_s > 0:
-                return wait_s
-        for job in batch:
-            self.remove(job)
-        return batch
+    def __init__(
+        self, config: ModelConfig, max_rows: int, preferred: Collection[int], delay_us: int
+    ) -> None:
+        self.max_rows, self._preferred, self._delay_s = max_rows, preferred, delay_us / 1e6
+        self._ragged = {each.name for each in config.input if each.allow_ragged_batch}
 
-    def _fitting(self, first: Job) -> tuple[list[Job], bool]:
+    def choose(self, first: Job, others: Iterable[Job]) -> list[Job] | float:
+        """A batch that begins with `first`, or else the seconds after which to ask again."""
+        if self.max_rows <= 1:
+            return [first]
+        batch, full = self._fitting(first, others)
+        wait_s = min(job.arrived_s for job in batch) + self._delay_s - time.monotonic()
+        return batch if full or wait_s <= 0 else wait_s
+
+    def _fitting(self, first: Job, others: Iterable[Job]) -> tuple[list[Job], bool]:
         """The jobs that can be batched with the first, and whether the batch can grow no more."""
         shapes, rows, preferred = self._shapes(first), 0, 0
         batch: list[Job] = []
         full = False
-        for job in islice(self._jobs, _LOOK_AHEAD):
+        for job in chain([first], others):
             if job is first or self._shapes(job) == shapes:
-                if full := rows + job.request.rows > self._max_rows:
+                if full := rows + job.request.rows > self.max_rows:
                     break
                 batch.append(job)
                 rows += job.request.rows
                 preferred = len(batch) if rows in self._preferred else preferred
         if preferred:
             return batch[:preferred], True
-        return batch, full or rows == self._max_rows
+        return batch, full or rows == self.max_rows
 
     def _shapes(self, job: Job) -> dict[str, tuple[int, ...] | None]:
-        inputs = job.request.inputs.items()
+        inputs = job.inputs.items()
         return {name: None if name in self._ragged else each.shape[1:] for name, each in inputs}
 
-    def _timeout_us(self, request: InferRequest) -> int:
-        asked, default = request.parameters.get("timeout"), self._default_timeout_us
-        if not (asked or default) or self._policy.timeout_action == ModelQueuePolicy.DELAY:
-            return 0
-        if type(asked) is not int or asked <= 0:
-            return default
-        if not default:
-            return asked
-        return min(asked, default) if self._policy.allow_timeout_override else default
 
-    def _expire(self, job: Job) -> None:
-        self.remove(job)
-        job.fail(Unavailable(f"Request timeout expired in the queue of model '{self._name}'."))
+class DynamicBatcher(Scheduler):
+    """Without `dynamic_batching` in the config, each batch is one request."""
+
+    def __init__(self, config: ModelConfig, instances: Iterable[Instance]) -> None:
+        super().__init__(config, instances)
+        self._batching = batching = config.dynamic_batching
+        self._rule = BatchRule(
+            config,
+            config.max_batch_size if config.HasField("dynamic_batching") else 0,
+            set(batching.preferred_batch_size),
+            batching.max_queue_delay_microseconds,
+        )
+        self.keeps_order = batching.preserve_ordering
+        self._queues: dict[int, deque[Job]] = {}  # By priority level. None is empty.
+        self._unreleased: deque[Job] = deque()  # With `preserve_ordering`, in order of arrival.
+        limited = batching.priority_levels or batching.default_queue_policy.max_queue_size
+        # Then it makes no difference where a request waits, here or at the instance.
+        may_send_ahead = len(self._instances) == 1 and not (limited or self._rule.max_rows > 1)
+        self._most_batches = _SENT_AHEAD if may_send_ahead else 1
+
+    def add(self, request: InferRequest) -> Job:
+        level, policies = self._level(request), self._batching.priority_queue_policy
+        policy = policies.get(level, self._batching.default_queue_policy)
+        self._check_room(len(self._queues.get(level, ())), policy)
+        if len(self._queues) > 1:
+            most = max(policy.max_queue_size, MAX_QUEUE_SIZE)
+            total = sum(map(len, self._queues.values()))
+            self._check_room(total, ModelQueuePolicy(max_queue_size=most))
+        job = _OrderedJob(request, self._release) if self.keeps_order else Job(request)
+        self._queues.setdefault(level, deque()).append(job)
+        self._set_expiry(job, policy)
+        if self.keeps_order:
+            self._unreleased.append(job)
+            self._release()
+        return job
+
+    def withdraw(self, job: Job) -> None:
+        if not job.cancel:  # Or else an instance has it.
+            self._remove(job)
+        self._release()
+
+    def put_back(self, jobs: list[Job]) -> None:
+        for job in reversed(jobs):
+            if not job.abandoned:
+                self._queues.setdefault(self._level(job.request), deque()).appendleft(job)
+
+    def fail_all(self, error: DespinaError) -> None:
+        for job in list(chain(*self._queues.values())):
+            self._remove(job)
+            job.fail(error)
+
+    def dispatch(self) -> float:
+        while self._queues:
+            for instance in self._instances:
+                if instance.ready and len(instance.batches) < self._most_batches:
+                    break
+            else:
+                break
+            waiting = chain(*map(self._queues.__getitem__, sorted(self._queues)))
+            first = next(waiting)
+            if first.expiry and instance.batches:
+                break  # It could not expire at the instance.
+            batch = self._rule.choose(first, islice(waiting, _LOOK_AHEAD))
+            if isinstance(batch, float):
+                return batch
+            for job in batch:
+                self._remove(job)
+            instance.run(batch)
+            # Round robin, since a decoupled instance looks free while its threads still work.
+            self._instances.remove(instance)
+            self._instances.append(instance)
+        return math.inf
+
+    def _level(self, request: InferRequest) -> int:
+        """1 is the highest. A priority that is out of range means the default."""
+        asked = request.parameters.get("priority")
+        if type(asked) is int and 1 <= asked <= self._batching.priority_levels:
+            return asked
+        return int(self._batching.default_priority_level or self._batching.priority_levels)
+
+    def _remove(self, job: Job) -> None:
+        if job.expiry:
+            job.expiry.cancel()
+        if job in (queue := self._queues.get(level := self._level(job.request), deque())):
+            queue.remove(job)
+            if not queue:
+                del self._queues[level]
+
+    def _release(self) -> None:
+        """Let through the responses of every request before which all have ended."""
+        while self._unreleased:
+            (first := self._unreleased[0]).release()
+            if not (first.answered or first.abandoned):
+                return
+            self._unreleased.popleft()
+
+
+class _OrderedJob(Job):
+    def __init__(self, request: InferRequest, on_answered: Callable[[], None]) -> None:
+        super().__init__(request)
+        self.held, self._on_answered = True, on_answered
+
+    def deliver(self, response: InferResponse) -> None:
+        super().deliver(response)
+        if response.final:
+            self._on_answered()
+
+
+def _timeout_us(request: InferRequest, policy: ModelQueuePolicy) -> int:
+    asked, default = request.parameters.get("timeout"), int(policy.default_timeout_microseconds)
+    if not (asked or default) or policy.timeout_action == ModelQueuePolicy.DELAY:
+        return 0
+    if type(asked) is not int or asked <= 0:
+        return default
+    if not default:
+        return asked
+    return min(asked, default) if policy.allow_timeout_override else default

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -12,10 +12,11 @@ from pathlib import Path
 from despina.cluster.routing.watchdog import Backoff, Watchdog
 from despina.errors import DespinaError
 from despina.python_backend import wire
-from despina.repository.python.batching import Job
 from despina.repository.python.calls import Calls
 from despina.repository.python.forks import ForkServer
+from despina.repository.python.jobs import Job
 from despina.repository.python.process import Process
+from despina.repository.python.warmup import WarmupSample
 from despina.repository.registry import Repository
 from despina.system.logs import current_logging
 from despina.system.stacks import ask_for_stacks
@@ -59,10 +60,13 @@ class Instance:
         await process.ask("import", str(self._host.file), self.name, *current_logging())
         return process
 
-    async def initialize(self, args: dict[str, str]) -> None:
+    async def initialize(self, args: dict[str, str], warmup: Sequence[WarmupSample]) -> None:
         assert self._process
-        self._args = args
+        self._args, self._warmup = args, warmup
         await self._process.ask("initialize", args)
+        for sample in warmup:
+            await sample.run(self.name, self.run)
+        await self._process.raise_if_ended()
         self.ready, self.failure = True, None
 
     async def close(self) -> None:
@@ -88,11 +92,12 @@ class Instance:
             number, request = process.listen(job.deliver), job.request
             batch[number] = job
             job.cancel = partial(process.control.send, wire.Cancel(number))
-            inputs, outputs = process.work.pack(request.inputs), list(request.outputs)
+            inputs, outputs = process.work.pack(job.inputs), list(job.outputs)
             requests.append(wire.Request(number, request.id, inputs, outputs, request.parameters))
             request.executed_rows = 0
         process.work.send(wire.Execute(requests), at_once=not self.batches)
-        jobs[0].request.executed_rows = sum(job.request.rows for job in jobs)
+        counted = next(job for job in jobs if job.request.rows)  # Padding has no rows.
+        counted.request.executed_rows = sum(job.request.rows for job in jobs)
         self.batches.append(batch)
         if len(self.batches) == 1:
             process.watchdog.heard = True  # Its time counts from now.
@@ -147,7 +152,7 @@ class Instance:
             await self._backoff.pause()
             try:
                 await self.start()
-                await self.initialize(self._args)
+                await self.initialize(self._args, self._warmup)
             except Exception as error:  # Descriptors or memory may have run out, for now.
                 self.failure = str(error) if isinstance(error, DespinaError) else repr(error)
                 logger.error("'%s' did not start again: %s", self.name, self.failure)

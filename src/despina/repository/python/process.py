@@ -98,6 +98,10 @@ class Process(asyncio.Protocol):
         answer = await self._answer(self.work, lambda n: wire.Query(n, action, [*arguments]))
         return (answer.parameters or {})["value"]
 
+    async def raise_if_ended(self) -> None:
+        if self._ending:
+            raise DespinaError(await asyncio.shield(self._ending))
+
     def end(self, cause: str | None = None) -> asyncio.Task[str]:
         """Kill it, and fail whatever waits for it. The task says how it ended."""
         if self._ending is None:
@@ -154,8 +158,7 @@ class Process(asyncio.Protocol):
     async def _answer(
         self, channel: Channel, question: Callable[[int], wire.Message]
     ) -> InferResponse:
-        if self._ending:
-            raise DespinaError(await asyncio.shield(self._ending))
+        await self.raise_if_ended()
         answers = asyncio.Queue[InferResponse]()
         channel.send(question(self.listen(answers.put_nowait)))
         answer = await answers.get()
