@@ -26,6 +26,7 @@ QWEN_HYBRID = {
     "linear_value_head_dim": 20,
     # With little in its state, a head's output is near 0, and the norm would magnify its rounding.
     "rms_norm_eps": 1e-3,
+    "initializer_range": 0.04,  # With larger weights, `transformers` in fp16 is itself 0.07 off.
 }
 
 

@@ -14,6 +14,33 @@ FIELDS = "num_hidden_layers hidden_size intermediate_size num_attention_heads nu
 GEMMA4 = {"model_type": "gemma4_text", "vocab_size": 151936, "final_logit_softcapping": 30.0}
 SHAPES = {
     "qwen2.5-0.5b": ((24, 896, 4864, 14, 2), {"vocab_size": 151936, "tie_word_embeddings": True}),
+    "qwen3.5-9b": ((4, 4096, 12288, 16, 4), {"model_type": "qwen3_5_text", "vocab_size": 151936}),
+    "qwen3-next-80b": (
+        (4, 2048, 5120, 16, 2),
+        {"model_type": "qwen3_next", "vocab_size": 151936, "num_experts": 64},
+    ),
+    "nemotron-h-8b": (
+        (5, 4096, 21504, 32, 8),
+        {
+            "model_type": "nemotron_h",
+            "vocab_size": 151936,
+            "hybrid_override_pattern": "M-M*-",
+            "chunk_size": 32,
+        },
+    ),
+    "granite-4.0-h-tiny": (
+        (3, 1536, 512, 12, 4),
+        {
+            "model_type": "granitemoehybrid",
+            "vocab_size": 151936,
+            "layer_types": ["mamba", "attention", "mamba"],
+            "mamba_n_heads": 48,
+            "mamba_d_state": 128,
+            "mamba_chunk_size": 32,
+            "num_local_experts": 64,
+            "num_experts_per_tok": 6,
+        },
+    ),
     "qwen2.5-14b": ((3, 5120, 13824, 40, 8), {"vocab_size": 152064}),
     "qwen3-30b-a3b": (
         (2, 2048, 6144, 32, 4),

@@ -1,13 +1,12 @@
 """Families with recurrent layers."""
 
 import json
+import shutil
 
 import pytest
 import torch
 from checkpoints import QWEN_HYBRID, SMALL, random_model
 from families import (
-    DEVICES,
-    KERNELS,
     check_cache,
     check_handoff,
     check_logprobs,
@@ -81,14 +80,24 @@ def hybrid(variant, tmp_path_factory):
     return model, folder
 
 
-@pytest.mark.parametrize("kernels", KERNELS)
+@pytest.mark.parametrize("kernels", ["cpu", "reference"])
 def test_logprobs_match_transformers(hybrid, kernels, monkeypatch):
     check_logprobs(*hybrid, kernels, monkeypatch)
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_prefix_hits_and_preemption(hybrid, device):
-    assert check_cache(*hybrid, device) > 0
+def test_prefix_hits_and_preemption(hybrid):
+    assert check_cache(*hybrid) > 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "form", [VARIANTS["qwen3.5"][:2], OTHERS["granite, dense"]], ids=["delta", "mamba"]
+)
+def test_on_a_gpu(form, tmp_path, monkeypatch):
+    """Without experts, since a near tie between them goes either way in 16 bits."""
+    (model := random_model(form[0], **form[1])).save_pretrained(tmp_path)
+    check_logprobs(model, tmp_path, "cuda", monkeypatch)
+    assert check_cache(model, tmp_path, "cuda") > 0
 
 
 def test_lora(hybrid, variant):
@@ -122,6 +131,21 @@ def test_the_text_model_of_a_multimodal_checkpoint(model_type, text, tmp_path, m
     config = AutoConfig.for_model(model_type, text_config=text, vision_config=vision)
     (model := AutoModelForImageTextToText.from_config(config).eval()).save_pretrained(tmp_path)
     check_logprobs(model, tmp_path, "cpu", monkeypatch)
+
+
+def test_configs_as_they_were_published(hybrid, tmp_path):
+    """Those name the layers in older ways than `save_pretrained` does."""
+    model, folder = hybrid
+    older = {
+        "nemotron_h": {"layers_block_type": None, "hybrid_override_pattern": "M-M*EM"},
+        "granitemoehybrid": {"layer_types": ["mamba", "attention"]},
+    }
+    changes = older.get(
+        model.config.model_type, {"layer_types": None, "full_attention_interval": 2}
+    )
+    shutil.copyfile(folder / "config.json", tmp_path / "config.json")
+    rewrite_config(tmp_path, **changes, time_step_limit=[0.0, float("inf")])
+    assert read_config(tmp_path) == read_config(folder)
 
 
 def test_the_gates_may_stay_in_16_bits_in_a_quantised_checkpoint(tmp_path, monkeypatch):

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from despina.kernels.cuda.launch import Launcher, pdl_sync, prefetch
+from despina.kernels.cuda.launch import Launcher, pdl_sync
 from despina.kernels.cuda.recurrent.state import (
     PERIOD,
     Inputs,
@@ -12,6 +12,7 @@ from despina.kernels.cuda.recurrent.state import (
     State,
     first_channels,
     head_state,
+    in_panels,
     in_slot,
     load_gates,
     load_item,
@@ -22,7 +23,6 @@ from despina.kernels.cuda.recurrent.state import (
 from despina.kernels.interface import RecurrentWeights
 
 _REGISTERS_PER_SM = 2**16
-_PREFETCH = True
 
 
 def decode(
@@ -36,17 +36,16 @@ def decode(
     *,
     with_norm: bool,
 ) -> None:
-    # S is held in registers. With more threads than a key has values, Triton would have each thread
-    # convolve all the values that it multiplies by.
-    threads = max(shape.BK.value, 32)
-    registers = 168 if shape.BV.value <= 64 else 255
+    # With more threads than a key has values, Triton would have each thread convolve all the values
+    # that it multiplies by.
+    threads, num_tasks = max(shape.BK.value, 32), len(out) * shape.HEADS.value
+    registers = 168 if shape.BV.value <= 64 else 255  # They hold all of S.
     at_once = _REGISTERS_PER_SM // (threads * registers) * launch.card.num_sms
     launch(
         _recurrent_decode,
-        (min(len(out) * shape.HEADS.value, at_once),),
+        (min(num_tasks, at_once),),
         *(inputs, weights, state, plan, out, shape),
         NORM=with_norm,
-        PREFETCH=_PREFETCH and launch.card.hopper and shape.K.value * shape.V.value % 64 == 0,
         num_warps=threads // 32,
         num_stages=1,
         maxnreg=registers,
@@ -62,28 +61,24 @@ def _recurrent_decode(
     out: tl.tensor,
     shape: Shape,
     NORM: tl.constexpr,
-    PREFETCH: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     """A task is one head of one stream."""
     i, j, t = tl.arange(0, shape.BK), tl.arange(0, shape.BV), tl.arange(0, PERIOD)
     is_key, is_value = i < shape.K, j < shape.V
     num_tasks = tl.load(plan) * shape.HEADS
-    for task in range(tl.program_id(0), num_tasks, tl.num_programs(0)):
+    for task in tl.range(tl.program_id(0), num_tasks, tl.num_programs(0), disable_licm=True):
         stream = task // shape.HEADS
         row, slot, position, _, _ = load_item(plan, stream)
         head, count = task - stream * shape.HEADS, position % PERIOD
-        if PREFETCH:
-            _prefetch_matrix(state, plan, task + tl.num_programs(0), num_tasks, shape)
 
         # The previous kernel writes none of the state, so it is read before the wait.
         places = head_state(state, slot, head, shape)
         matrix, keys, updates, decays = places
-        is_cell = is_key[:, None] & is_value
-        S = tl.load(matrix + i[:, None] * shape.V + j, is_cell, 0.0, eviction_policy="evict_first")
+        S = _load_panels(matrix, shape.BK, shape, shape.BK)
         is_pending = t < count
-        past_k = tl.load(keys + t[:, None] * shape.K + i, is_pending[:, None] & is_key, 0.0)
-        past_u = tl.load(updates + t[:, None] * shape.V + j, is_pending[:, None] & is_value, 0.0)
+        past_k = tl.load(keys + t[:, None] * shape.BK + i, is_pending[:, None], 0.0)
+        past_u = _load_panels(updates, count, shape, PERIOD)
         past_g = tl.load(decays + t, is_pending, 0.0)
         g = tl.load(decays + count - 1, count > 0, 0.0)
         ring = in_slot(state.ring, slot, state)
@@ -110,20 +105,21 @@ def _recurrent_decode(
         q, k, v = _last_tap(q_terms, new_q), _last_tap(k_terms, new_k), _last_tap(v_terms, new_v)
 
         g += log_decay
-        past = past_k.to(tl.float32), past_u.to(tl.float32) * tl.exp(g - past_g)[:, None]
         if shape.DELTA_RULE:
             q, k = unit_length(q) * shape.K**-0.5, unit_length(k)
-            u = beta * (v - _read(k, S, g, past))
-            o = _read(q, S, g, past) + tl.sum(q * k) * u
+        past = past_k, past_u, tl.exp(g - past_g)
+        o = _times_state(q, S, g, past)
+        if shape.DELTA_RULE:
+            u = beta * (v - _times_state(k, S, g, past))
         else:
-            u = beta * v
-            o = _read(q, S, g, past) + tl.sum(q * k) * u + tl.load(weights.skip + head) * v
+            u, o = beta * v, o + tl.load(weights.skip + head) * v
+        o += tl.sum(q * k) * u
         if NORM:
             o *= tl.rsqrt(tl.sum(o * o) / shape.V + weights.eps) * gain * silu(z)
         tl.store(out + (row * shape.HEADS + head) * shape.V + j, o, is_value)
 
-        tl.store(keys + count * shape.K + i, k, is_key)
-        tl.store(updates + count * shape.V + j, u, is_value)
+        tl.store(keys + count * shape.BK + i, k)
+        tl.store(in_panels(updates, count, j, shape), u, is_value)
         tl.store(decays + tl.arange(0, shape.STRIPS) * PERIOD + count, g)
         if count == PERIOD - 1:
             tl.debug_barrier()
@@ -134,10 +130,28 @@ def _recurrent_decode(
 
 
 @triton.jit
-def _read(x: tl.tensor, S: tl.tensor, g: tl.tensor, past: tl.tuple) -> tl.tensor:
-    """x times the true state, decayed to g."""
-    keys, updates = past
-    return tl.exp(g) * tl.sum(x[:, None] * S, 0) + tl.sum(tl.sum(keys * x, 1)[:, None] * updates, 0)
+def _load_panels(matrix: tl.tensor, rows: tl.tensor, shape: Shape, TILE: tl.constexpr) -> tl.tensor:
+    """TILE rows, as [panel, column, row]. Only the panels that hold the first `rows` are read."""
+    HEIGHT: tl.constexpr = 128 // matrix.dtype.element_ty.primitive_bitwidth
+    panel, n = tl.arange(0, TILE // HEIGHT)[:, None], tl.arange(0, shape.BV * HEIGHT)[None, :]
+    mask = (panel * HEIGHT < rows) & (n < shape.V * HEIGHT)
+    flat = tl.load(
+        matrix + panel * (shape.V * HEIGHT) + n, mask, 0.0, eviction_policy="evict_first"
+    )
+    return tl.reshape(flat, (TILE // HEIGHT, shape.BV, HEIGHT))
+
+
+@triton.jit
+def _times_state(x: tl.tensor, S: tl.tensor, g: tl.tensor, past: tl.tuple) -> tl.tensor:
+    """x @ the true state, decayed to g."""
+    keys, updates, decays = past
+    return tl.exp(g) * _times_panels(x, S) + _times_panels(tl.sum(keys * x, 1) * decays, updates)
+
+
+@triton.jit
+def _times_panels(x: tl.tensor, panels: tl.tensor) -> tl.tensor:
+    factors = tl.reshape(x, (panels.shape[0], panels.shape[2]))[:, None, :]
+    return tl.sum(tl.sum(factors * panels, 2), 0)
 
 
 @triton.jit
@@ -161,15 +175,3 @@ def _earlier_taps(
 def _last_tap(terms: tl.tuple, x: tl.tensor) -> tl.tensor:
     earlier, weight = terms
     return silu(earlier + weight * x)
-
-
-@triton.jit
-def _prefetch_matrix(
-    state: State, plan: tl.tensor, task: tl.tensor, num_tasks: tl.tensor, shape: Shape
-) -> None:
-    """A later task's S comes into L2, so that memory stays busy while this one computes."""
-    PIECE: tl.constexpr = shape.K * shape.V // 16
-    _, slot, _, _, _ = load_item(plan, tl.minimum(task, num_tasks - 1) // shape.HEADS)
-    matrix, _, _, _ = head_state(state, slot, task % shape.HEADS, shape)
-    lane = tl.arange(0, tl.extra.cuda.num_threads())
-    prefetch(matrix + lane * PIECE, tl.where((lane < 16) & (task < num_tasks), 4 * PIECE, 0))

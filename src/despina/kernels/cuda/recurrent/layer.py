@@ -26,7 +26,7 @@ def recur(
     rows, shape = len(projected), shape_of(params)
     out = launch.buffer("recurred", projected.dtype, max_rows, params.width)[:rows]
     inputs = Inputs(projected, gates, *(tl.constexpr(x.stride(0)) for x in (projected, gates)))
-    (slot_bytes,) = {each.stride(0) * each.itemsize for each in tensors}
+    slot_bytes = tensors[0].stride(0) * tensors[0].itemsize  # The same for all.
     arguments = inputs, weights, State._make([*tensors, tl.constexpr(slot_bytes)]), batch.work, out
     is_fused = params.delta_rule and batch.decode_only  # A program must have all that is normed.
     decode(launch, *arguments, shape, with_norm=is_fused)

@@ -27,6 +27,7 @@ from despina.kernels.cuda.recurrent.state import (
     State,
     first_channels,
     head_state,
+    in_panels,
     in_slot,
     load_gates,
     load_item,
@@ -38,7 +39,7 @@ from despina.kernels.interface import RecurrentWeights
 
 _SPARE_CHUNKS = 4  # Each prompt may end in a short chunk. Beyond these, programs take several.
 _MOST_PROMPTS_AT_ONCE = 8
-_CONVOLVE_TILE = 32, 8  # Rows, which must cover the taps, and warps.
+_CONVOLVE_ROWS = 32  # At least the taps.
 _SCAN_STAGES = 3
 
 
@@ -46,10 +47,11 @@ class Chunks(NamedTuple):
     """What the scan reads."""
 
     convolved: tl.tensor  # [row, channel]
-    scores: tl.tensor  # [row, head, token of the chunk], as are the inverses.
-    inverses: tl.tensor
-    decays: tl.tensor  # [head, row], as are the betas.
-    betas: tl.tensor
+    scores: tl.tensor  # [row, head, token of the chunk]: D * (q @ k.T)
+    inverses: tl.tensor  # As the scores are, with beta in their columns.
+    betas: tl.tensor  # [head, row], as are the next two.
+    since_start: tl.tensor  # exp(g)
+    until_end: tl.tensor  # exp(g[-1] - g)
     MAX_ROWS: tl.constexpr
 
 
@@ -67,18 +69,30 @@ def prefill(
     convolved = out.new_empty(rows, shape.CHANNELS.value)
     scores = out.new_empty(rows, heads, CHUNK.value)
     inverses = torch.empty_like(scores) if shape.DELTA_RULE else scores
-    decays, betas = (launch.buffer(x, torch.float32, heads, max_rows) for x in ("decays", "betas"))
-    chunks = Chunks(convolved, scores, inverses, decays, betas, tl.constexpr(max_rows))
-    lanes, (block_m, warps) = rows // CHUNK.value + _SPARE_CHUNKS, _CONVOLVE_TILE
+    betas, since, until = launch.buffer("chunk gates", torch.float32, 3, heads, max_rows)
+    chunks = Chunks(convolved, scores, inverses, betas, since, until, tl.constexpr(max_rows))
+    lanes = rows // CHUNK.value + _SPARE_CHUNKS
     launch(
         _convolve,
-        (2 * shape.KEY_HEADS.value + heads, CHUNK.value // block_m, lanes),
+        (2 * shape.KEY_HEADS.value + heads, CHUNK.value // _CONVOLVE_ROWS, lanes),
         *(inputs, weights, state, plan, convolved, shape),
-        BM=block_m,
-        num_warps=warps,
+        BM=_CONVOLVE_ROWS,
+        num_warps=8,
         num_stages=1,
+        maxnreg=80,
     )
-    launch(_chunk_matrices, (heads, lanes), inputs, weights, plan, chunks, shape, num_stages=1)
+    registers = 128 if launch.card.has_wgmma else None  # Four programs then fit on an SM.
+    launch(
+        _chunk_matrices,
+        (heads, lanes),
+        inputs,
+        weights,
+        plan,
+        chunks,
+        shape,
+        num_stages=1,
+        maxnreg=registers,
+    )
     stage_bytes = 2 * CHUNK.value * (2 * shape.BK.value + 2 * CHUNK.value + shape.STRIP.value)
     launch(
         _scan,
@@ -103,7 +117,7 @@ def _convolve(
     """A task is BM rows of one head's queries, keys or values."""
     head, num_spans, num_chunks = tl.program_id(0), tl.load(plan + 1), tl.load(plan + 2)
     pdl_sync(PDL)
-    for chunk in range(tl.program_id(2), num_chunks, tl.num_programs(2)):
+    for chunk in tl.range(tl.program_id(2), num_chunks, tl.num_programs(2), disable_licm=True):
         row, slot, start, length, offset = load_item(plan, num_spans + chunk)
         offset += tl.program_id(1) * BM
         item, t = (row, slot, start, length, offset), offset + tl.arange(0, BM)[:, None]
@@ -167,20 +181,23 @@ def _chunk_matrices(
     head, num_spans, num_chunks = tl.program_id(0), tl.load(plan + 1), tl.load(plan + 2)
     t = tl.arange(0, CHUNK)
     pdl_sync(PDL)
-    for chunk in range(tl.program_id(1), num_chunks, tl.num_programs(1)):
+    for chunk in tl.range(tl.program_id(1), num_chunks, tl.num_programs(1), disable_licm=True):
         row, _, _, length, offset = load_item(plan, num_spans + chunk)
-        rows, is_token = row + tl.minimum(offset + t, length - 1), offset + t < length
-        q, k = _load_keyed(chunks, rows, is_token, head, shape)
-        log_decays, beta = load_gates(inputs, weights, rows, head, shape)
-        g = tl.cumsum(log_decays, 0)
-        tl.store(chunks.decays + head * chunks.MAX_ROWS + rows, g, is_token)
-        tl.store(chunks.betas + head * chunks.MAX_ROWS + rows, beta, is_token)
+        row, count = row + offset, tl.minimum(length - offset, CHUNK)
+        is_token = t < count
+        q, k = _load_keyed(chunks, row, is_token, head, shape)
+        log_decays, beta = load_gates(inputs, weights, row + tl.minimum(t, count - 1), head, shape)
+        log_decays = tl.where(is_token, log_decays, 0.0)
+        g, gates = tl.cumsum(log_decays, 0), head * chunks.MAX_ROWS + row + t
+        tl.store(chunks.since_start + gates, tl.exp(g), is_token)
+        tl.store(chunks.until_end + gates, tl.exp(tl.min(g) - g), is_token)
         D = tl.where(t[:, None] >= t[None, :], tl.exp(tl.minimum(g[:, None] - g[None, :], 0)), 0.0)
-        squares = (rows[:, None] * shape.HEADS + head) * CHUNK + t[None, :]
-        tl.store(chunks.scores + squares, D * tl.dot(q, k.T), is_token[:, None])
+        tl.store(_square(chunks.scores, row, head, shape), D * tl.dot(q, k.T), is_token[:, None])
         if shape.DELTA_RULE:
-            inverse = _inverse(beta[:, None] * D * tl.dot(k, k.T))
-            tl.store(chunks.inverses + squares, inverse, is_token[:, None])
+            inverse = _inverse(beta[:, None] * D * tl.dot(k, k.T)) * beta[None, :]
+            tl.store(_square(chunks.inverses, row, head, shape), inverse, is_token[:, None])
+        else:
+            tl.store(chunks.betas + gates, beta, is_token)
 
 
 @triton.jit
@@ -200,17 +217,22 @@ def _inverse(A: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _square(matrices: tl.tensor, row: tl.tensor, head: tl.tensor, shape: Shape) -> tl.tensor:
+    """The addresses of one head's matrix, for the chunk that begins at that row."""
+    t = tl.arange(0, CHUNK)
+    return matrices + (row * shape.HEADS + head) * CHUNK + (t[:, None] * (shape.HEADS * CHUNK) + t)
+
+
+@triton.jit
 def _load_keyed(
-    chunks: Chunks, rows: tl.tensor, is_token: tl.tensor, head: tl.tensor, shape: Shape
+    chunks: Chunks, row: tl.tensor, is_token: tl.tensor, head: tl.tensor, shape: Shape
 ) -> tl.tuple:
     """The queries and the keys."""
-    i = tl.arange(0, shape.BK)[None, :]
+    i, t = tl.arange(0, shape.BK)[None, :], tl.arange(0, CHUNK)[:, None]
     at_q, at_k, _ = first_channels(head, shape)
-    x, mask = (
-        chunks.convolved + rows[:, None] * shape.CHANNELS + i,
-        is_token[:, None] & (i < shape.K),
-    )
-    return tl.load(x + at_q, mask, 0.0), tl.load(x + at_k, mask, 0.0)
+    x, within = chunks.convolved + row * shape.CHANNELS, t * shape.CHANNELS + i
+    mask = is_token[:, None] & (i < shape.K)
+    return tl.load(x + at_q + within, mask, 0.0), tl.load(x + at_k + within, mask, 0.0)
 
 
 @triton.jit
@@ -236,34 +258,40 @@ def _scan(
     dtype: tl.constexpr = out.dtype.element_ty
     num_decodes, num_spans = tl.load(plan), tl.load(plan + 1)
     pdl_sync(PDL)
-    for span in range(num_decodes + tl.program_id(1), num_spans, tl.num_programs(1)):
+    for span in tl.range(
+        num_decodes + tl.program_id(1), num_spans, tl.num_programs(1), disable_licm=True
+    ):
         row, slot, start, length, _ = load_item(plan, span)
         places = head_state(state, slot, head, shape)
         S, cells, is_cell = true_state(places, strip, start % PERIOD, shape)
         for offset in tl.range(0, length, CHUNK, num_stages=STAGES):
-            rows, is_token = row + offset + t, offset + t < length
-            q, k = _load_keyed(chunks, rows, is_token, head, shape)
+            first, count = row + offset, tl.minimum(length - offset, CHUNK)
+            is_token, gates = t < count, head * chunks.MAX_ROWS + first
             mask = is_token[None, :] & (j < shape.V)
-            v = tl.load(chunks.convolved + rows[None, :] * shape.CHANNELS + at_v + j, mask, 0.0)
-            g = tl.load(chunks.decays + head * chunks.MAX_ROWS + rows, is_token, 0.0)[None, :]
-            beta = tl.load(chunks.betas + head * chunks.MAX_ROWS + rows, is_token, 0.0)[None, :]
-            squares = (rows[:, None] * shape.HEADS + head) * CHUNK + t[None, :]
-            scores = tl.load(chunks.scores + squares, is_token[:, None], 0.0)
-            before, decay = S.to(dtype), tl.exp(g)
+            q, k = _load_keyed(chunks, first, is_token, head, shape)
+            values = chunks.convolved + (first * shape.CHANNELS + at_v)
+            v = tl.load(values + (t[:, None] * shape.CHANNELS + j.T), mask.T, 0.0).T
+            scores = tl.load(_square(chunks.scores, first, head, shape), is_token[:, None], 0.0)
+            since_start = tl.load(chunks.since_start + gates + t, is_token, 0.0)[None, :]
+            until_end = tl.load(chunks.until_end + gates + t, is_token, 0.0)[None, :]
+            decay = tl.load(chunks.since_start + gates + count - 1)
+            before = S.to(dtype)
             if shape.DELTA_RULE:
-                inverse = tl.load(chunks.inverses + squares, is_token[:, None], 0.0)
-                u = tl.dot((beta * (v - decay * tl.dot(before, k.T))).to(dtype), inverse.T)
-                o = decay * tl.dot(before, q.T)
+                at = _square(chunks.inverses, first, head, shape)
+                inverse = tl.load(at, is_token[:, None], 0.0).T
+                u = tl.dot(v, inverse)
+                u = tl.dot((tl.dot(before, k.T) * -since_start).to(dtype), inverse, u)
+                o = since_start * tl.dot(before, q.T)
             else:
-                u = beta * v
-                o = decay * tl.dot(before, q.T) + tl.load(weights.skip + head) * v
+                u = tl.load(chunks.betas + gates + t, is_token, 0.0)[None, :] * v
+                o = since_start * tl.dot(before, q.T) + tl.load(weights.skip + head) * v
             o = tl.dot(u.to(dtype), scores.T, o)
-            tl.store(out + (rows[None, :] * shape.HEADS + head) * shape.V + j, o, mask)
-            last = tl.min(g)
-            S = tl.dot((u * tl.exp(last - g)).to(dtype), k, S * tl.exp(last))
+            outputs = out + (first * shape.HEADS + head) * shape.V
+            tl.store(outputs + (t[None, :] * (shape.HEADS * shape.V) + j), o, mask)
+            S = tl.dot((u * until_end).to(dtype), k, S * decay)
         tl.store(cells, S, is_cell)
         tl.debug_barrier()
         updates, decays = places[2], places[3]
         pending = tl.arange(0, PERIOD)
-        tl.store(updates + pending[None, :] * shape.V + j, 0.0, j < shape.V)
+        tl.store(in_panels(updates, pending[None, :], j, shape), 0.0, j < shape.V)
         tl.store(decays + strip * PERIOD + pending, 0.0)

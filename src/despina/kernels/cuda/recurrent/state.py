@@ -8,6 +8,9 @@ After the last of them, n, the true state is
     exp(g[n]) * S + sum(exp(g[n] - g[t]) * outer(k[t], u[t]) for t <= n)
 
 A prompt may end at any position. It writes S, and zeroes u and g.
+
+S and the updates are stored in *panels*: [panel, column, row], with as many rows as fill 16 bytes.
+A thread then loads and sums a whole column. Sums across warps would take longer than the loads.
 """
 
 from typing import NamedTuple
@@ -70,12 +73,14 @@ def shape_of(params: RecurrentParams) -> Shape:
 
 
 def state_shapes(params: RecurrentParams, dtype: torch.dtype) -> StateShapes:
-    heads, period = params.num_heads, PERIOD.value
+    heads, period, shape = params.num_heads, PERIOD.value, shape_of(params)
+    ring, _ = recurrent.state_shapes(params, dtype)
     return (
-        *recurrent.state_shapes(params, dtype),
-        ((heads, period, params.key_dim), dtype),
-        ((heads, period, params.value_dim), dtype),
-        ((heads, shape_of(params).STRIPS.value, period), torch.float32),
+        ring,
+        ((heads, shape.BK.value * params.value_dim), torch.float32),
+        ((heads, period, shape.BK.value), dtype),
+        ((heads, period * params.value_dim), dtype),
+        ((heads, shape.STRIPS.value, period), torch.float32),
     )
 
 
@@ -86,11 +91,17 @@ def in_slot(tensor: tl.tensor, slot: tl.tensor, state: State) -> tl.tensor:
 
 
 @triton.jit
+def in_panels(matrix: tl.tensor, row: tl.tensor, column: tl.tensor, shape: Shape) -> tl.tensor:
+    HEIGHT: tl.constexpr = 128 // matrix.dtype.element_ty.primitive_bitwidth
+    return matrix + ((row // HEIGHT * shape.V + column) * HEIGHT + row % HEIGHT)
+
+
+@triton.jit
 def head_state(state: State, slot: tl.tensor, head: tl.tensor, shape: Shape) -> tl.tuple:
     """Where its S is, and its pending keys, updates and decays."""
     return (
-        in_slot(state.matrix, slot, state) + head * (shape.K * shape.V),
-        in_slot(state.keys, slot, state) + head * (PERIOD * shape.K),
+        in_slot(state.matrix, slot, state) + head * (shape.BK * shape.V),
+        in_slot(state.keys, slot, state) + head * (PERIOD * shape.BK),
         in_slot(state.updates, slot, state) + head * (PERIOD * shape.V),
         in_slot(state.decays, slot, state) + head * (PERIOD * shape.STRIPS),
     )
@@ -102,13 +113,14 @@ def true_state(places: tl.tuple, strip: tl.tensor, count: tl.tensor, shape: Shap
     matrix, keys, updates, decays = places
     i, t = tl.arange(0, shape.BK)[None, :], tl.arange(0, PERIOD)
     j = strip * shape.STRIP + tl.arange(0, shape.STRIP)[:, None]
-    k = tl.load(keys + t[:, None] * shape.K + i, (t < count)[:, None] & (i < shape.K), 0.0)
-    u = tl.load(updates + t[None, :] * shape.V + j, (t < count)[None, :] & (j < shape.V), 0.0)
+    k = tl.load(keys + t[:, None] * shape.BK + i, (t < count)[:, None], 0.0)
+    u = tl.load(in_panels(updates, t[None, :], j, shape), j < shape.V, 0.0)
     g = tl.load(decays + strip * PERIOD + t, t < count, 0.0)
     last = tl.min(g)  # Decays only add up.
-    cells, is_cell = matrix + i * shape.V + j, (i < shape.K) & (j < shape.V)
+    cells, is_cell = in_panels(matrix, i, j, shape), j < shape.V
     S = tl.load(cells, is_cell, 0.0) * tl.exp(last)
-    return tl.dot((u * tl.exp(last - g)[None, :]).to(k.dtype), k, S), cells, is_cell
+    decayed = u * tl.where(t < count, tl.exp(last - g), 0.0)[None, :]
+    return tl.dot(decayed.to(k.dtype), k, S), cells, is_cell
 
 
 @triton.jit
