@@ -26,7 +26,7 @@ from despina.kernels.cuda.attention import work
 from despina.kernels.cuda.linear import tiles, tiles_hopper
 from despina.kernels.cuda.linear.tiles import Tile
 from despina.kernels.cuda.linear.tiles_hopper import HopperTile
-from despina.kernels.interface import AttentionParams, Spans
+from despina.kernels.interface import AttentionParams, Batch, Spans
 from despina.kernels.quantised import FP8
 from despina.kernels.reference import ReferenceBackend
 
@@ -306,6 +306,15 @@ def test_large_partials_are_combined_in_another_launch(backend):
 
     got = layer.run(backend, next_count, stale=torch.nan)
     assert_close(got, layer.run(REFERENCE, next_count), backend.dtype)
+
+
+def test_latent_attentions_result_keeps_its_address(backend):
+    """The head's graph is captured once, and follows the graph of any number of rows."""
+    weight = backend.projection(given_to(backend, torch.randn(64, 32)), None)
+    batch = Batch(None, ints(range(9), backend.device), None, False, None, None)
+    inputs = (given_to(backend, torch.randn(rows, 64)) for rows in (3, 9))
+    few, many = (backend.project_heads(x, 2, weight, None, batch) for x in inputs)
+    assert few.data_ptr() == many.data_ptr()
 
 
 def decode_tasks(heads, positions):
