@@ -50,10 +50,17 @@ class Worker:
             sys.stdout.flush()
             self._link.send(reply)
 
-    def _import(self, file: str, instance: str, level: int, *output: Any) -> None:
+    def _import(self, file: str, built_in: str, instance: str, level: int, *output: Any) -> None:
         configure_logging(Logging(logging.WARNING, *output), source=instance)
         logger.setLevel(level)
         path, self._instance = Path(file), instance
+        if built_in:
+            self._link.model_dir = file
+            self._class = importlib.import_module(built_in).TritonPythonModel
+        else:
+            self._import_file(path)
+
+    def _import_file(self, path: Path) -> None:
         self._link.model_dir = str(path.parent)
         sys.path += [str(path.parent), str(path.parent.parent)]
         sys.modules["triton_python_backend_utils"] = pb_utils

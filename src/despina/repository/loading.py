@@ -15,12 +15,14 @@ from despina.models.weights.checkpoint import config_of
 from despina.repository.classification import Labels, read_labels
 from despina.repository.ensemble.model import Ensemble
 from despina.repository.ensemble.plan import plan, stages_for
+from despina.repository.files.backends import RUNTIMES
 from despina.repository.files.sources import Source
 from despina.repository.files.validation import check_tensors
 from despina.repository.llm.features import Features
 from despina.repository.llm.models import TokenModel
 from despina.repository.llm.parameters import read_llm_options
 from despina.repository.model import Model
+from despina.repository.python.environments import environment_path, forks_in
 from despina.repository.python.forks import ForkServer
 from despina.repository.python.model import PythonModel
 from despina.repository.registry import Repository
@@ -69,9 +71,12 @@ class Loader:
                 model: Model = await self._llm(source, other_llms, loaded)
             elif source.kind == "ensemble":
                 model = self._ensemble(source)
+            forks = self.forks
+            if (path := environment_path(source)) and path.exists():
+                forks = await loaded.resources.enter_async_context(forks_in(path))
             for version in source.versions:
-                if source.kind == "python":
-                    model = await self._python(source, version, loaded)
+                if source.kind in RUNTIMES:
+                    model = await self._python(source, version, forks, loaded)
                 loaded.versions.append(ServedModel(model, version, self._labels(source, model)))
         except BaseException:
             await loaded.resources.aclose()
@@ -92,8 +97,10 @@ class Loader:
             logger.warning("Model '%s' has no labels: label_filename: %s", source.name, error)
             return inherited
 
-    async def _python(self, source: Source, version: int, loaded: Loaded) -> Model:
-        model = PythonModel(source, version, self.forks, self._repository)
+    async def _python(
+        self, source: Source, version: int, forks: ForkServer, loaded: Loaded
+    ) -> Model:
+        model = PythonModel(source, version, forks, self._repository)
         await loaded.resources.enter_async_context(model.running(auto_complete=self._auto_complete))
         check_tensors(source, model.config)
         source.raise_faults()

@@ -1,8 +1,15 @@
 """One server, with a tiny model for each backend and scheduler."""
 
+import sys
+import tarfile
+import venv
+from pathlib import Path
+
 import numpy as np
+import onnx
 import pytest
-from repositories import ensemble, python_model
+import torch
+from repositories import ensemble, python_model, tensors, write_config
 from servers import running_triton
 
 TWO = "instance_group { kind: KIND_CPU count: 2 }"
@@ -85,9 +92,63 @@ def write_scheduled_models(root):
     batched_ensemble(root, "labelling", "X FP32 4", "Y FP32 4", "labelled X=X -> Y=Y")
 
 
+def write_onnx(root, name, graph, *config):
+    (root / name / "1").mkdir(parents=True)
+    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> {graph}')
+    onnx.save(model, root / name / "1/model.onnx")
+    if config:
+        write_config(root, name, *config)
+
+
+class Difference(torch.nn.Module):
+    def forward(self, a, b, words: list[str]):
+        return a - b, [word.upper() for word in words]
+
+
+def write_runtime_models(root):
+    lookup = """lookup (int64[N] index, string[N, 1] word) => (float[N, 2] row, string[N, 1] same)
+        <float[3, 2] table = {0, 1, 10, 11, 20, 21}>
+        { row = Gather(table, index)  same = Identity(word) }"""
+    write_onnx(root, "onnx_bare", lookup)
+    delay = "dynamic_batching { max_queue_delay_microseconds: 60000000 }"
+    write_onnx(root, "onnx_batched", lookup, "max_batch_size: 3", delay)
+    adder = """adder (int32[N, 1] X, int32[N, 1] BEFORE) => (int32[N, 1] Y, int32[N, 1] AFTER)
+        { Y = Add(X, BEFORE)  AFTER = Identity(Y) }"""
+    batching = f"sequence_batching {{ {PATIENT} state {{ {STATE} }} }}"
+    write_onnx(root, "onnx_sum", adder, 'platform: "onnxruntime_onnx"', batching)
+
+    module = torch.jit.script(Difference())
+    for name, inputs, outputs in [
+        ("by_name", "words STRING, b FP32, a FP32", "Y FP32, UPPER STRING"),
+        ("by_index", "W__2 STRING, B__1 FP32, A__0 FP32", "UPPER__1 STRING, Y__0 FP32"),
+    ]:
+        write_config(root, name, 'backend: "pytorch"', tensors(inputs, outputs))
+        (root / name / "1").mkdir()
+        module.save(root / name / "1/model.pt")
+
+
+def write_model_with_its_own_environment(root, scratch):
+    venv.create(scratch, symlinks=True)
+    packages = scratch / "lib/python{}.{}/site-packages".format(*sys.version_info)
+    (packages / "only_here.py").write_text("VALUE = 42")
+    (packages / "numpy").symlink_to(Path(np.__file__).parent)
+    body = """
+    def execute(self, requests):
+        import importlib.util, only_here
+        return [reply(Y=[only_here.VALUE, importlib.util.find_spec("torch") is None])]
+    """
+    path = 'value { string_value: "$$TRITON_MODEL_DIRECTORY/env.tar.gz" }'
+    parameter = f'parameters {{ key: "EXECUTION_ENV_PATH" {path} }}'
+    python_model(root, "packed", "X INT32", "Y INT64", body, parameter)
+    with tarfile.open(root / "packed/env.tar.gz", "w:gz") as archive:
+        archive.add(scratch, ".")
+
+
 @pytest.fixture(scope="session")
 def backends(tmp_path_factory):
     root = tmp_path_factory.mktemp("backends")
     write_scheduled_models(root)
+    write_runtime_models(root)
+    write_model_with_its_own_environment(root, tmp_path_factory.mktemp("env"))
     with running_triton(root) as server:
         yield server

@@ -23,7 +23,9 @@ def ids_of(replies):
     return [int(each.get_response().id) for each in replies]
 
 
-@pytest.mark.parametrize("model", ["direct_sum", "oldest_sum", "implicit_sum", "summing"])
+@pytest.mark.parametrize(
+    "model", ["direct_sum", "oldest_sum", "implicit_sum", "summing", "onnx_sum"]
+)
 def test_more_sequences_than_slots_keep_their_own_sums(backends, model):
     with grpc_stream(backends) as stream:
         for turn in range(1, 6):

@@ -8,7 +8,7 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 from despina.repository.config import parameters_of
 from despina.repository.files.sources import Source, read_source
 
-_PLACES = "gpt_model_path", "tokenizer_dir", "lora_modules"
+_PLACES = "gpt_model_path", "tokenizer_dir", "lora_modules", "EXECUTION_ENV_PATH"
 
 
 def check_override(source: Source) -> None:

@@ -9,6 +9,7 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from despina.errors import InvalidRequest
 from despina.repository.files import pbtxt
+from despina.repository.files.backends import RUNTIMES, implied_backend
 from despina.repository.files.folders import config_path, versions_in
 from despina.repository.python.placement import fill_group_defaults
 from despina.system.diagnostics import Diagnostic, read_text
@@ -81,7 +82,7 @@ def read_source(folder: Path, config_json: str = "") -> Source:
     return source
 
 
-def python_file(source: Source, version: int) -> Path:
+def model_file(source: Source, version: int) -> Path:
     return source.folder / str(version) / str(source.config.default_model_filename)
 
 
@@ -89,10 +90,12 @@ def _with_defaults(config: ModelConfig, source: Source) -> ModelConfig:
     config.name, config.backend = config.name or source.name, config.backend.lower()
     if config.HasField("ensemble_scheduling") or config.platform.lower() == "ensemble":
         config.platform = "ensemble"
-    elif not config.platform and not config.backend and any(source.folder.glob("*/model.py")):
-        config.backend = "python"
-    if config.backend == "python":
-        config.default_model_filename = config.default_model_filename or "model.py"
+    elif not config.backend:
+        filename = config.default_model_filename
+        config.backend = implied_backend(config.platform.lower(), filename, source.folder)
+    if runtime := RUNTIMES.get(config.backend):
+        config.platform = config.platform or runtime.platform
+        config.default_model_filename = config.default_model_filename or runtime.filename
         fill_group_defaults(config)
     if not config.version_policy.WhichOneof("policy_choice"):
         config.version_policy.latest.num_versions = 1

@@ -1,6 +1,7 @@
 """What can be wrong with one model's config and files, found without running anything."""
 
 import ast
+import importlib.util
 import math
 
 from tritonclient.grpc.model_config_pb2 import (
@@ -12,17 +13,20 @@ from tritonclient.grpc.model_config_pb2 import (
 
 from despina.errors import InvalidRequest
 from despina.repository.config import WIRE_TYPES, parameters_of
-from despina.repository.files.sources import Source, python_file
+from despina.repository.files.backends import RUNTIMES
+from despina.repository.files.sources import Source, model_file
 from despina.repository.llm.parameters import read_llm_options
+from despina.repository.python.environments import environment_path
 from despina.repository.python.stateful import SequenceTensors
 from despina.system.cuda_driver import count_gpus
 from despina.system.diagnostics import Diagnostic
+from despina.system.spelling import did_you_mean
 
 MAX_INSTANCES = 1024
 _DEFAULT_EXECUTE_TIMEOUT_S = 600.0
 _IGNORED_FIELDS = {
     "response_cache": "no responses are cached",
-    "optimization": "it concerns other backends",
+    "optimization": "only an ONNX graph's level is applied",
     "batch_input": "it concerns other backends",
     "batch_output": "it concerns other backends",
     "model_repository_agents": "no agents run",
@@ -49,12 +53,22 @@ def validate(source: Source) -> None:
         field.name for field, _ in (*config.ListFields(), *config.dynamic_batching.ListFields())
     }
     ignored = dict(_IGNORED_FIELDS)
-    if source.kind != "python":
+    optimisations = [field.name for field, _ in config.optimization.ListFields()]
+    if source.kind == "onnxruntime" and optimisations == ["graph"]:
+        del ignored["optimization"]
+    if source.kind not in RUNTIMES:
         ignored |= dict.fromkeys(_FOR_INSTANCES.split(), "LLMs and ensembles do not use it")
     for name in sorted(given & ignored.keys()):
         source.ignore(f"{name} is ignored: {ignored[name]}.", name)
-    if source.kind == "python":
-        _check_python(source)
+    if source.kind in RUNTIMES:
+        _check_instances(source)
+        (_check_python if source.kind == "python" else _check_built_in)(source)
+    elif source.kind == "tensorrt":
+        source.fault(
+            "A TensorRT plan cannot be run. Put the ONNX file that it was built from in its place, "
+            'as model.onnx, and use backend: "onnxruntime" with no platform.',
+            "platform" if config.platform else "backend",
+        )
     elif source.kind == "tensorrtllm":
         read_llm_options(source)
     elif source.kind != "ensemble":
@@ -62,8 +76,8 @@ def validate(source: Source) -> None:
             f"The backend {source.kind!r} is not supported" if source.kind else "It has no backend"
         )
         source.fault(
-            f'{found}. Use backend: "python" or "tensorrtllm", or platform: "ensemble". A Python '
-            "model can run any other kind.",
+            f'{found}. Use backend: "python", "onnxruntime", "pytorch" or "tensorrtllm", or '
+            'platform: "ensemble". A Python model can run any other kind.',
             "backend" if config.backend else "platform",
         )
 
@@ -131,7 +145,7 @@ def _check_schedulers(source: Source) -> None:
         source.fault(str(error), "sequence_batching")
 
 
-def _check_python(source: Source) -> None:
+def _check_instances(source: Source) -> None:
     config = source.config
     for group in config.instance_group:
         if not 1 <= group.count <= MAX_INSTANCES:
@@ -145,13 +159,46 @@ def _check_python(source: Source) -> None:
     _check_schedulers(source)
     if math.isnan(execute_timeout_s(config)):
         source.fault("execute_timeout_s must be seconds, or 0 for no limit.", "execute_timeout_s")
-    if "EXECUTION_ENV_PATH" in parameters_of(config):
+
+
+def _check_built_in(source: Source) -> None:
+    config = source.config
+    if source.kind == "onnxruntime" and not importlib.util.find_spec("onnxruntime"):
+        source.fault(
+            "ONNX models need onnxruntime. Run pip install 'despina[onnx]', or for a GPU, pip "
+            "install onnxruntime-gpu.",
+            "onnxruntime",
+        )
+    if source.kind == "pytorch" and not (config.input and config.output):
+        source.fault("TorchScript does not record its tensors. Declare each input and output.")
+    lacking = {
+        "batch_input": config.batch_input,
+        "batch_output": config.batch_output,
+        "allow_ragged_batch": any(each.allow_ragged_batch for each in config.input),
+        "is_shape_tensor": any(each.is_shape_tensor for each in (*config.input, *config.output)),
+        "decoupled": config.model_transaction_policy.decoupled,
+        "runtime": config.runtime.endswith(".py"),
+    }
+    for name in (name for name, is_given in lacking.items() if is_given):
+        source.fault(f"{name} is not supported with {source.kind}. Use a Python model.", name)
+    read = [*RUNTIMES[source.kind].parameters.split(), "execute_timeout_s"]
+    for name in sorted(parameters_of(config).keys() - read):
+        source.ignore(f"The parameter {name} is ignored.{did_you_mean(name, read)}", name)
+    for version in source.versions:
+        if not (file := model_file(source, version)).exists():
+            problem = "It is missing. Put the model there, or set default_model_filename."
+            source.diagnostics.append(Diagnostic(file, None, problem))
+
+
+def _check_python(source: Source) -> None:
+    if (path := environment_path(source)) and not path.exists():
         source.ignore(
-            "EXECUTION_ENV_PATH is ignored. Install the model's packages beside despina.",
+            f"EXECUTION_ENV_PATH is ignored, since {path} does not exist. The model runs with the "
+            "packages beside despina.",
             "EXECUTION_ENV_PATH",
         )
     for version in source.versions:
-        file = python_file(source, version)
+        file = model_file(source, version)
         try:
             ast.parse(file.read_bytes())
         except OSError as error:

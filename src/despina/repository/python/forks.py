@@ -12,7 +12,10 @@ from despina.errors import Unavailable
 class ForkServer:
     """Starts when first needed. It and all its processes end when this process does."""
 
-    def __init__(self) -> None:
+    def __init__(
+        self, python: str = sys.executable, variables: dict[str, str] | None = None
+    ) -> None:
+        self._python, self._variables = python, variables
         self._process: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
 
@@ -60,7 +63,8 @@ class ForkServer:
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "despina.python_backend", str(theirs.fileno())],
+                [self._python, "-P", "-m", "despina.python_backend", str(theirs.fileno())],
+                env=self._variables,
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 process_group=0,  # A terminal's Ctrl-C must reach only the server.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
+from typing import NamedTuple
 
 from despina.cluster.routing.watchdog import Backoff, Watchdog
 from despina.errors import DespinaError
@@ -26,11 +26,16 @@ logger = logging.getLogger(__name__)
 _FINALIZE_S = 10.0
 
 
+class Code(NamedTuple):
+    path: str  # The model's own Python file, or else the version's folder.
+    built_in: str  # The module that runs it, if it has no code of its own.
+
+
 @dataclass(frozen=True)
 class Host:
     """What the instances of one model share."""
 
-    file: Path
+    code: Code
     forks: ForkServer
     repository: Repository
     execute_timeout_s: float
@@ -48,7 +53,7 @@ class Instance:
         self._backoff = Backoff()
 
     async def start(self) -> Process:
-        """Start the process, and import the model's file."""
+        """Start the process, and import the model's code."""
         process = self._process = await Process.start(self.name, self._host.forks)
         self._calls = Calls(process, self._host.repository)
         process.watchdog = Watchdog(
@@ -57,7 +62,7 @@ class Instance:
             on_hang=partial(self._on_silence, process),
         )
         process.on_message, process.on_lost = self._on_message, self._on_lost
-        await process.ask("import", str(self._host.file), self.name, *current_logging())
+        await process.ask("import", *self._host.code, self.name, *current_logging())
         return process
 
     async def initialize(self, args: dict[str, str], warmup: Sequence[WarmupSample]) -> None:

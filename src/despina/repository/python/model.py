@@ -10,12 +10,13 @@ from typing import TypeVar
 from despina.errors import DespinaError, Unavailable
 from despina.python_backend.transfer import in_file, is_slow_to_send
 from despina.repository.config import parameters_of, plain
-from despina.repository.files.sources import Source, python_file
+from despina.repository.files.backends import RUNTIMES
+from despina.repository.files.sources import Source, model_file
 from despina.repository.files.validation import execute_timeout_s
 from despina.repository.model import LONE_FINAL, InferRequest, InferResponse, Model, Responses
 from despina.repository.python.batching import DynamicBatcher, Scheduler
 from despina.repository.python.forks import ForkServer
-from despina.repository.python.instance import Host, Instance
+from despina.repository.python.instance import Code, Host, Instance
 from despina.repository.python.jobs import Job
 from despina.repository.python.placement import placements
 from despina.repository.python.sequences import SequenceBatcher
@@ -31,13 +32,14 @@ class PythonModel(Model):
         self._source, self._version, self.config = source, version, source.config
         self._timer: asyncio.TimerHandle | None = None
         self._unloaded: Unavailable | None = None
-        file = python_file(source, version).absolute()
-        host = Host(file, forks, repository, execute_timeout_s(self.config), self._on_change)
+        file, module = model_file(source, version).absolute(), RUNTIMES[source.kind].module
+        code = Code(str(source.folder.absolute() / str(version) if module else file), module)
+        host = Host(code, forks, repository, execute_timeout_s(self.config), self._on_change)
         self._places = placements(self.config)
         self._instances = [Instance(place.name, host) for place in self._places]
         self._scheduler = self._make_scheduler()
         forced = parameters_of(self.config).get("FORCE_CPU_ONLY_INPUT_TENSORS", "yes")
-        self.takes_device_tensors = forced.lower() == "no"
+        self.takes_device_tensors = forced.lower() == "no" and not module
 
     @asynccontextmanager
     async def running(self, *, auto_complete: bool) -> AsyncIterator["PythonModel"]:

@@ -1,0 +1,1 @@
+"""Built-in Python models, each of which runs one format of model file."""
