@@ -38,6 +38,7 @@ INFO = EngineInfo(
     dtype="none",
     vocab_size=300,
     block_size=16,
+    max_lora_rank=32,
     **dict.fromkeys(["max_seq_len", "max_batch_size", "max_num_tokens", "num_blocks"], MAX_SEQ_LEN),
 )
 
@@ -102,7 +103,7 @@ class ScriptedServer:
             stack.callback(self.client.close)
             ports = stack.enter_context(claim_ports(Endpoints(Endpoint("127.0.0.1", 0))))
             await stack.enter_async_context(worker.running())
-            llm = TextGenerator(self.tokenizer, WorkerPool(plan, [worker], latencies))
+            llm = self.llm = TextGenerator(self.tokenizer, WorkerPool(plan, [worker], latencies))
             repository = checkpoint_repository(["scripted"], llm)
             await stack.enter_async_context(serve(repository, ports, settings))
             self.url = f"http://{ports.http.address}"

@@ -62,4 +62,4 @@ def test_each_token_is_timed_from_the_one_before_or_from_its_request(monkeypatch
     for kind in ("first_token", "between_tokens"):
         histogram = getattr(latencies, kind)
         assert sum(histogram.counts) == totals[kind, "tokens"] > 0
-        assert histogram.total_s == totals[kind, "seconds"]
+        assert histogram.total == totals[kind, "seconds"]

@@ -49,6 +49,7 @@ class Adapter(msgspec.Struct, frozen=True, tag=True):
     digest: bytes
     rank: int = 0  # The highest of its pairs'.
     pairs: list[LoraPair] = []
+    name: str = ""  # By which clients choose it, if they do.
 
     @property
     def num_bytes(self) -> int:

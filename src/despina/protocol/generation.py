@@ -191,6 +191,8 @@ class EngineStats(msgspec.Struct, array_like=True, gc=False):
     failed_fetches: int = 0  # Their prompts were computed again.
     draft_tokens: int = 0
     accepted_draft_tokens: int = 0
+    admitted_tokens: int = 0  # Of prompts: once for a request, and not for one that is handed in.
+    cached_tokens: int = 0  # Those of them that the prefix cache supplied.
 
 
 class WorkerState(NamedTuple):
@@ -230,6 +232,10 @@ class TokenGenerator(Protocol):
 
     @property
     def latencies(self) -> Latencies: ...
+
+    @property
+    def adapters_in_use(self) -> set[tuple[str, bool]]:
+        """For each open request with a named adapter: the name, and whether it has had a token."""
 
     @property
     def ready(self) -> bool: ...

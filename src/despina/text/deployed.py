@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Callable
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from despina.cluster.config.plan import Plan
 from despina.cluster.deployment import Deployment
 from despina.cluster.routing.pool import WorkerPool
@@ -54,7 +56,8 @@ async def text_generator(tokenizer: Tokenizer, pool: WorkerPool, checkpoint: Pat
     paths = {name: x for each in pool.plan.workers for name, x in each.settings.adapters.items()}
     for name, path in paths.items():
         folder = await asyncio.to_thread(locate_adapter, path)
-        adapter = llm.adapters[name] = await asyncio.to_thread(read_peft, folder, info)
+        adapter = await asyncio.to_thread(read_peft, folder, info)
+        llm.adapters[name] = replace(adapter, name=name)
         if adapter.rank > info.max_lora_rank:
             raise StartupError(
                 f"The adapter {name} has rank {adapter.rank}, but there is room for "

@@ -115,8 +115,8 @@ def _engine(name: str, engine: TokenGenerator) -> dict[str, Any]:
         "summary": f"{info.architecture}, {info.quantization or info.dtype}, on {info.device}",
         "warnings": info.warnings,
         "num_blocks": info.num_blocks,
-        "first_token": [sum(latencies.first_token.counts), latencies.first_token.total_s],
-        "between_tokens": [sum(latencies.between_tokens.counts), latencies.between_tokens.total_s],
+        "first_token": [sum(latencies.first_token.counts), latencies.first_token.total],
+        "between_tokens": [sum(latencies.between_tokens.counts), latencies.between_tokens.total],
         "workers": [each._asdict() | msgspec.structs.asdict(each.stats) for each in engine.workers],
     }
 

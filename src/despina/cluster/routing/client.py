@@ -22,7 +22,7 @@ from despina.protocol.generation import (
     Ticket,
     TokenDelta,
 )
-from despina.protocol.latency import Latencies
+from despina.protocol.latency import Ending, Latencies
 from despina.protocol.messages import (
     Address,
     Cancel,
@@ -98,15 +98,22 @@ class EngineClient(asyncio.Protocol):
     def open_sequences(self) -> int:
         return len(self._generations)
 
+    @property
+    def adapters_in_use(self) -> set[tuple[str, bool]]:
+        return {(x.adapter, any(x.lengths)) for x in set(self._generations.values()) if x.adapter}
+
     def generate(self, request: GenerateRequest, since: float | None = None) -> Generation:
-        """The request has been validated. Its first token is timed from `since`, if at all."""
+        """The request has been validated. It is counted and timed from `since`, if at all."""
         if not self.ready:
             raise Unavailable(ENGINE_LOST)
         first, *_ = islice(_ids, request.num_samples)
         ids = range(first, first + request.num_samples)
+        generation = _Generation(ids, len(request.prompt), self._cancel)
         if since is not None:
             self.latencies.submitted(ids, since)
-        generation = _Generation(ids, len(request.prompt), self._cancel)
+            generation.count = partial(self.latencies.count, since, generation.prompt_len)
+        if request.adapter:
+            generation.adapter = request.adapter.name
         if request.context_only:
             generation.end_lease = partial(self._end_lease, first, request.lease_s)
         self._generations.update(dict.fromkeys(ids, generation))
@@ -242,6 +249,9 @@ class EngineClient(asyncio.Protocol):
 class _Generation:
     def __init__(self, ids: range, prompt_len: int, cancel: Callable[[range], None]) -> None:
         self.prompt_len, self.cached_tokens = prompt_len, 0
+        self.adapter = ""
+        self.lengths = [0] * len(ids)  # The tokens that have been read, by sample.
+        self.count: Callable[[int, Ending], None] | None = None
         self.end_lease: Callable[[bool], None] | None = None
         self.prompt_logprobs: list[Logprob] | None = None
         self._ids = ids
@@ -274,6 +284,10 @@ class _Generation:
         ids = self._ids if sample is None else self._ids[sample : sample + 1]
         self._cancel(ids)
         for sequence_id in ids:
+            if sequence_id in self._open and self.count and not self._error:
+                # A single sample is dropped when its text has reached a stop string.
+                ending: Ending = "abort" if sample is None else "stop"
+                self.count(self.lengths[sequence_id - self._ids.start], ending)
             self._open.discard(sequence_id)
             self.unread.pop(sequence_id, None)
         if self.end_lease and sample is None:
@@ -294,8 +308,11 @@ class _Generation:
             await self._reader
         sequence_id = next(iter(self.unread))
         delta = self.unread.pop(sequence_id)
-        if delta.finish_reason:
+        self.lengths[delta.sample] += len(delta.token_ids)
+        if reason := delta.finish_reason:
             self._open.remove(sequence_id)
+            if self.count:
+                self.count(self.lengths[delta.sample], "length" if reason == "length" else "stop")
             self._ticket_was_read |= delta.ticket is not None
         return delta
 

@@ -62,6 +62,10 @@ class WorkerPool:
         columns = zip(*(astuple(each.stats) for each in self.workers), strict=True)
         return EngineStats(*map(sum, columns))
 
+    @property
+    def adapters_in_use(self) -> set[tuple[str, bool]]:
+        return {use for each in self._workers if each.ready for use in each.client.adapters_in_use}
+
     def generate(self, request: GenerateRequest) -> Generation:
         validate(request, self.info)
         self._check_capacity(request)

@@ -332,8 +332,11 @@ class Scheduler:
         changes.arrivals.append(Arrival(slot, request.sampling, key, request.prompt_len, *state))
         reused = hit.num_tokens // self._info.block_size
         self._stats.reused_blocks += reused
-        if hit.num_tokens and not request.has_begun:
-            self._prefix_hits.append((request, hit.num_tokens))
+        if not request.has_begun:
+            self._stats.admitted_tokens += request.prompt_len
+            self._stats.cached_tokens += hit.num_tokens
+            if hit.num_tokens:
+                self._prefix_hits.append((request, hit.num_tokens))
         request.has_begun = True
         if (measures := sequence.measures) and not measures.first_scheduled_time_ns:
             measures.first_scheduled_time_ns = time.time_ns()

@@ -1,17 +1,12 @@
-"""Prometheus metrics: Triton's, TensorRT-LLM's, and despina's own."""
+"""Triton's and TensorRT-LLM's metrics, and despina's own, which have the same labels."""
 
-import asyncio
-from collections.abc import Callable, Iterator, Mapping
-from itertools import accumulate, starmap
+from collections.abc import Callable, Iterator
+from itertools import starmap
 
-from aiohttp import web
-from prometheus_client import Metric, generate_latest
-from prometheus_client.core import HistogramMetricFamily
-from prometheus_client.registry import Collector
+from prometheus_client import Metric
 
-from despina.api.http_server import Api
+from despina.api.metrics.families import buckets, histogram, labelled, merged, single
 from despina.protocol.generation import TokenGenerator, WorkerState
-from despina.protocol.latency import BOUNDS_S, Histogram
 from despina.repository.custom_metrics import Family
 from despina.repository.registry import Repository
 from despina.repository.served import ServedModel
@@ -31,35 +26,16 @@ _BY_WORKER: dict[str, tuple[str, Callable[[WorkerState], float]]] = {
 }
 
 
-def api(repository: Repository) -> Api:
-    async def metrics(_: web.Request) -> web.Response:
-        collector = _Collector(repository, await asyncio.to_thread(nvml.read_all))
-        body = generate_latest(collector).replace(b" untyped\n", b" counter\n")
-        headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
-        return web.Response(body=body, headers=headers)
-
-    return Api([web.get("/metrics", metrics)])
-
-
-class _Collector(Collector):
-    def __init__(self, repository: Repository, readings: dict[str, dict[str, float]]) -> None:
-        self._repository, self._readings = repository, readings
-
-    def collect(self) -> Iterator[Metric]:
-        families: dict[str, Metric] = {}
-        for served in self._repository:
-            labels = {"model": served.name, "version": served.version}
-            for metric in _of_model(served):
-                family = families.setdefault(
-                    metric.name, Metric(metric.name, metric.documentation, metric.type)
-                )
-                for sample in metric.samples:
-                    family.add_sample(sample.name, labels | sample.labels, sample.value)
-        yield from families.values()
-        for name, by_gpu in self._readings.items():
-            kind = _TRITON_COUNTER if name == "nv_energy_consumption" else "gauge"
-            yield _labelled(name, nvml.READINGS[name][0], kind, "gpu_uuid", by_gpu)
-        yield from starmap(_custom, self._repository.custom_metrics.families.items())
+def collect(repository: Repository, readings: dict[str, dict[str, float]]) -> Iterator[Metric]:
+    """`readings` are the GPUs'."""
+    yield from merged(
+        ({"model": served.name, "version": served.version}, _of_model(served))
+        for served in repository
+    )
+    for name, by_gpu in readings.items():
+        kind = _TRITON_COUNTER if name == "nv_energy_consumption" else "gauge"
+        yield labelled(name, nvml.READINGS[name][0], kind, "gpu_uuid", by_gpu)
+    yield from starmap(_custom, repository.custom_metrics.families.items())
 
 
 def _custom(name: str, family: Family) -> Metric:
@@ -70,7 +46,7 @@ def _custom(name: str, family: Family) -> Metric:
         if kind != "histogram":
             metric.add_sample(name, labels, series.value)
             continue
-        for bound, count in _buckets(series.bounds, series.counts):
+        for bound, count in buckets(series.bounds, series.counts):
             metric.add_sample(f"{name}_bucket", labels | {"le": bound}, count)
         metric.add_sample(f"{name}_count", labels, sum(series.counts))
         metric.add_sample(f"{name}_sum", labels, series.value)
@@ -94,13 +70,13 @@ def _of_model(served: ServedModel) -> Iterator[Metric]:
     for part, duration in durations.items():
         counters[f"{part}_duration_us"] = f"Microseconds in all: {part}", duration.ns // 1000
     for name, (meaning, value) in counters.items():
-        yield _single(f"nv_inference_{name}", meaning, _TRITON_COUNTER, value)
+        yield single(f"nv_inference_{name}", meaning, _TRITON_COUNTER, value)
     failures = {str(reason): count for reason, count in counted.failures.items()}
-    yield _labelled(
+    yield labelled(
         "nv_inference_request_failure", "Requests that failed", _TRITON_COUNTER, "reason", failures
     )
     pending = served.pending_requests
-    yield _single("nv_inference_pending_request_count", "Requests not yet begun", "gauge", pending)
+    yield single("nv_inference_pending_request_count", "Requests not yet begun", "gauge", pending)
     if served.model.engine:
         yield from _of_engine(served.model.engine)
 
@@ -134,7 +110,7 @@ def _of_engine(engine: TokenGenerator) -> Iterator[Metric]:
         ("general", "general_type", "Steps since the start"): {"iteration_counter": stats.steps},
     }
     for (name, label, meaning), values in gauges.items():
-        yield _labelled(f"nv_trt_llm_{name}_metrics", meaning, "gauge", label, values)
+        yield labelled(f"nv_trt_llm_{name}_metrics", meaning, "gauge", label, values)
     for name, meaning, value in (
         ("prompt_tokens", "Prompt tokens computed, so not found in the cache", stats.prompt_tokens),
         ("generated_tokens", "Tokens generated", stats.generated_tokens),
@@ -144,39 +120,17 @@ def _of_engine(engine: TokenGenerator) -> Iterator[Metric]:
         ("handoff_blocks", "KV blocks received from other engines", stats.fetched_blocks),
         ("handoff_failures", "Prompts computed again for want of their KV", stats.failed_fetches),
     ):
-        yield _single(f"despina_{name}", meaning, "counter", value)
+        yield single(f"despina_{name}", meaning, "counter", value)
     yield from _of_workers(engine.workers)
-    latencies = engine.latencies
-    yield _histogram("time_to_first_token", "From tokenised to first token", latencies.first_token)
-    yield _histogram("time_between_tokens", "From one token to the next", latencies.between_tokens)
+    for name, meaning, counted in (
+        ("time_to_first_token", "From tokenised to first token", engine.latencies.first_token),
+        ("time_between_tokens", "From one token to the next", engine.latencies.between_tokens),
+    ):
+        yield histogram(f"despina_{name}_seconds", meaning, counted)
 
 
 def _of_workers(workers: list[WorkerState]) -> Iterator[Metric]:
     for name, (meaning, read) in _BY_WORKER.items():
         kind = _TRITON_COUNTER if name.endswith("_total") else "gauge"
         values = {each.name: read(each) for each in workers}
-        yield _labelled(f"despina_worker_{name}", meaning, kind, "worker", values)
-
-
-def _single(name: str, meaning: str, kind: str, value: float) -> Metric:
-    metric = Metric(name, meaning, kind)
-    metric.add_sample(f"{name}_total" if kind == "counter" else name, {}, value)
-    return metric
-
-
-def _labelled(
-    name: str, meaning: str, kind: str, label: str, values: Mapping[str, float]
-) -> Metric:
-    metric = Metric(name, meaning, kind)
-    for key, value in values.items():
-        metric.add_sample(name, {label: key}, value)
-    return metric
-
-
-def _histogram(name: str, meaning: str, counted: Histogram) -> Metric:
-    buckets = _buckets(BOUNDS_S, counted.counts)
-    return HistogramMetricFamily(f"despina_{name}_seconds", meaning, buckets, counted.total_s)
-
-
-def _buckets(bounds: list[float], counts: list[int]) -> list[tuple[str, int]]:
-    return list(zip([*map(str, bounds), "+Inf"], accumulate(counts), strict=True))
+        yield labelled(f"despina_worker_{name}", meaning, kind, "worker", values)
