@@ -184,7 +184,11 @@ class Deployment:
     ) -> AbstractAsyncContextManager[EngineClient]:
         planned, host = self._plan.workers[index], self._host(index)
         leader = RankSpec(
-            name=planned.name, checkpoint=str(folder), settings=placed[0], logging=current_logging()
+            name=planned.name,
+            checkpoint=str(folder),
+            settings=placed[0],
+            logging=current_logging(),
+            worker_index=index,
         )
 
         def follower(rank: int) -> Follower:

@@ -40,6 +40,7 @@ class RankSpec(msgspec.Struct, frozen=True, kw_only=True):
     settings: EngineSettings
     logging: Logging
     rank: int = 0
+    worker_index: int = 0  # In its plan.
     leader: Address | None = None  # Where rank 0 listens.
 
 

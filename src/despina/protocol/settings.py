@@ -159,6 +159,10 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
         vllm="--enable-prefix-caching",
         yaml="kv_cache_config.enable_block_reuse", pbtxt="enable_kv_cache_reuse",
     )] = True
+    kv_events_config: Annotated[dict[str, Any] | None, Option(
+        "Publish the prefix cache's changes to routers over ZeroMQ, as vLLM does.",
+        group="KV cache", metavar="JSON",
+    )] = None
     kv_transport: Annotated[KvTransport, Option("How hand-offs travel.", public=False)] = "auto"
 
     tp_size: Annotated[int, Option(

@@ -31,8 +31,7 @@ _HARMLESS = """
 
     block-size swap-space num-gpu-blocks-override enable-extensible-kv-cache prefix-*
     kv-offloading-* kv-cache-dtype-skip-layers kv-sharing-fast-prefill swa-bounded-replay
-    calculate-kv-scales *offload-* disable-hybrid-kv-cache-manager kv-events-config
-    ec-events-config
+    calculate-kv-scales *offload-* disable-hybrid-kv-cache-manager ec-events-config
 
     max-num-scheduled-tokens max-num-active-seqs max-num-queued-* max-*-kv-loads* long-prefill-*
     max-*-partial-prefills pp-microbatch-min-tokens scheduling-policy scheduler-reserve-full-isl

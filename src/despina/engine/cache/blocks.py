@@ -1,7 +1,7 @@
 """Who holds each KV block, and which blocks can be found again by their contents."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import takewhile
 
 
@@ -15,6 +15,7 @@ class BlockPool:
         self._evictable: OrderedDict[int, None] = OrderedDict()
         self._by_key: dict[bytes, int] = {}
         self._keys: dict[int, list[bytes]] = {}
+        self.on_forget: Callable[[bytes], None] | None = None  # Given each key that is lost.
 
     @property
     def num_free(self) -> int:
@@ -38,6 +39,8 @@ class BlockPool:
     def forget(self, key: bytes) -> None:
         if (block := self._by_key.pop(key, None)) is None:
             return
+        if self.on_forget:
+            self.on_forget(key)
         self._keys[block].remove(key)
         if not self._keys[block]:
             del self._keys[block]
@@ -64,6 +67,8 @@ class BlockPool:
             block, _ = self._evictable.popitem(last=False)
             for key in self._keys.pop(block):
                 del self._by_key[key]
+                if self.on_forget:
+                    self.on_forget(key)
         self._holders[block] = 1
         return block
 

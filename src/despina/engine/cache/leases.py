@@ -8,6 +8,8 @@ import secrets
 from dataclasses import dataclass
 
 from despina.engine.cache.blocks import BlockPool
+from despina.engine.cache.keys import BlockKeys
+from despina.kernels.interface import Int32Array
 from despina.protocol.generation import Ticket
 
 
@@ -18,6 +20,7 @@ class Fetch:
     ticket: Ticket
     blocks: list[int]  # One for each of the lease's.
     missing: dict[int, bytes]  # By their index: the names of the blocks that are to be copied.
+    prefix: tuple[BlockKeys, Int32Array] | None = None  # What the blocks will hold.
 
 
 class Leases:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 
 from despina.engine.cache.blocks import BlockPool
+from despina.engine.cache.events import EventLog
 from despina.engine.cache.groups import CacheGroups
 from despina.engine.cache.keys import BlockKeys
 from despina.engine.cache.leases import Fetch, Leases
@@ -63,6 +64,10 @@ class CacheManager:
     @property
     def num_free(self) -> int:
         return self._pool.num_free - sum(self._reserved.values())
+
+    def log_events(self) -> EventLog:
+        """From now on. Call it while the cache is empty."""
+        return self._prefixes.log_events()
 
     def begin_step(self) -> None:
         self._prefixes.pending.clear()
@@ -140,6 +145,7 @@ class CacheManager:
         for group, table in enumerate(allocation.tables):
             for index in range(max(since // self._size, allocation.firsts[group]), len(keys)):
                 self._prefixes.name(group, table[index], keys[index])
+        self._prefixes.announce(allocation.keys, computed, since // self._size)
 
     def checkpoint(
         self, allocation: Allocation, computed: Int32Array, *, always: bool, pending: bool = False
@@ -186,11 +192,14 @@ class CacheManager:
             return None
         pool.share(held)
         blank = iter(pool.take(len(missing)))
-        return Fetch(ticket, [next(blank) if x is None else x for x in found], missing)
+        blocks = [next(blank) if x is None else x for x in found]
+        return Fetch(ticket, blocks, missing, (keys, prefix))
 
     def end_fetch(self, fetch: Fetch, *, arrived: bool) -> None:
         for at, name in fetch.missing.items() if arrived else ():
             self._pool.name(fetch.blocks[at], name)
+        if fetch.prefix:
+            self._prefixes.announce(*fetch.prefix, first=0)
         self._pool.release(fetch.blocks)
 
     def _cuts(self, hit: PrefixHit, num_tokens: int, hands_off: bool) -> list[int]:

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from despina.engine.cache.blocks import BlockPool
+from despina.engine.cache.events import EventLog
 from despina.engine.cache.groups import CacheGroups
 from despina.engine.cache.keys import BlockKeys
 from despina.kernels.interface import Int32Array
@@ -28,6 +29,22 @@ class PrefixCache:
         tags = [tag.to_bytes(2) if tag else b"" for tag in range(count + groups.snapshot_blocks)]
         self._group_tags, self._snapshot_tags = tags[:count], tags[count:]
         self.pending: set[bytes] = set()  # Prefixes that can be resumed after this step.
+        self._events: EventLog | None = None
+        # The group that events describe. One with a window is only the last resort.
+        self._logged_tag = tags[groups.windows.index(None) if None in groups.windows else 0]
+
+    def log_events(self) -> EventLog:
+        self._events = EventLog()
+        self._pool.on_forget = self._events.removed
+        return self._events
+
+    def announce(self, keys: BlockKeys, prefix: Int32Array, first: int) -> None:
+        """Log the prefix's full blocks, from that index on, that have been named."""
+        if self._events:
+            full, tag = keys.full(prefix), self._logged_tag
+            names = {index: full[index] + tag for index in range(first, len(full))}
+            found = {index: x for index, x in names.items() if self._pool.find(x) is not None}
+            self._events.stored(keys, prefix, found)
 
     def find(self, keys: BlockKeys, prefix: Int32Array) -> PrefixHit | None:
         """None says that a longer one is pending."""

@@ -13,6 +13,7 @@ from despina.engine.cache.handoff import wire
 from despina.engine.cache.handoff.site import Site
 from despina.engine.rank import followers
 from despina.engine.rank.collectives import RankLost
+from despina.engine.rank.publisher import open_publisher
 from despina.engine.rank.service import Service
 from despina.engine.startup import Startup
 from despina.errors import StartupError
@@ -42,6 +43,8 @@ class RankProcess:
 
     def _start_and_serve(self) -> None:
         spec = self._spec
+        events_config = None if spec.rank else spec.settings.kv_events_config
+        publisher = open_publisher(events_config, spec.worker_index)
         startup = Startup(Path(spec.checkpoint), spec.settings)
         startup.on_progress = self._supervisor.send
         ranks = self._meet(startup.device)
@@ -61,7 +64,7 @@ class RankProcess:
             heads = startup.kv_heads(rank)
             address = Address("" if host == ranks.leader_host else host, port)
             self._site.sources.append(wire.Source(address, heads.start, len(heads)))
-        self._service = Service(engine, self._site, ranks.followers)
+        self._service = Service(engine, self._site, ranks.followers, publisher)
         self._started.set()
         gc.freeze()  # Or each full collection would stall a step to walk PyTorch's modules.
         self._service.run(self._supervisor.socket)

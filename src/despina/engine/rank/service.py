@@ -15,10 +15,12 @@ from despina.engine.engine import Engine
 from despina.engine.inbox import Inbox
 from despina.engine.rank.intake import Intake
 from despina.engine.rank.outbox import Outbox
+from despina.engine.rank.publisher import Publisher
 from despina.engine.schedule.grammar import Compiler
 from despina.protocol.messages import (
     Address,
     FromEngine,
+    Keep,
     MessageReader,
     Ready,
     StepOutput,
@@ -34,8 +36,12 @@ _SEND_TIMEOUT_S = 10  # A client from afar that reads nothing for this long is d
 class Service:
     """A client is known by its socket's descriptor. Other threads reach it through its inbox."""
 
-    def __init__(self, engine: Engine, site: Site, followers: list[Address]) -> None:
+    def __init__(
+        self, engine: Engine, site: Site, followers: list[Address], publisher: Publisher | None
+    ) -> None:
         self._engine, self._scheduler = engine, engine.scheduler
+        self._publisher = publisher
+        self._events = self._scheduler.cache.log_events() if publisher else None
         self._sockets: dict[int, socket.socket] = {}
         self._readers: dict[int, MessageReader[ToEngine]] = {}
         self._outboxes: dict[int, Outbox] = {}
@@ -71,6 +77,8 @@ class Service:
                 all_told = now
             for client in self._sockets if tells_all else outputs or ():
                 self._tell(client, (outputs or {}).get(client) or StepOutput(stats))
+            if self._publisher and self._events and (events := self._events.take()):
+                self._publisher.publish(events)
             for descriptor, _ in self._poll.poll(None if outputs is None else 0):
                 if descriptor in self._sockets:
                     self._receive(descriptor)
@@ -101,6 +109,8 @@ class Service:
             del self._sockets[client], self._readers[client]
             return
         for message in self._readers[client].feed(bytes(self._buffer[:size])):
+            if self._events and isinstance(message, Keep):
+                self._events.note_attachment(message.attachment)
             intake.take(message)
 
     def _tell(self, client: int, message: FromEngine) -> None:
