@@ -22,8 +22,6 @@ from despina.python_backend.values import (
 FINAL = 1
 SEQUENCE_START, SEQUENCE_END = 1, 2
 MEMORY_CPU, MEMORY_GPU = 0, 2
-# The parameters that Triton takes for itself, and shows as properties of the request.
-_RESERVED = ("sequence_id", "sequence_start", "sequence_end", "priority", "timeout", "headers")
 
 logger = logging.getLogger("despina.model")
 
@@ -158,11 +156,7 @@ class InferenceRequest:
             request._timeout = given.get("timeout", 0)  # type: ignore[assignment]
             request._flags = SEQUENCE_START * bool(given.get("sequence_start"))
             request._flags |= SEQUENCE_END * bool(given.get("sequence_end"))
-            request._parameters = {
-                name: value
-                for name, value in given.items()
-                if name not in _RESERVED and not name.startswith(("triton_", "binary_data_output"))
-            }
+            request._parameters = wire.own_parameters(given)
         return request
 
     def inputs(self) -> list[Tensor]:

@@ -10,6 +10,17 @@ from typing import Any
 import msgspec
 
 Parameters = dict[str, bool | int | float | str]
+# The parameters that Triton takes for itself, and shows as properties of the request.
+_RESERVED = ("sequence_id", "sequence_start", "sequence_end", "priority", "timeout", "headers")
+
+
+def own_parameters(given: Parameters) -> Parameters:
+    """Those that are meant for the model, and not for the server."""
+    return {
+        name: value
+        for name, value in given.items()
+        if name not in _RESERVED and not name.startswith(("triton_", "binary_data_output"))
+    }
 
 
 class Message(msgspec.Struct, tag=True, array_like=True, gc=False):

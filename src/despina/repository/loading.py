@@ -15,12 +15,13 @@ from despina.models.weights.checkpoint import config_of
 from despina.repository.classification import Labels, read_labels
 from despina.repository.ensemble.model import Ensemble
 from despina.repository.ensemble.plan import plan, stages_for
-from despina.repository.files.backends import RUNTIMES
+from despina.repository.files.backends import LLM_BACKENDS, RUNTIMES
 from despina.repository.files.sources import Source
 from despina.repository.files.validation import check_tensors
+from despina.repository.llm.engine_files import read_llm_options
 from despina.repository.llm.features import Features
 from despina.repository.llm.models import TokenModel
-from despina.repository.llm.parameters import read_llm_options
+from despina.repository.llm.text_backends import TEXT_BACKENDS
 from despina.repository.model import Model
 from despina.repository.python.environments import environment_path, forks_in
 from despina.repository.python.forks import ForkServer
@@ -67,7 +68,7 @@ class Loader:
         source.raise_faults()
         loaded = Loaded()
         try:
-            if source.kind == "tensorrtllm":
+            if source.kind in LLM_BACKENDS:
                 model: Model = await self._llm(source, other_llms, loaded)
             elif source.kind == "ensemble":
                 model = self._ensemble(source)
@@ -127,7 +128,8 @@ class Loader:
             )
             plan = options.plan(source.name, self._overrides)
             deployment = Deployment(plan, part, loaded.resources, self.stages)
-            needed = options.tokenizer or plan.workers[0].settings.lora_modules
+            text_backend = TEXT_BACKENDS.get(source.kind)
+            needed = text_backend or options.tokenizer or plan.workers[0].settings.lora_modules
             tokenizer = await start_with_tokenizer(deployment, optional=not needed)
             self._started_llms.add(source.name)
             loaded.resources.callback(self._started_llms.discard, source.name)
@@ -137,6 +139,8 @@ class Loader:
         loaded.llm = (
             await text_generator(tokenizer, engine, deployment.checkpoint) if tokenizer else None
         )
+        if text_backend and loaded.llm:
+            return text_backend(source.config, loaded.llm)
         return TokenModel(source.config, engine, Features(engine, tokenizer), options)
 
     def _local_ranks(self, llms: list[Source]) -> list[LocalRank]:

@@ -12,6 +12,7 @@ from despina.cluster.launch.progress import Stages
 from despina.errors import DespinaError, InvalidRequest, NotFound, StartupError
 from despina.protocol.messages import Progress
 from despina.repository.ensemble.model import Ensemble
+from despina.repository.files.backends import LLM_BACKENDS
 from despina.repository.files.checking import check_sources, step_names
 from despina.repository.files.folders import model_folders
 from despina.repository.files.overrides import check_override
@@ -139,7 +140,7 @@ class ManagedRepository(Repository):
         """All at once, but each ensemble after its steps. Gives the failures."""
         failures: dict[str, DespinaError] = {}
         llms = [read_source(folder) for folder in self._folders().values()]
-        llms = [source for source in llms if source.kind == "tensorrtllm"]
+        llms = [source for source in llms if source.kind in LLM_BACKENDS]
 
         async def load(source: Source) -> None:
             try:

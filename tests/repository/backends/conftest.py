@@ -1,5 +1,6 @@
 """One server, with a tiny model for each backend and scheduler."""
 
+import json
 import sys
 import tarfile
 import venv
@@ -144,11 +145,27 @@ def write_model_with_its_own_environment(root, scratch):
         archive.add(scratch, ".")
 
 
+def write_llms(root, checkpoint):
+    settings = {"max_model_len": 256, "gpu_memory_utilization": 0.5, "enforce_eager": True}
+    write_config(root, "vllm", 'backend: "vllm"', "instance_group { count: 1 kind: KIND_MODEL }")
+    (root / "vllm/1").mkdir()
+    (root / "vllm/1/model.json").write_text(json.dumps({"model": str(checkpoint)} | settings))
+
+    write_config(root, "llmapi", 'backend: "python"', tensors("lora_name? STRING 1", "x FP32"))
+    (root / "llmapi/1").mkdir()
+    (root / "llmapi/1/model.py").write_text("from tensorrt_llm import LLM")
+    (root / "llmapi/1/model.yaml").write_text(
+        f"model: {checkpoint}\nbackend: pytorch\nmax_seq_len: 256\n"
+        "triton_config:\n  max_batch_size: 0\n  decoupled: True\n"
+    )
+
+
 @pytest.fixture(scope="session")
-def backends(tmp_path_factory):
+def backends(tmp_path_factory, small_checkpoint):
     root = tmp_path_factory.mktemp("backends")
     write_scheduled_models(root)
     write_runtime_models(root)
     write_model_with_its_own_environment(root, tmp_path_factory.mktemp("env"))
-    with running_triton(root) as server:
+    write_llms(root, small_checkpoint)
+    with running_triton(root, env={"CUDA_VISIBLE_DEVICES": ""}) as server:
         yield server

@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from despina.cli.compat import vllm_flags
 from despina.errors import StartupError
+from despina.protocol import vllm_flags
 from despina.protocol.options import Option, whole_number
 from despina.protocol.settings import is_unknown_parser
 from despina.system.diagnostics import raise_faults

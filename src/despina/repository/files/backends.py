@@ -1,5 +1,6 @@
 """The backends that a config may name, and how a model's files tell its backend."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,6 +29,9 @@ RUNTIMES = {
         "INTRA_OP_THREAD_COUNT INTER_OP_THREAD_COUNT INFERENCE_MODE DISABLE_OPTIMIZED_EXECUTION",
     ),
 }
+ENGINE_FILES = {"vllm": "model.json", "llmapi": "model.yaml"}  # In each version's folder.
+LLM_BACKENDS = "tensorrtllm", *ENGINE_FILES
+
 _KNOWN = RUNTIMES | {"tensorrt": Runtime("model.plan", "tensorrt_plan")}
 
 
@@ -43,3 +47,15 @@ def implied_backend(platform: str, filename: str, folder: Path) -> str:
         elif any(folder.glob(f"*/{runtime.filename}")):
             return backend
     return "python" if not platform and any(folder.glob("*/model.py")) else ""
+
+
+def is_llmapi(folder: Path) -> bool:
+    """TensorRT-LLM ships that backend as a Python model, which reads the model.yaml beside it."""
+    for settings in folder.glob(f"*/{ENGINE_FILES['llmapi']}"):
+        with suppress(OSError):
+            code = settings.with_name("model.py")
+            if b"triton_config" in settings.read_bytes() and (
+                not code.exists() or b"tensorrt_llm" in code.read_bytes()
+            ):
+                return True
+    return False

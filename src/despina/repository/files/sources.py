@@ -9,7 +9,7 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from despina.errors import InvalidRequest
 from despina.repository.files import pbtxt
-from despina.repository.files.backends import RUNTIMES, implied_backend
+from despina.repository.files.backends import RUNTIMES, implied_backend, is_llmapi
 from despina.repository.files.folders import config_path, versions_in
 from despina.repository.python.placement import fill_group_defaults
 from despina.system.diagnostics import Diagnostic, read_text
@@ -93,6 +93,8 @@ def _with_defaults(config: ModelConfig, source: Source) -> ModelConfig:
     elif not config.backend:
         filename = config.default_model_filename
         config.backend = implied_backend(config.platform.lower(), filename, source.folder)
+    if config.backend == "python" and is_llmapi(source.folder):
+        config.backend = "llmapi"
     if runtime := RUNTIMES.get(config.backend):
         config.platform = config.platform or runtime.platform
         config.default_model_filename = config.default_model_filename or runtime.filename

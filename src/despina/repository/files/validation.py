@@ -13,9 +13,9 @@ from tritonclient.grpc.model_config_pb2 import (
 
 from despina.errors import InvalidRequest
 from despina.repository.config import WIRE_TYPES, parameters_of
-from despina.repository.files.backends import RUNTIMES
+from despina.repository.files.backends import LLM_BACKENDS, RUNTIMES
 from despina.repository.files.sources import Source, model_file
-from despina.repository.llm.parameters import read_llm_options
+from despina.repository.llm.engine_files import read_llm_options
 from despina.repository.python.environments import environment_path
 from despina.repository.python.stateful import SequenceTensors
 from despina.system.cuda_driver import count_gpus
@@ -69,15 +69,15 @@ def validate(source: Source) -> None:
             'as model.onnx, and use backend: "onnxruntime" with no platform.',
             "platform" if config.platform else "backend",
         )
-    elif source.kind == "tensorrtllm":
+    elif source.kind in LLM_BACKENDS:
         read_llm_options(source)
     elif source.kind != "ensemble":
         found = (
             f"The backend {source.kind!r} is not supported" if source.kind else "It has no backend"
         )
         source.fault(
-            f'{found}. Use backend: "python", "onnxruntime", "pytorch" or "tensorrtllm", or '
-            'platform: "ensemble". A Python model can run any other kind.',
+            f'{found}. Use backend: "python", "onnxruntime", "pytorch", "vllm" or "tensorrtllm", '
+            'or platform: "ensemble". A Python model can run any other kind.',
             "backend" if config.backend else "platform",
         )
 

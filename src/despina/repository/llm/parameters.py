@@ -65,7 +65,7 @@ _OF_NO_EFFECT = """enable_chunked_context gpt_model_type num_nodes eagle_choices
     enable_trt_overlap max_beam_width guided_decoding_backend"""
 
 
-def read_llm_options(source: Source) -> LlmOptions:
+def read_parameters(source: Source) -> LlmOptions:
     """Adds to the source's diagnostics."""
     given = parameters_of(source.config)
 
@@ -96,7 +96,7 @@ def read_llm_options(source: Source) -> LlmOptions:
             source.fault(f"{name} must be 1: no other value is supported.", name)
     _report_unread(source, given)
     return LlmOptions(
-        _checkpoint(source, given.get("gpt_model_path"), EngineSettings(**engine)),
+        _checkpoint(source, given.get("gpt_model_path"), engine),
         given.get("tokenizer_dir"),
         engine,
         max(sum(group.count for group in source.config.instance_group), 1),
@@ -118,7 +118,7 @@ def _report_unread(source: Source, given: dict[str, str]) -> None:
             source.ignore(f"{name} is not known.{did_you_mean(name, read)}", name)
 
 
-def _checkpoint(source: Source, path: str | None, settings: EngineSettings) -> str:
+def _checkpoint(source: Source, path: str | None, engine: Mapping[str, Any]) -> str:
     if path is None:
         source.fault(
             "gpt_model_path is not set. Give a Hugging Face checkpoint, by folder or hub name.",
@@ -126,9 +126,16 @@ def _checkpoint(source: Source, path: str | None, settings: EngineSettings) -> s
         )
         return ""
     path = re.sub(r"^\$\$TRITON_MODEL_DIRECTORY", lambda _: str(source.folder), path)
+    if fault := checkpoint_fault(path, engine):
+        source.fault(f"gpt_model_path: {fault}", "gpt_model_path")
+    return path
+
+
+def checkpoint_fault(path: str, engine: Mapping[str, Any]) -> str | None:
+    """One on the hub is not looked at."""
     if Path(path).expanduser().exists() or not is_hub_name(path):
         try:
-            config_of(path, settings)
+            config_of(path, EngineSettings(**engine))
         except StartupError as error:
-            source.fault(f"gpt_model_path: {error}", "gpt_model_path")
-    return path
+            return str(error)
+    return None

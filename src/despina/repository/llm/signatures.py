@@ -1,4 +1,4 @@
-"""The tensors of the built-in models. Each is "DATATYPE dims...", and its dims default to [1]."""
+"""The tensors of the LLM backends. Each is "DATATYPE dims...", and its dims default to [1]."""
 
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
@@ -108,6 +108,38 @@ _OTHER_OUTPUTS = {
     "acceptance_rate": "FP32",
 }
 
+VLLM_LACKING = {"image": "BYTES -1", "embedding_request": "BYTES"}
+VLLM_OUTPUTS = {
+    **dict.fromkeys(["text_output", "finish_reason", "logprobs"], "BYTES -1"),
+    "cumulative_logprob": "FP32 -1",
+    "num_input_tokens": "UINT32",
+    "num_output_tokens": "UINT32 -1",
+}
+VLLM_INPUTS = {
+    **dict.fromkeys(["text_input", "sampling_parameters"], "BYTES"),
+    **dict.fromkeys(["stream", "exclude_input_in_output"], "BOOL"),
+    **{f"return_{name}": "BOOL" for name in VLLM_OUTPUTS if name != "text_output"},
+    **VLLM_LACKING,
+}
+
+LLMAPI_SAMPLING = {
+    **dict.fromkeys(["best_of", "top_k", "max_tokens"], "INT32"),
+    **dict.fromkeys(["temperature", "top_p", "frequency_penalty", "presence_penalty"], "FP32"),
+    "seed": "UINT64",
+}
+LLMAPI_OUTPUTS = {
+    **dict.fromkeys(["text_output", "finish_reason", "stop_reason"], "BYTES -1"),
+    "cumulative_logprob": "FP32 -1",
+}
+LLMAPI_INPUTS = {
+    **dict.fromkeys(["text_input", "sampling_param_stop"], "BYTES -1"),
+    **dict.fromkeys(["streaming", "stop"], "BOOL"),
+    **{f"sampling_param_{name}": form for name, form in LLMAPI_SAMPLING.items()},
+    "sampling_param_exclude_input_from_output": "BOOL",
+    "sampling_param_return_perf_metrics": "BOOL",
+    **{f"return_{name}": "BOOL" for name in LLMAPI_OUTPUTS if name != "text_output"},
+}
+
 
 def model_config(name: str, inputs: dict[str, str], outputs: dict[str, str]) -> ModelConfig:
     inputs = inputs | IGNORED | {key: form for key, (form, _) in UNSUPPORTED.items()}
@@ -116,11 +148,13 @@ def model_config(name: str, inputs: dict[str, str], outputs: dict[str, str]) -> 
         backend="tensorrtllm",
         max_batch_size=MAX_ROWS,
         model_transaction_policy={"decoupled": True},
-        input=[_tensor(*each) | {"optional": each[0] not in _REQUIRED} for each in inputs.items()],
-        output=[_tensor(*each) for each in (outputs | _OTHER_OUTPUTS).items()],
+        input=[
+            declaration(*each) | {"optional": each[0] not in _REQUIRED} for each in inputs.items()
+        ],
+        output=[declaration(*each) for each in (outputs | _OTHER_OUTPUTS).items()],
     )
 
 
-def _tensor(name: str, form: str) -> dict[str, object]:
+def declaration(name: str, form: str) -> dict[str, object]:
     datatype, *dims = form.split()
     return {"name": name, "data_type": CONFIG_TYPES[datatype], "dims": [*map(int, dims or ["1"])]}
