@@ -167,5 +167,6 @@ def backends(tmp_path_factory, small_checkpoint):
     write_runtime_models(root)
     write_model_with_its_own_environment(root, tmp_path_factory.mktemp("env"))
     write_llms(root, small_checkpoint)
-    with running_triton(root, env={"CUDA_VISIBLE_DEVICES": ""}) as server:
+    flags = "--model-control-mode=explicit", "--load-model=*"
+    with running_triton(root, *flags, env={"CUDA_VISIBLE_DEVICES": ""}) as server:
         yield server

@@ -1,5 +1,6 @@
 """ONNX and TorchScript models, and a Python model's own environment."""
 
+import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -37,6 +38,20 @@ def test_a_batch_is_divided_again_and_a_bad_request_fails_alone(backends):
         assert good.result() == [10, 11]
         with pytest.raises(RefusedError, match="out of"):
             bad.result()
+
+
+@pytest.mark.parametrize(
+    ("output", "problem"),
+    [
+        ({"name": "row", "dims": [3]}, "is TYPE_FP32 [-1, 2] in the model, but TYPE_FP32 [-1, 3]"),
+        ({"name": "rows", "dims": [2]}, "has no output rows"),
+        ({"name": "row", "dims": [2], "label_filename": "../labelled/labels.txt"}, "name alone"),
+    ],
+)
+def test_a_config_that_does_not_fit_its_files_is_refused(backends, output, problem):
+    config = json.dumps({"max_batch_size": 2, "output": [output | {"data_type": "TYPE_FP32"}]})
+    url = f"{backends.url}/v2/repository/models/onnx_bare/load"
+    assert problem in web.post(url, json={"parameters": {"config": config}}, timeout=60).text
 
 
 def test_torchscript_tensors_go_by_name_or_by_index(backends):

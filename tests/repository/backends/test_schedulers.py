@@ -84,6 +84,22 @@ def test_a_sequence_that_loses_a_request_or_its_process_ends(backends):
     wait_until(backends.is_ready)
 
 
+def test_a_cancelled_request_ends_its_sequence(backends):
+    def num_cancelled():
+        labels = {"model": "implicit_sum", "reason": "CANCELED"}
+        return backends.metric("nv_inference_request_failure_total", **labels)
+
+    for id in "abcd":  # They take every slot, so the fifth waits.
+        step(backends, "implicit_sum", id, 1, start=True)
+    with grpc_stream(backends) as stream:
+        send(stream, "implicit_sum", 1, sequence_id="e", sequence_start=True)
+        wait_until(lambda: backends.metric("nv_inference_pending_request_count"))
+    wait_until(num_cancelled)
+    with pytest.raises(RefusedError, match="START flag"):
+        step(backends, "implicit_sum", "e", 1)
+    assert [step(backends, "implicit_sum", id, 1, end=True)["Y"] for id in "abcd"] == [2] * 4
+
+
 def test_higher_priorities_run_first(backends):
     with grpc_stream(backends) as stream:
         for x, priority in [(200, 0), (1, 3), (2, 0), (3, 1), (4, 9), (5, 1)]:

@@ -71,7 +71,7 @@ class Instance:
         await self._process.ask("initialize", args)
         for sample in warmup:
             await sample.run(self.name, self.run)
-        await self._process.raise_if_ended()
+            await self._process.raise_if_ended()
         self.ready, self.failure = True, None
 
     async def close(self) -> None:

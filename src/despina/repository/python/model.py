@@ -11,8 +11,8 @@ from despina.errors import DespinaError, Unavailable
 from despina.python_backend.transfer import in_file, is_slow_to_send
 from despina.repository.config import parameters_of, plain
 from despina.repository.files.backends import RUNTIMES
+from despina.repository.files.runtime_validation import execute_timeout_s
 from despina.repository.files.sources import Source, model_file
-from despina.repository.files.validation import execute_timeout_s
 from despina.repository.model import LONE_FINAL, InferRequest, InferResponse, Model, Responses
 from despina.repository.python.batching import DynamicBatcher, Scheduler
 from despina.repository.python.forks import ForkServer

@@ -26,6 +26,7 @@ class SequenceTensors:
     def __init__(self, config: ModelConfig, folder: Path) -> None:
         batching, self._name = config.sequence_batching, config.name
         self._batch = [1] * (config.max_batch_size > 0)
+        self._decoupled = config.model_transaction_policy.decoupled  # Any response may hold state.
         self._outputs = [each.name for each in config.output]
         self._flags: dict[str, tuple[int, list[Array]]] = {}  # Its kind; its false and its true.
         self._ids: dict[str, str] = {}  # By input, its datatype.
@@ -61,11 +62,13 @@ class SequenceTensors:
         """The response for the client, and the next state. An error leaves the state as it was."""
         if not (self._state_inputs and (outputs := response.outputs)):
             return response, {}
-        if missing := self._state_inputs.keys() - outputs.keys():
+        if not self._decoupled and (missing := self._state_inputs.keys() - outputs.keys()):
             error = DespinaError(f"Model '{self._name}' did not return its state {min(missing)}.")
             return InferResponse({}, response.final, error=error), {}
         response.outputs = {name: x for name, x in outputs.items() if name in self._outputs}
-        return response, {name: outputs[output] for output, name in self._state_inputs.items()}
+        return response, {
+            name: outputs[x] for x, name in self._state_inputs.items() if x in outputs
+        }
 
     def _flag_inputs(self, *, starts: bool, ends: bool, ready: bool) -> dict[str, Array]:
         is_set = {
