@@ -1,6 +1,6 @@
 """Gated DeltaNet and Mamba-2, token by token. kernels/recurrent.py has their definition.
 
-A head's state stays in the core's cache through a prompt, and the arithmetic is a few percent of
+A head's state stays in the core's cache through a prompt, and the arithmetic is little beside
 the projections'. So there are no chunks, and a token has the same bits however a prompt is cut.
 """
 
