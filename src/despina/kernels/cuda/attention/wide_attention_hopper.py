@@ -43,6 +43,17 @@ from despina.kernels.cuda.pipeline import Pipeline, blocked_layout, mma_layout
 from despina.kernels.interface import AttentionParams, Batch
 
 _HALF = tl.constexpr(256)
+# Half of a result, so that a store fills sectors of 32 bytes. Shuffles make it from the
+# accumulator's layout. A wider one would go through shared memory, of which none is left.
+_STORED = tl.constexpr(
+    gl.DistributedLinearLayout(
+        reg_bases=[[0, 1], [0, 2], [8, 0], [0, 16], [0, 32], [0, 64], [0, 128]],
+        lane_bases=[[0, 8], [0, 4], [1, 0], [2, 0], [4, 0]],
+        warp_bases=[[16, 0], [32, 0]],
+        block_bases=[],
+        shape=[BM.value, _HALF.value],
+    )
+)
 
 
 class Work(NamedTuple):
@@ -315,13 +326,15 @@ def _indices(task: Task, WIDTH: tl.constexpr, LAYOUT: tl.constexpr, shape: Shape
 
 @gluon.jit
 def _store(acc: tl.tensor, out: tl.tensor, partials: tl.tensor, task: Task, shape: Shape) -> None:
-    q_row, d, is_real = _indices(task, _HALF, mma_layout(_HALF), shape)
     if task.is_split:
+        q_row, d, is_real = _indices(task, _HALF, mma_layout(_HALF), shape)
         saved = splits.place(partials, task.item, task.head * shape.GROUP + q_row, shape)
         gl.store(saved + d, acc, is_real)
     else:
-        starts = out + (_first_head(task, shape) + query_heads(q_row, shape)) * shape.DIM
-        gl.store(starts + d, acc.to(out.dtype.element_ty), is_real)
+        result = gl.convert_layout(acc.to(out.dtype.element_ty), _STORED)
+        rows, columns, mask = _indices(task, _HALF, _STORED, shape)
+        offsets = query_heads(rows, shape) * shape.DIM + columns
+        gl.store(out + _first_head(task, shape) * shape.DIM + offsets, result, mask)
 
 
 @gluon.jit
