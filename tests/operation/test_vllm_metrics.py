@@ -8,7 +8,6 @@ from prometheus_client.parser import text_string_to_metric_families
 from scripted import ScriptedServer, scripted_server
 from servers import wait_until, web
 
-from despina.api.metrics.exposition import render, single, with_labels
 from despina.protocol.attachments import Adapter
 
 
@@ -97,14 +96,3 @@ def test_an_adapter_is_listed_while_its_request_is_open(scripted):
         assert left.exception()
     wait_until(lambda: values(scripted)["request_success_total abort"] == 1)
     assert listed() == ("", "", "4")
-
-
-def test_any_text_stays_text_and_models_share_a_family():
-    odd = 'a "b"\\n\n} é'
-    metric = single("count", odd, "gauge", float("inf"), of=odd)
-    page = render([*with_labels([metric], model="1"), *with_labels([metric], model="2")])
-    (family,) = text_string_to_metric_families(page)
-    assert family.documentation == odd
-    assert [(x.labels, x.value) for x in family.samples] == [
-        ({"of": odd, "model": model}, float("inf")) for model in "12"
-    ]

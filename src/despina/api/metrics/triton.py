@@ -1,22 +1,19 @@
 """Triton's and TensorRT-LLM's metrics, and despina's own, which have the same labels."""
 
 from collections.abc import Callable, Iterator
+from itertools import starmap
 
-from despina.api.metrics.exposition import (
-    Metric,
-    Sample,
-    histogram,
-    histogram_samples,
-    labelled,
-    single,
-    with_labels,
-)
+from prometheus_client import Metric
+
+from despina.api.metrics.families import buckets, histogram, labelled, merged, single
 from despina.protocol.generation import TokenGenerator, WorkerState
 from despina.repository.custom_metrics import Family
 from despina.repository.registry import Repository
 from despina.repository.served import ServedModel
 from despina.system import nvml
 
+# The library would add "_total" to a counter's name, and Triton's dashboards know them without.
+_TRITON_COUNTER = "untyped"
 _BY_WORKER: dict[str, tuple[str, Callable[[WorkerState], float]]] = {
     "ready": ("1 if it can take requests", lambda worker: worker.ready),
     "restarts_total": ("Times that it was lost", lambda worker: worker.restarts),
@@ -31,21 +28,29 @@ _BY_WORKER: dict[str, tuple[str, Callable[[WorkerState], float]]] = {
 
 def collect(repository: Repository, readings: dict[str, dict[str, float]]) -> Iterator[Metric]:
     """`readings` are the GPUs'."""
-    for served in repository:
-        yield from with_labels(_of_model(served), model=served.name, version=served.version)
+    yield from merged(
+        ({"model": served.name, "version": served.version}, _of_model(served))
+        for served in repository
+    )
     for name, by_gpu in readings.items():
-        kind = "counter" if name == "nv_energy_consumption" else "gauge"
+        kind = _TRITON_COUNTER if name == "nv_energy_consumption" else "gauge"
         yield labelled(name, nvml.READINGS[name][0], kind, "gpu_uuid", by_gpu)
-    for name, family in repository.custom_metrics.families.items():
-        yield from _custom(name, family)
+    yield from starmap(_custom, repository.custom_metrics.families.items())
 
 
-def _custom(name: str, family: Family) -> Iterator[Metric]:
-    for labels, series in family.series.items():
-        samples: list[Sample] = [("", (), series.value)]
-        if family.kind == "histogram":
-            samples = histogram_samples(series.bounds, series.counts, series.value)
-        yield Metric(name, family.description, family.kind, samples, labels)
+def _custom(name: str, family: Family) -> Metric:
+    kind = _TRITON_COUNTER if family.kind == "counter" else family.kind
+    metric = Metric(name, family.description, kind)
+    for pairs, series in family.series.items():
+        labels = dict(pairs)
+        if kind != "histogram":
+            metric.add_sample(name, labels, series.value)
+            continue
+        for bound, count in buckets(series.bounds, series.counts):
+            metric.add_sample(f"{name}_bucket", labels | {"le": bound}, count)
+        metric.add_sample(f"{name}_count", labels, sum(series.counts))
+        metric.add_sample(f"{name}_sum", labels, series.value)
+    return metric
 
 
 def _of_model(served: ServedModel) -> Iterator[Metric]:
@@ -65,10 +70,10 @@ def _of_model(served: ServedModel) -> Iterator[Metric]:
     for part, duration in durations.items():
         counters[f"{part}_duration_us"] = f"Microseconds in all: {part}", duration.ns // 1000
     for name, (meaning, value) in counters.items():
-        yield single(f"nv_inference_{name}", meaning, "counter", value)
+        yield single(f"nv_inference_{name}", meaning, _TRITON_COUNTER, value)
     failures = {str(reason): count for reason, count in counted.failures.items()}
     yield labelled(
-        "nv_inference_request_failure", "Requests that failed", "counter", "reason", failures
+        "nv_inference_request_failure", "Requests that failed", _TRITON_COUNTER, "reason", failures
     )
     pending = served.pending_requests
     yield single("nv_inference_pending_request_count", "Requests not yet begun", "gauge", pending)
@@ -115,7 +120,7 @@ def _of_engine(engine: TokenGenerator) -> Iterator[Metric]:
         ("handoff_blocks", "KV blocks received from other engines", stats.fetched_blocks),
         ("handoff_failures", "Prompts computed again for want of their KV", stats.failed_fetches),
     ):
-        yield single(f"despina_{name}_total", meaning, "counter", value)
+        yield single(f"despina_{name}", meaning, "counter", value)
     yield from _of_workers(engine.workers)
     for name, meaning, counted in (
         ("time_to_first_token", "From tokenised to first token", engine.latencies.first_token),
@@ -126,6 +131,6 @@ def _of_engine(engine: TokenGenerator) -> Iterator[Metric]:
 
 def _of_workers(workers: list[WorkerState]) -> Iterator[Metric]:
     for name, (meaning, read) in _BY_WORKER.items():
-        kind = "counter" if name.endswith("_total") else "gauge"
+        kind = _TRITON_COUNTER if name.endswith("_total") else "gauge"
         values = {each.name: read(each) for each in workers}
         yield labelled(f"despina_worker_{name}", meaning, kind, "worker", values)

@@ -4,15 +4,16 @@ A server's workers count as one engine, since llm-d and the Gateway API read onl
 """
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
-from despina.api.metrics.exposition import Metric, histogram, labelled, single, with_labels
+from prometheus_client import Metric
+
+from despina.api.metrics.families import histogram, labelled, merged, single
 from despina.text.generator import TextGenerator
 
 
-def collect(llms: Mapping[str, TextGenerator]) -> Iterator[Metric]:
-    for name, llm in llms.items():
-        yield from with_labels(_of_llm(llm), model_name=name, engine="0")
+def collect(llms: Mapping[str, TextGenerator]) -> Iterable[Metric]:
+    return merged(({"model_name": name, "engine": "0"}, _of_llm(llm)) for name, llm in llms.items())
 
 
 def _of_llm(llm: TextGenerator) -> Iterator[Metric]:
@@ -32,13 +33,9 @@ def _of_llm(llm: TextGenerator) -> Iterator[Metric]:
         ("spec_decode_num_draft_tokens", "Draft tokens", stats.draft_tokens),
         ("spec_decode_num_accepted_tokens", "Those accepted", stats.accepted_draft_tokens),
     ):
-        yield single(f"vllm:{name}_total", meaning, "counter", value)
+        yield single(f"vllm:{name}", meaning, "counter", value)
     yield labelled(
-        "vllm:request_success_total",
-        "Sequences that ended",
-        "counter",
-        "finished_reason",
-        timed.endings,
+        "vllm:request_success", "Sequences that ended", "counter", "finished_reason", timed.endings
     )
     for name, meaning, counted in (
         ("time_to_first_token_seconds", "From tokenised to first token", timed.first_token),
@@ -52,7 +49,7 @@ def _of_llm(llm: TextGenerator) -> Iterator[Metric]:
         "block_size": str(info.block_size),
         "num_gpu_blocks": str(info.kv_cache_tokens // info.block_size),
     }
-    yield single("vllm:cache_config_info", "The KV cache's size", "gauge", 1, **cache)
+    yield single("vllm:cache_config_info", "The KV cache's size", "gauge", 1, cache)
     if llm.adapters:
         yield _of_adapters(llm)
 
@@ -68,4 +65,4 @@ def _of_adapters(llm: TextGenerator) -> Metric:
         "waiting_lora_adapters": ",".join(waiting),
         "max_lora": str(always_fit),
     }
-    return single("vllm:lora_requests_info", "Adapters in use", "gauge", time.time(), **labels)
+    return single("vllm:lora_requests_info", "Adapters in use", "gauge", time.time(), labels)
