@@ -260,7 +260,8 @@ def _epilogue(job: GemmJob, sums: Floats, row: int, column: int, expert: int) ->
         if job.limit:
             gate = where(gate >= job.limit, job.limit, gate)
             up = maximum(where(up >= job.limit, job.limit, up), -job.limit)
-        decay = exp(0.0 - gate * (gate * gate * job.cubic + job.slope))
+        # In this order, a cubic term of 0 stays 0 where the gate's square would overflow.
+        decay = exp(0.0 - gate * (gate * job.cubic * gate + job.slope))
         store_first(job.out + at // 2, count // 2, gate / (1.0 + decay) * (up + job.shift))
     else:
         out = job.out + at

@@ -51,6 +51,6 @@ def _per_layer_input(shared: Pointer[InputJob]) -> None:
             norm_row(projected, job.norm, job.out + start, job.width, job.eps)
             for at in range(start, end, LANES):
                 gate = load_first(job.gates + at, end - at)
-                gate = gate / (1.0 + exp(0.0 - gate * (gate * gate * job.cubic + job.slope)))
+                gate = gate / (1.0 + exp(0.0 - gate * (gate * job.cubic * gate + job.slope)))
                 own = load_first(job.out + at, end - at) + load_first(job.entries + at, end - at)
                 store_first(job.out + at, end - at, gate * own)
