@@ -26,6 +26,7 @@ class Read:
         is_refusal = isinstance(result.exception, StartupError)
         assert is_refusal or isinstance(result.exception, SystemExit | None), result.exc_info
         self.output = result.output + str(result.exception) * is_refusal
+        self.status = result.exit_code
         self.server = found[0] if found else None
         if found:
             self.names, self.workers = self.server.servable._names, found[0].servable._plan.workers
@@ -151,6 +152,11 @@ def test_keys_and_certificates(monkeypatch):
 def test_what_cannot_work_is_refused_by_name(flags, message):
     read = Read(STAND_IN, "m", *flags.split())
     assert read.server is None and message in read.output
+
+
+@pytest.mark.parametrize("flags", ["--no-such-flag", "--port"])
+def test_a_malformed_line_has_the_exit_status_of_the_first_release(flags):
+    assert Read("serve", "m", *flags.split()).status == 2
 
 
 def test_trtllm_serve_takes_templates_revisions_and_parsers(tmp_path):

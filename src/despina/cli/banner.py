@@ -31,9 +31,9 @@ def say(message: str, style: str | None = None) -> None:
         Console(stderr=True).out(message, style=style, highlight=False)
 
 
-def fail(message: str) -> NoReturn:
+def fail(message: str, status: int = 1) -> NoReturn:
     say(f"Error: {message}", "red")
-    raise SystemExit(1)
+    raise SystemExit(status)
 
 
 def of_checkpoint(

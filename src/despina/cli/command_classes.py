@@ -32,7 +32,7 @@ def in_vllm_syntax(*holders: type) -> type[Command]:
             try:
                 arguments = Arguments(args, flag_options(*holders))
             except StartupError as error:
-                fail(str(error))
+                fail(str(error), status=2)  # As for the usage errors that Typer finds.
             if ignored := ", ".join(arguments.ignored):
                 say(f"Warning: these flags have no effect here: {ignored}.", "yellow")
             ctx.meta[TYPED_FLAGS] = arguments.typed
