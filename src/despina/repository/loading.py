@@ -72,9 +72,7 @@ class Loader:
                 model: Model = await self._llm(source, other_llms, loaded)
             elif source.kind == "ensemble":
                 model = self._ensemble(source)
-            forks = self.forks
-            if (path := environment_path(source)) and path.exists():
-                forks = await loaded.resources.enter_async_context(forks_in(path))
+            forks = await self._own_forks(source, loaded) or self.forks
             for version in source.versions:
                 if source.kind in RUNTIMES:
                     model = await self._python(source, version, forks, loaded)
@@ -83,6 +81,16 @@ class Loader:
             await loaded.resources.aclose()
             raise
         return loaded
+
+    async def _own_forks(self, source: Source, loaded: Loaded) -> ForkServer | None:
+        if (path := environment_path(source)) and path.exists():
+            try:
+                return await loaded.resources.enter_async_context(forks_in(path))
+            except StartupError as error:
+                logger.warning(
+                    "Model '%s' runs with the packages beside despina. %s", source.name, error
+                )
+        return None
 
     def _labels(self, source: Source, model: Model) -> Labels:
         """An ensemble's output has its own labels, or else those of the step that gives it."""

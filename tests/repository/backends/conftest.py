@@ -144,6 +144,15 @@ def write_model_with_its_own_environment(root, scratch):
     with tarfile.open(root / "packed/env.tar.gz", "w:gz") as archive:
         archive.add(scratch, ".")
 
+    body = """
+    def execute(self, requests):
+        return [reply(Y=[7])]
+    """
+    python_model(root, "unpackable", "X INT32", "Y INT64", body, parameter)
+    (root / "unpackable/env.tar.gz").write_text("not an archive")
+    iterative = "sequence_batching { iterative_sequence: true }"
+    python_model(root, "iterative", "X INT32", "Y INT64", body, iterative)
+
 
 def write_llms(root, checkpoint):
     settings = {"max_model_len": 256, "gpu_memory_utilization": 0.5, "enforce_eager": True}

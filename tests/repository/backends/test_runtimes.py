@@ -66,13 +66,21 @@ def test_a_model_sees_its_own_packages_and_not_the_servers(backends):
 
 
 @pytest.mark.parametrize(
+    ("model", "warning"),
+    [("unpackable", "EXECUTION_ENV_PATH cannot be used"), ("iterative", "iterative_sequence is")],
+)
+def test_what_the_first_release_served_with_a_warning_is_still_served(backends, model, warning):
+    assert generate(backends, model=model, X=0)[0]["Y"] == [7]
+    assert warning in backends.output()
+
+
+@pytest.mark.parametrize(
     ("config", "problem"),
     [
         ('platform: "tensorrt_plan"', "the ONNX file that it was built from"),
         ('backend: "onnxruntime"', "pip install 'despina[onnx]'"),
         ('backend: "pytorch"', "Declare each input and output"),
         ('backend: "pytorch" batch_input {}', "batch_input is not supported"),
-        ('backend: "python" sequence_batching { iterative_sequence: true }', "iterative_sequence"),
         ('backend: "python" sequence_batching { control_input { name: "A" } }', "one control"),
     ],
 )

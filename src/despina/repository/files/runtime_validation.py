@@ -42,10 +42,13 @@ def execute_timeout_s(config: ModelConfig) -> float:
 def _check_schedulers(source: Source) -> None:
     sequences = source.config.sequence_batching
     if sequences.iterative_sequence:
-        source.fault(
-            "iterative_sequence is not supported. Make the model decoupled, and loop in it.",
+        source.ignore(
+            "iterative_sequence is ignored: each request runs once, outside any sequence, and "
+            "fails if the model reschedules it. Make the model decoupled, and loop in it.",
             "iterative_sequence",
         )
+        source.config.ClearField("sequence_batching")  # Its clients send no correlation ids.
+        return
     if sequences.oldest.max_candidate_sequences < 0:
         source.fault("max_candidate_sequences must be 0 or more.", "max_candidate_sequences")
     if not 0 <= sequences.direct.minimum_slot_utilization <= 1:
