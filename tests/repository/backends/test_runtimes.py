@@ -70,7 +70,7 @@ def test_a_model_sees_its_own_packages_and_not_the_servers(backends):
     [("unpackable", "EXECUTION_ENV_PATH cannot be used"), ("iterative", "iterative_sequence is")],
 )
 def test_what_the_first_release_served_with_a_warning_is_still_served(backends, model, warning):
-    assert generate(backends, model=model, X=0)[0]["Y"] == [7]
+    assert generate(backends, model=model, X=0)[0]["Y"] == 7
     assert warning in backends.output()
 
 

@@ -53,6 +53,8 @@ async def forks_in(path: Path) -> AsyncIterator[ForkServer]:
 
 def _prepare(path: Path, scratch: Path) -> ForkServer:
     if not path.is_dir():
+        if not tarfile.is_tarfile(path):
+            raise tarfile.ReadError(f"{path} is not a tar archive")
         with tarfile.open(path) as archive:
             archive.extractall(path := scratch / "env", filter="tar")
     python, lent = str(path / "bin" / "python"), scratch / "lent"
