@@ -425,3 +425,66 @@ def test_a_crowd_is_admitted_at_once_only_to_a_large_batch():
     assert cost.prompt_rows(200, 0, 8000, 0, waiting=60) == 4096 - 200
     assert cost.prompt_rows(200, 0, 8000, 0, waiting=10) == 1024 - 200  # The largest of `sizes`.
     assert cost.prompt_rows(20, 0, 8000, 0, waiting=60) == 1024 - 20
+
+
+def first_tokens(scheduler, device, after_each=lambda step: None):
+    """By id, the step that gave it."""
+    steps = {}
+    for step in range(1, 200):
+        if planned := scheduler.schedule():
+            for outputs in scheduler.retire(planned, device.run(planned.step)).values():
+                steps = dict.fromkeys(outputs.ids, step) | steps
+        after_each(step)
+    return steps
+
+
+def roomy(windows=(None,), **limits):
+    sizes = {"max_seq_len": 400, "max_batch_size": 8, "max_num_tokens": 16, "num_blocks": 999}
+    groups = groups_of(limits := info(**sizes | limits), windows)
+    scheduler = Scheduler(limits, COST, groups)
+
+    def submit(each, prompt, **options):
+        scheduler.submit(0, each, GenerateRequest(prompt, Sampling(max_tokens=1), **options))
+
+    return scheduler, submit, partial(first_tokens, scheduler, Device(limits, groups))
+
+
+@pytest.mark.parametrize("windows", [(None,), (None, 8)])
+@pytest.mark.parametrize(("length", "priority", "steps"), [(8, 0, 1), (8, 1, 38), (160, -1, 10)])
+def test_a_short_or_urgent_prompt_overtakes_long_ones(windows, length, priority, steps):
+    _, submit, run = roomy(windows)
+    submit(0, [0] * 320)
+    submit(1, [1] * 320)
+    firsts = run(lambda step: step == 3 and submit(2, [2] * length, priority=priority))
+    assert firsts[2] == 3 + steps
+
+
+def test_a_long_prompt_gets_half_of_the_rows_among_endless_short_ones():
+    _, submit, run = roomy()
+    submit(0, [0] * 320)
+    firsts = run(lambda step: [submit(3 * step + n, [9 + 3 * step + n] * 8) for n in range(3)])
+    assert 38 <= firsts[0] <= 40
+
+
+def test_a_prompt_is_short_if_the_cache_has_most_of_it():
+    _, submit, run = roomy()
+    submit(0, [0] * 320)
+    run()
+    submit(1, [1] * 320)
+    submit(2, [0] * 320 + [2])
+    assert run()[2] == 1
+
+
+def test_overtaking_computes_no_shared_prefix_twice():
+    scheduler, submit, run = roomy()
+    submit(0, [0] * 320)
+    firsts = run(lambda step: step == 1 and submit(1, [0] * 80 + [1]))
+    assert (firsts[1], scheduler.stats.prompt_tokens) == (6, 321)
+
+
+@pytest.mark.parametrize("limits", [{"max_batch_size": 1}, {"num_blocks": 81}])
+def test_nobody_takes_the_room_that_the_first_in_line_needs(limits):
+    _, submit, run = roomy(**limits)
+    submit(0, [0] * 320)
+    submit(1, [1] * 8)
+    assert run()[1] > 1

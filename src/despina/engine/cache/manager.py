@@ -8,6 +8,7 @@ recurrent state lives in the sequence's slot, and is reused through snapshots in
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import chain
 
@@ -55,9 +56,10 @@ class CacheManager:
         self._windows = [(group, x) for group, x in enumerate(groups.windows) if x is not None]
         saves_states &= self._is_recurrent
         self._snapshot_worth = _SNAPSHOT_WORTH_BLOCKS * self._size if saves_states else math.inf
-        # Free blocks that the windows of one long prompt will need. Nothing is admitted meanwhile,
-        # so none of the blocks that they pass is shared, and each is free again.
+        # Free blocks that the windows of long prompts will need. Nobody may share the blocks that
+        # they have computed meanwhile, so each that they pass is free again.
         self._reserved: dict[Allocation, int] = {}
+        self._unfinished: dict[Allocation, Int32Array] = {}  # Prompts that have more chunks.
         # The last step's chunks: the tokens up to the end of each, and whether that is a cut.
         self._chunks: dict[Allocation, tuple[Int32Array, bool]] = {}
 
@@ -83,14 +85,20 @@ class CacheManager:
         return changes
 
     def find(self, allocation: Allocation, prefix: Int32Array) -> PrefixHit | None:
-        """How much of the prefix is here. None says that more of it will be, after this step."""
-        return self._prefixes.find(allocation.keys, prefix)
+        """How much of the prefix is here. None says that another prompt is computing more of it."""
+        hit = self._prefixes.find(allocation.keys, prefix)
+        if hit and self._unfinished:
+            end = (hit.num_matched // self._size + 1) * self._size
+            theirs = (x.keys.last(ids[:end]) for x, ids in self._unfinished.items())
+            if end <= len(prefix) and allocation.keys.last(prefix[:end]) in theirs:
+                return None
+        return hit
 
     def fits(self, hit: PrefixHit, num_tokens: int, headroom: int) -> bool:
         """Whether a sequence that grows to that length would leave `headroom` blocks free."""
         needed = self.groups.growth(hit.num_tokens // self._size, num_tokens)
         needed += sum(map(self._pool.count_unheld, hit.blocks))
-        return not self._reserved and needed + headroom <= self.num_free
+        return needed + headroom <= self.num_free and self._may_share(chain(*hit.blocks))
 
     def allocate(
         self, allocation: Allocation, slot: int, hit: PrefixHit, num_tokens: int, *, hands_off: bool
@@ -129,7 +137,9 @@ class CacheManager:
         if end == len(tokens) and not self._is_recurrent:
             # So the same prompt, or its next sample, computes only the last token.
             self.checkpoint(allocation, tokens[:-1], always=True, pending=True)
-        self._chunks[allocation] = tokens[:end], is_cut
+        self._chunks[allocation], self._unfinished[allocation] = (tokens[:end], is_cut), tokens
+        if end == len(tokens):
+            del self._unfinished[allocation]
         return end
 
     def grow(self, allocation: Allocation, position: int) -> None:
@@ -168,6 +178,7 @@ class CacheManager:
     def release(self, allocation: Allocation) -> None:
         self._pool.release(allocation.blocks)
         self._chunks.pop(allocation, None)
+        self._unfinished.pop(allocation, None)
         self._reserved.pop(allocation, None)
         allocation.tables, allocation.firsts, allocation.snapshot = [], [], []
 
@@ -188,7 +199,7 @@ class CacheManager:
         found = [pool.find(name) for name in names]
         held = [block for block in found if block is not None]
         missing = {at: names[at] for at, block in enumerate(found) if block is None}
-        if len(missing) + pool.count_unheld(held) > self.num_free:
+        if len(missing) + pool.count_unheld(held) > self.num_free or not self._may_share(held):
             return None
         pool.share(held)
         blank = iter(pool.take(len(missing)))
@@ -201,6 +212,18 @@ class CacheManager:
         if fetch.prefix:
             self._prefixes.announce(*fetch.prefix, first=0)
         self._pool.release(fetch.blocks)
+
+    def _may_share(self, blocks: Iterable[int]) -> bool:
+        counted_on = {
+            block
+            for each in self._reserved
+            for group, _ in self._windows
+            for block in each.tables[group][self._first_own(each, group) :]
+        }
+        return not counted_on or counted_on.isdisjoint(blocks)
+
+    def _first_own(self, allocation: Allocation, group: int) -> int:
+        return max(allocation.firsts[group], allocation.num_reused // self._size)
 
     def _cuts(self, hit: PrefixHit, num_tokens: int, hands_off: bool) -> list[int]:
         """Where this prompt parts from earlier ones, and the last block boundary within it."""
@@ -240,7 +263,7 @@ class CacheManager:
         reserved, unfinished = 0, False
         for group, window in self._windows:
             length = len(allocation.tables[group])
-            own = length - max(allocation.firsts[group], allocation.num_reused // self._size)
+            own = length - self._first_own(allocation, group)
             missing = self.groups.blocks_for(allocation.num_tokens) - length
             reserved += min(missing, self.groups.most_held(window) - own)
             unfinished |= missing > 0

@@ -25,11 +25,11 @@ from despina.engine.schedule.grammar import GrammarMatcher
 from despina.engine.schedule.lora_slots import LoraSlots
 from despina.engine.schedule.outputs import OutputProcessor
 from despina.engine.schedule.pacing import StepCost
+from despina.engine.schedule.prefills import PrefillQueue
 from despina.engine.schedule.prompts import embedded_rows, take_scoring
 from despina.engine.schedule.sequences import Request, Sequence, new_sequences
 from despina.engine.schedule.slot_state import HostSlotState
 from despina.engine.schedule.speculation import Draft, Speculator
-from despina.engine.schedule.waiting import WaitingLine
 from despina.engine.steps import Arrival, Masks, Scoring, Step, StepResult
 from despina.kernels.interface import Int32Array, Spans
 from despina.protocol.generation import EngineInfo, EngineStats, GenerateRequest, Ticket
@@ -79,10 +79,10 @@ class Scheduler:
         self._new_fetches: list[Fetch] = []
         self._prefix_hits: list[tuple[Request, int]] = []  # In tokens, until they are reported.
         self._sequences: dict[tuple[int, int], Sequence] = {}  # By client and id.
-        self._waiting = WaitingLine()
+        self._prefills = PrefillQueue(most_credit=info.max_num_tokens)
+        self._waiting = self._prefills.waiting
         self._preempted: set[Sequence] = set()
         self._running = self._slots.running
-        self._prefilling: list[Sequence] = []  # Their prompts are partly computed.
 
     @property
     def needs_outputs(self) -> bool:
@@ -113,8 +113,9 @@ class Scheduler:
         salt = b"" if self._reuse_prefixes else secrets.token_bytes(32)
         keys = BlockKeys(self._info.block_size, salt + request.cache_key)
         sequences = new_sequences(client, first_id, request, self._info.max_seq_len, keys, matcher)
+        hit = self.cache.find(sequences[0].allocation, sequences[0].reusable)
         for sequence in sequences:
-            self._enqueue(sequence)
+            self._enqueue(sequence, hit.num_tokens if hit else 0)
         return sequences
 
     def put_first(self, sequences: list[Sequence]) -> None:
@@ -156,7 +157,7 @@ class Scheduler:
             return None
         streams = table.decoding.nonzero()[0].astype(np.int32)
         spans = Spans(streams, table.computed[streams], np.ones(len(streams), np.int32))
-        if self._prefilling or (self._waiting and preemptions == stats.preemptions):
+        if self._prefills.begun or (self._waiting and preemptions == stats.preemptions):
             spans = self._with_prompts(spans, prompts)
         if not ((count := len(spans.slots)) or self.cache.changes.saves):
             return None
@@ -238,19 +239,19 @@ class Scheduler:
         return int(self._slots.room[slot])
 
     def _with_prompts(self, streams: Spans, prompts: _Prompts) -> Spans:
-        """Add prompts to the step in the line's order, until its budget is spent."""
+        """Add prompts to the step in their turn, until its budget is spent."""
         row, vocab_size = len(streams.slots), self._info.vocab_size
         end_row = min(row + self._prompt_budget(streams), self._info.max_num_tokens)
-        begun, added = iter([*self._prefilling]), list[tuple[int, int, int]]()
-        while row < end_row and (sequence := next(begun, None) or self._admit()):
+        turns, added = self._prefills.in_turn(self._admit), list[tuple[int, int, int]]()
+        while row < end_row and (sequence := next(turns, None)):
             assert sequence.slot is not None
             tokens, start = sequence.tokens, int(self._slots.computed[sequence.slot])
             if sequence.request.unscored and len(streams.slots):
                 end_row = min(end_row, row + self._cost.scored_rows)
             end = min(len(tokens), start + end_row - row)
             end = self.cache.prefill(sequence.allocation, tokens, start, end)
+            self._prefills.advance(sequence, end - start)
             if end == len(tokens):
-                self._prefilling.remove(sequence)
                 prompts.sampled.append(len(streams.slots) + len(added))
             added.append((sequence.slot, start, end - start))
             if scoring := take_scoring(sequence, range(start, end), row, vocab_size):
@@ -264,45 +265,47 @@ class Scheduler:
         return _extended(streams, added)
 
     def _prompt_budget(self, streams: Spans) -> int:
-        computed = [int(self._slots.computed[each.slot]) for each in self._prefilling]
-        backlog = (
-            self._waiting.num_tokens + sum(len(x.tokens) for x in self._prefilling) - sum(computed)
-        )
+        computed = (int(self._slots.computed[each.slot]) for each in self._prefills.begun)
         context, position = int(streams.starts.sum()), max(computed, default=0)
-        waiting = min(len(self._waiting), len(self._slots.free))
+        backlog, waiting = self._prefills.backlog, min(len(self._waiting), len(self._slots.free))
         return self._cost.prompt_rows(len(streams.slots), context, backlog, position, waiting)
 
-    def _admit(self) -> Sequence | None:
-        """Give the first in line a slot and the blocks for its tokens, if it can start."""
-        while self._waiting and len(self._slots.free) > len(self._fetches):
-            sequence = next(iter(self._waiting))
-            request = sequence.request
-            if not self._lora_slots.has_room(request.adapter):
-                return None
-            hit = self.cache.find(sequence.allocation, sequence.reusable)
-            length = len(sequence.tokens) if self._may_preempt else request.limit
-            if not (hit and self.cache.fits(hit, length, self._headroom(request))):
-                return None
-            if not (request.ticket and hit.num_tokens < len(sequence.reusable)):
-                self._return_ticket(request)
-                self._dequeue(sequence)
-                self._occupy(sequence, hit)
-                return sequence
-            if not self._begin_fetch(sequence, request.ticket):
-                return None
-        return None
+    def _admit(self, sequence: Sequence, first: Sequence) -> int:
+        """See `prefills.Admit`."""
+        request, overtakes = sequence.request, sequence is not first
+        has_slot = len(self._slots.free) > len(self._fetches) + overtakes
+        if not (has_slot and self._lora_slots.has_room(request.adapter)):
+            return 0
+        hit, headroom = (
+            self.cache.find(sequence.allocation, sequence.reusable),
+            self._headroom(request),
+        )
+        if overtakes:
+            headroom += self.cache.groups.growth(0, self._length_to_fit(first))
+        if not (hit and self.cache.fits(hit, self._length_to_fit(sequence), headroom)):
+            return 0
+        if request.ticket and hit.num_tokens < len(sequence.reusable):
+            if not overtakes:
+                self._begin_fetch(sequence, request.ticket)
+            return 0
+        self._return_ticket(request)
+        self._preempted.discard(sequence)
+        self._occupy(sequence, hit)
+        return len(sequence.tokens) - hit.num_tokens
 
-    def _begin_fetch(self, first: Sequence, ticket: Ticket) -> bool:
+    def _length_to_fit(self, sequence: Sequence) -> int:
+        return len(sequence.tokens) if self._may_preempt else sequence.request.limit
+
+    def _begin_fetch(self, first: Sequence, ticket: Ticket) -> None:
         """All samples of the prompt step out of the line, until all but its last token is here."""
         if not (fetch := self.cache.begin_fetch(ticket, first.allocation.keys, first.tokens[:-1])):
-            return False
+            return
         samples = list(takewhile(lambda each: each.request is first.request, self._waiting))
         for sample in samples:
             self._dequeue(sample)
         first.request.ticket = None
         self._fetches[fetch] = samples
         self._new_fetches.append(fetch)
-        return True
 
     def _headroom(self, arriving: Request) -> int:
         """The blocks to leave free: for the streams' growth, and a hand-off's snapshot."""
@@ -323,7 +326,6 @@ class Scheduler:
         self.cache.allocate(
             allocation, slot, hit, len(sequence.tokens), hands_off=request.context_only
         )
-        self._prefilling.append(sequence)
         adapter = self._lora_slots.take(request.adapter, changes.adapters)
         state = sequence.seed, sequence.tokens, [[*each] for each in allocation.tables], adapter
         key = None
@@ -355,8 +357,7 @@ class Scheduler:
             self.cache.checkpoint(allocation, tokens[:computed], always=has_children)
         self.cache.release(allocation)
         self._lora_slots.release(sequence.request.adapter)
-        if sequence in self._prefilling:
-            self._prefilling.remove(sequence)
+        self._prefills.begun.pop(sequence, None)
 
     def _end(self, sequence: Sequence) -> None:
         """The one way out, whether it finished or was cancelled."""
@@ -375,9 +376,9 @@ class Scheduler:
             self._new_fetches.append(Fetch(request.ticket, [], {}))
         request.ticket = None
 
-    def _enqueue(self, sequence: Sequence, *, first: bool = False) -> None:
+    def _enqueue(self, sequence: Sequence, cached: int = 0, *, first: bool = False) -> None:
         self._sequences[sequence.request.client, sequence.id] = sequence
-        self._waiting.add(sequence, first=first)
+        self._prefills.add(sequence, len(sequence.tokens) - cached, first=first)
 
     def _dequeue(self, sequence: Sequence) -> None:
         self._waiting.remove(sequence)

@@ -1,45 +1,59 @@
 """The line of sequences that wait for a slot."""
 
 import bisect
-from collections import OrderedDict
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from despina.engine.schedule.sequences import Sequence
+
+
+@dataclass(eq=False, slots=True)
+class Prefill:
+    """A sequence with tokens to compute before it can decode."""
+
+    sequence: Sequence
+    arrival: int  # No two have the same.
+    num_tokens: int  # Those that are left. Until it has a slot, this is an estimate.
+
+    def by_age(self) -> tuple[int, ...]:
+        return self.sequence.request.priority, self.arrival
+
+    def by_size(self) -> tuple[int, ...]:
+        return self.sequence.request.priority, self.num_tokens, self.arrival
 
 
 class WaitingLine:
     """In order of priority, lower first, and then of arrival."""
 
     def __init__(self) -> None:
-        self.num_tokens = self._length = 0
-        self._queues: dict[int, OrderedDict[Sequence, None]] = {}  # By priority. None is empty.
-        self._priorities: list[int] = []  # Their keys, sorted.
+        self.num_tokens = 0  # Whether they are cached or not.
+        self._prefills: dict[Sequence, Prefill] = {}
+        self._by_age: list[Prefill] = []
+        self._by_size: list[Prefill] = []
 
     def __len__(self) -> int:
-        return self._length
+        return len(self._prefills)
 
     def __iter__(self) -> Iterator[Sequence]:
-        for priority in self._priorities:
-            yield from self._queues[priority]
+        return (each.sequence for each in self._by_age)
 
     def __contains__(self, sequence: Sequence) -> bool:
-        return sequence in self._queues.get(sequence.request.priority, ())
+        return sequence in self._prefills
 
-    def add(self, sequence: Sequence, *, first: bool = False) -> None:
-        """`first` puts it before the others of its priority."""
-        if (priority := sequence.request.priority) not in self._queues:
-            self._queues[priority] = OrderedDict()
-            bisect.insort(self._priorities, priority)
-        self._queues[priority][sequence] = None
-        self._queues[priority].move_to_end(sequence, last=not first)
-        self._length += 1
-        self.num_tokens += len(sequence.tokens)
+    @property
+    def heads(self) -> list[Prefill]:
+        """The oldest and the shortest of the first priority, if any wait."""
+        return self._by_age[:1] + self._by_size[:1]
 
-    def remove(self, sequence: Sequence) -> None:
-        queue = self._queues[priority := sequence.request.priority]
-        del queue[sequence]
-        if not queue:
-            del self._queues[priority]
-            del self._priorities[bisect.bisect_left(self._priorities, priority)]
-        self._length -= 1
+    def add(self, prefill: Prefill) -> None:
+        self._prefills[prefill.sequence] = prefill
+        bisect.insort(self._by_age, prefill, key=Prefill.by_age)
+        bisect.insort(self._by_size, prefill, key=Prefill.by_size)
+        self.num_tokens += len(prefill.sequence.tokens)
+
+    def remove(self, sequence: Sequence) -> Prefill:
+        prefill = self._prefills.pop(sequence)
+        for line, key in (self._by_age, Prefill.by_age), (self._by_size, Prefill.by_size):
+            del line[bisect.bisect_left(line, key(prefill), key=key)]
         self.num_tokens -= len(sequence.tokens)
+        return prefill
