@@ -16,8 +16,8 @@ from despina.cli.compat.commands import (
     trtllm_llmapi_launch,
     trtllm_serve,
 )
+from despina.cli.fleet.slurm import slurm
 from despina.cli.init import init
-from despina.cli.slurm import slurm
 from despina.version import __version__
 
 __all__ = ["main"]

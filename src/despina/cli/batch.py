@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, BinaryIO
 
 import typer
 
-from despina.api.ports import Endpoint, Endpoints
+from despina.api.ports import Endpoint, Endpoints, Ports
 from despina.batch.files import Line, Result, read_lines, resume
 from despina.cli.banner import say
 from despina.cli.flags import given_flags, with_flags
@@ -79,11 +79,18 @@ def _settings(model: str, own: dict[str, Any], engine: dict[str, Any]) -> "Serve
 
 
 async def _answer(
-    lines: list[Line], earlier: int, output: BinaryIO, key: str, repository: "Repository", url: str
+    lines: list[Line],
+    earlier: int,
+    output: BinaryIO,
+    key: str,
+    repository: "Repository",
+    ports: Ports,
 ) -> None:
     from despina.batch.run import answer_all
     from despina.cluster.launch.progress import Stages
 
+    assert ports.http
+    url = f"http://{ports.http.address}"
     infos = [llm.tokens.info for llm in repository.llms.values()]
     for warning in (each for info in infos for each in info.warnings):
         say(f"Warning: {warning}", "yellow")

@@ -16,7 +16,7 @@ def check(
     ],
 ) -> None:
     """Find the faults in a repository or cluster file, and what is ignored, without running it."""
-    from despina.cli import clusters
+    from despina.cli.fleet import clusters
     from despina.cluster.config.file import is_cluster_file
 
     if is_cluster_file(path):

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import uvloop
 
-from despina.api.ports import Endpoints, claim_ports
+from despina.api.ports import Endpoints, Ports, claim_ports
 from despina.cli.banner import say, show
 from despina.cli.servables import Servable
 from despina.cli.server_options import ServerOptions
@@ -39,8 +39,8 @@ class ServerSettings:
     log_level: int = logging.INFO
     api_overrides: Mapping[str, Any] = field(default_factory=dict)  # Instead of the flags' fields.
     announce_as_triton: bool = False  # Print the lines that scripts wait for.
-    # If there is one, the server runs only until it returns. It is given the HTTP port's URL.
-    job: Callable[["Repository", str], Awaitable[None]] | None = None
+    # If there is one, the server runs only until it returns.
+    job: Callable[["Repository", Ports], Awaitable[None]] | None = None
 
 
 def run(read_settings: Callable[[], ServerSettings]) -> NoReturn:
@@ -99,8 +99,8 @@ class _Server:
             gc.freeze()  # Or each full collection would pause the streams to walk every module.
             await stack.enter_async_context(serve(repository, ports, self._api_settings))
             stack.push_async_callback(servable.stop)  # First, so that open requests are told why.
-            if settings.job and ports.http:
-                return await settings.job(repository, f"http://{ports.http.address}")
+            if settings.job:
+                return await settings.job(repository, ports)
             self._serving = True
             if settings.announce_as_triton:
                 for service, port in (

@@ -107,7 +107,7 @@ def server_of(model: str, own: dict[str, Any], engine: dict[str, Any]) -> "Serve
 
 
 def checkpoint_server(model: str, own: dict[str, Any], engine: dict[str, Any]) -> "ServerSettings":
-    from despina.cli.tasks import server_for
+    from despina.cli.fleet.tasks import server_for
     from despina.cluster.config.plan import replicated
 
     flags = ServeOptions(**own)
@@ -116,8 +116,8 @@ def checkpoint_server(model: str, own: dict[str, Any], engine: dict[str, Any]) -
 
 
 def _of_cluster(path: Path, own: dict[str, Any], engine: dict[str, Any]) -> "ServerSettings":
-    from despina.cli import clusters
-    from despina.cli.tasks import server_for
+    from despina.cli.fleet import clusters
+    from despina.cli.fleet.tasks import server_for
 
     if "replicas" in own:
         raise StartupError("--replicas is not for a cluster file. Set num_instances in it.")
@@ -130,9 +130,9 @@ def _of_cluster(path: Path, own: dict[str, Any], engine: dict[str, Any]) -> "Ser
 
 
 def _of_repository(path: Path, own: dict[str, Any], engine: dict[str, Any]) -> "ServerSettings":
+    from despina.cli.fleet.tasks import sleep_unless_first
     from despina.cli.lifecycle import ServerSettings
     from despina.cli.servables import ModelRepository
-    from despina.cli.tasks import sleep_unless_first
     from despina.repository.managed import RepositorySettings
 
     if "served_model_name" in own:

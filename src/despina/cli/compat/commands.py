@@ -39,7 +39,7 @@ def trtllm_serve(context: typer.Context) -> None:
 
 def trtllm_llmapi_launch(context: typer.Context) -> None:
     """Under srun or mpirun: run a command on the first task, with the others as its ranks."""
-    from despina.cli.tasks import run_on_first_task
+    from despina.cli.fleet.tasks import run_on_first_task
 
     try:
         run_on_first_task(context.args)

@@ -8,10 +8,10 @@ from despina.api.ports import Endpoint, Endpoints
 from despina.api.settings import tls_context
 from despina.cli.banner import say
 from despina.cli.compat.parser import Parser, boolean
+from despina.cli.fleet.tasks import sleep_unless_first
 from despina.cli.lifecycle import ServerSettings
 from despina.cli.servables import ModelRepository
 from despina.cli.server_options import ServerOptions, add_to_parser
-from despina.cli.tasks import sleep_unless_first
 from despina.errors import StartupError
 from despina.repository.managed import RepositorySettings
 

@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from despina.api.ports import Endpoint, Endpoints
-from despina.cli import clusters
 from despina.cli.compat.parser import Parser
+from despina.cli.fleet import clusters
+from despina.cli.fleet.tasks import server_for
 from despina.cli.lifecycle import ServerSettings
 from despina.cli.servables import Workers
 from despina.cli.server_options import ServerOptions, add_to_parser
-from despina.cli.tasks import server_for
 from despina.cluster.config.options import EngineOptions, read_engine_options, take_text
 from despina.cluster.config.plan import replicated
 from despina.cluster.config.tables import read_table

@@ -21,7 +21,7 @@ def slurm(
     device: Annotated[str, typer.Option(metavar="NAME", help="cpu asks for no GPUs.")] = "auto",
 ) -> None:
     """Print an sbatch script that serves a cluster file, with its nodes and tasks counted."""
-    from despina.cli import clusters
+    from despina.cli.fleet import clusters
 
     try:
         check_settings({"device": device}, {"device": "--device"})

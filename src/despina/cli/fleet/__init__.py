@@ -1,0 +1,1 @@
+"""The commands for several workers: cluster files, launchers, Slurm and Dynamo."""
