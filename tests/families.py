@@ -1,5 +1,6 @@
 """The checks that every family passes, against `transformers` holding the same random weights."""
 
+import copy
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -16,6 +17,7 @@ from despina.kernels import cpu
 from despina.models.group import Group
 from despina.models.lora.reading import read_peft
 from despina.protocol.attachments import Beams
+from despina.protocol.control import CheckWeights, LoadWeights, Sleep, WakeUp
 from despina.protocol.generation import GenerateRequest, Sampling
 from despina.protocol.settings import EngineSettings
 
@@ -105,6 +107,26 @@ def check_lora(model, folder, modules, device="cpu"):
     outputs = run(engine, [GenerateRequest(prompt, sampling, adapter=x) for x in (adapter, None)])
     for reference, output in zip((tuned, model), outputs, strict=True):
         assert_same_logprobs(reference, [prompt], [output], engine.info.kernels)
+
+
+def check_update(model, folder, device="cpu"):
+    """An engine that has run on other weights, and slept, answers as one that started on these."""
+    earlier = copy.deepcopy(model)
+    for parameter in earlier.parameters():
+        parameter.mul_(torch.rand_like(parameter) / 2 + 0.5)
+    earlier.save_pretrained(folder / "earlier")
+    settings = EngineSettings(kv_cache_tokens=1024, enable_sleep_mode=True, **on(device) | LIMITS)
+    startup = Startup(folder / "earlier", settings)
+    engine = startup.engine(runner := startup.runner(Group()))
+    control, sampling = startup.control(runner), Sampling(max_tokens=6, seed=0, logprobs=20)
+    for commands, weights in (
+        ([Sleep(1), WakeUp()], earlier),
+        ([Sleep(2), WakeUp(), CheckWeights(str(folder)), LoadWeights(str(folder))], model),
+    ):
+        assert [control.run(each).error for each in commands] == [""] * len(commands)
+        engine.scheduler.cache.clear()
+        outputs = run(engine, [GenerateRequest(prompt_of(60), sampling)])
+        assert_same_logprobs(weights, [prompt_of(60)], outputs, engine.info.kernels)
 
 
 def check_ranks(model, folder, size=2, **settings):

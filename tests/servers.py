@@ -7,7 +7,6 @@ import subprocess
 import sys
 import tempfile
 import time
-import urllib.request
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -70,6 +69,7 @@ class Server:
 
     def __init__(self, process, log):
         self.process = process
+        self.headers = {}  # For its metrics, if it has a key.
         self._log = log
 
     @property
@@ -114,10 +114,9 @@ class Server:
         """The sum of the samples that have this name and these labels. There must be one."""
         from prometheus_client.parser import text_string_to_metric_families
 
-        with urllib.request.urlopen(
-            f"http://{self.metrics or self.http}/metrics", timeout=30
-        ) as reply:
-            families = text_string_to_metric_families(reply.read().decode())
+        url = f"http://{self.metrics or self.http}/metrics"
+        reply = web.get(url, headers=self.headers, timeout=30).raise_for_status()
+        families = text_string_to_metric_families(reply.text)
         values = [
             sample.value
             for family in families

@@ -8,6 +8,8 @@ import weakref
 from collections.abc import AsyncIterator, Callable, Coroutine, Generator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import cached_property
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, Self, Unpack, get_type_hints
 
 from despina.cluster.config.plan import Plan, replicated
@@ -15,11 +17,21 @@ from despina.cluster.deployment import Deployment, Part
 from despina.cluster.launch.progress import Stages
 from despina.cluster.launch.tasks import handed_down_task
 from despina.cluster.portal import Portal
+from despina.models.weights.writing import NamedTensors, write_weights
+from despina.protocol.control import (
+    Command,
+    LoadWeights,
+    ResetPrefixCache,
+    Sleep,
+    WakeUp,
+    read_fields,
+)
 from despina.protocol.messages import Progress
 from despina.protocol.options import keywords, public_options
 from despina.protocol.settings import EngineSettings
 from despina.system.spelling import did_you_mean
 from despina.text import offline
+from despina.text.adapters import load_adapter, unload_adapter
 from despina.text.deployed import start_with_tokenizer, text_generator
 from despina.text.generator import TextGenerator
 from despina.text.offline import Call, ChatKeywords, GenerateKeywords, PerPrompt
@@ -128,6 +140,35 @@ class LLM:
         """`chat`, piece by piece. Closing or dropping the iterator cancels the work."""
         yield from self._stream(offline.chat(self._llm, messages, options, per_prompt))
 
+    def sleep(self, level: int = 1, mode: str = "abort") -> None:
+        """Stop, and give the GPU's memory back. Level 1 keeps the weights on the host."""
+        self._command(read_fields({"level": level, "mode": mode}, Sleep))
+
+    def wake_up(self, tags: Sequence[str] | None = None) -> None:
+        """Take back all of the memory, or only that of "weights" or "kv_cache"."""
+        self._command(read_fields({} if tags is None else {"tags": tags}, WakeUp))
+
+    def update_weights(self, weights: str | os.PathLike[str] | NamedTensors) -> None:
+        """Replace all of them, from a folder or from tensors with the checkpoint's names.
+
+        Open requests finish first, on the old weights.
+        """
+        if isinstance(weights, str | os.PathLike):
+            return self._command(LoadWeights(str(Path(weights).expanduser().absolute())))
+        with TemporaryDirectory(prefix="despina-") as folder:
+            write_weights(weights, Path(folder))
+            self._command(LoadWeights(folder))
+
+    def reset_prefix_cache(self) -> None:
+        self._command(ResetPrefixCache())
+
+    def load_adapter(self, name: str, path: str | os.PathLike[str]) -> None:
+        """It replaces any of that name. Requests that have begun keep the old one."""
+        self._portal.run(load_adapter(self._llm, name, os.fspath(path), replaces=True))
+
+    def unload_adapter(self, name: str) -> None:
+        unload_adapter(self._llm, name)
+
     def close(self) -> None:
         """End the engine's process and free its memory. Dropping the object does so too."""
         self._portal.close()
@@ -137,6 +178,9 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _command(self, command: Command) -> None:
+        self._portal.run(self._llm.tokens.command(command))
 
     def _collect(
         self, start: Callable[..., Coroutine[Any, Any, Call]], *request: Any

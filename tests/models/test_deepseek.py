@@ -13,6 +13,7 @@ from families import (
     check_logprobs,
     check_lora,
     check_ranks,
+    check_update,
 )
 from safetensors.torch import load_file, save_file
 
@@ -69,6 +70,10 @@ def deepseek(tmp_path_factory):
 @pytest.mark.parametrize("kernels", ["cpu", "reference"])
 def test_logprobs_match_transformers(family, kernels, monkeypatch):
     check_logprobs(*family, kernels, monkeypatch)
+
+
+def test_new_weights(family):
+    check_update(*family)
 
 
 def test_two_ranks(family):

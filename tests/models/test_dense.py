@@ -2,7 +2,7 @@
 
 import pytest
 from checkpoints import random_model
-from families import KERNELS, check_cache, check_handoff, check_logprobs
+from families import DEVICES, KERNELS, check_cache, check_handoff, check_logprobs, check_update
 
 
 def rope(kind, **fields):
@@ -43,6 +43,15 @@ def test_logprobs_match_transformers(name, kernels, tmp_path, monkeypatch):
     model.save_pretrained(tmp_path, max_shard_size="100KB")
     assert len(list(tmp_path.glob("*.safetensors"))) > 1
     check_logprobs(model, tmp_path, kernels, monkeypatch)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["llama-tied-biased", "qwen3", "granite"])
+def test_new_weights(name, device, tmp_path):
+    model_type, config = ARCHITECTURES[name]
+    model = random_model(model_type, **config)
+    model.save_pretrained(tmp_path)
+    check_update(model, tmp_path, device)
 
 
 def test_a_model_whose_layers_all_have_a_window(tmp_path):

@@ -3,7 +3,15 @@
 import pytest
 from checkpoints import SMALL, random_model
 from engines import engine_for, run
-from families import LIMITS, check_cache, check_logprobs, check_lora, check_ranks, prompt_of
+from families import (
+    LIMITS,
+    check_cache,
+    check_logprobs,
+    check_lora,
+    check_ranks,
+    check_update,
+    prompt_of,
+)
 from transformers import AutoConfig
 
 from despina.engine.calibration import _experts_s
@@ -42,6 +50,10 @@ def qwen(tmp_path_factory):
 @pytest.mark.parametrize("kernels", ["cpu", "reference"])
 def test_logprobs_match_transformers(mixture, kernels, monkeypatch):
     check_logprobs(*mixture, kernels, monkeypatch)
+
+
+def test_new_weights(mixture):
+    check_update(*mixture)
 
 
 def test_two_ranks_divide_the_width(mixture):

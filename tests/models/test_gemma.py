@@ -11,6 +11,7 @@ from families import (
     check_logprobs,
     check_lora,
     check_ranks,
+    check_update,
 )
 from safetensors.torch import load_file, save_file
 
@@ -85,6 +86,10 @@ def test_prefix_hits_and_preemption(gemma, device):
 
 def test_lora(gemma):
     check_lora(*gemma, ["q_proj", "k_proj", "o_proj", "up_proj", "down_proj"])
+
+
+def test_new_weights(gemma):
+    check_update(*gemma)
 
 
 def test_two_ranks(gemma):

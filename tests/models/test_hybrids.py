@@ -12,6 +12,7 @@ from families import (
     check_logprobs,
     check_lora,
     check_ranks,
+    check_update,
 )
 
 from despina.errors import StartupError
@@ -102,6 +103,10 @@ def test_on_a_gpu(form, tmp_path, monkeypatch):
 
 def test_lora(hybrid, variant):
     check_lora(*hybrid, variant[2])
+
+
+def test_new_weights(hybrid):
+    check_update(*hybrid)
 
 
 def test_two_ranks(hybrid):

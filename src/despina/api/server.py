@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 
 from aiohttp import web
 
-from despina.api import anthropic, metrics, openai, status
+from despina.api import anthropic, metrics, openai, status, training
 from despina.api.bodies import json_reply
 from despina.api.grpc import standard_services
 from despina.api.grpc.calls import serve_grpc
@@ -29,6 +29,7 @@ async def serve(repository: Repository, ports: Ports, settings: ApiSettings) -> 
         http_routes.api(kserve),
         openai.api(repository, models, settings),
         anthropic.api(models),
+        training.api(models, settings),
         *status.apis(repository, ports, settings),
         prometheus,
     ]

@@ -21,6 +21,8 @@ class ApiSettings:
     grpc_tls: ssl.SSLContext | None = None
     allowed_origins: frozenset[str] = frozenset()  # For CORS. "*" is any.
     allow_client_shm: bool = False
+    trainer_routes: bool = False
+    adapter_routes: bool = False
     max_body_bytes: int = MAX_BODY_BYTES  # Of HTTP, and of anything once it is decompressed.
     client_timeout_s: float = CLIENT_TIMEOUT_S
     log_requests: bool = False

@@ -56,6 +56,12 @@ class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
     allow_client_shm: Annotated[bool, Option(
         "Let KServe clients pass tensors in shared memory.", group="Security",
     )] = False
+    enable_trainer_routes: Annotated[bool, Option(
+        "Let clients pause the engine, put it to sleep and replace its weights.", group="Security",
+    )] = False
+    enable_adapter_routes: Annotated[bool, Option(
+        "Let clients load and unload LoRA adapters.", group="Security",
+    )] = False
     trust_remote_code: Annotated[bool, Option(
         "Run code that comes with a checkpoint.", group="Security",
         trtllm_serve="--trust_remote_code",
@@ -121,6 +127,8 @@ class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
             grpc_tls=grpc_tls,
             allowed_origins=_origins(self.allowed_origins or ()),
             allow_client_shm=self.allow_client_shm,
+            trainer_routes=self.enable_trainer_routes,
+            adapter_routes=self.enable_adapter_routes,
             max_body_bytes=self.max_body_bytes,
             client_timeout_s=self.client_timeout,
             log_requests=self.log_requests,

@@ -105,7 +105,9 @@ class Deployment:
                 self.workers[index] = Worker(planned, connect, self._latencies)
             elif part.routes:
                 remote = self._remote(index, wants_tokenizer=not (led or self._remotes))
-                self.workers[index] = Worker(planned, remote.connect, self._latencies)
+                self.workers[index] = Worker(
+                    planned, remote.connect, self._latencies, is_remote=True
+                )
         for index, rendezvous in self.rendezvous.items():
             rendezvous.publish(self.workers[index], self.model_name, self.tokenizer)
 

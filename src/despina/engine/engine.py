@@ -29,8 +29,13 @@ class Engine:
     def __init__(self, info: EngineInfo, scheduler: Scheduler, runner: Launcher) -> None:
         self.info, self.scheduler, self._runner = info, scheduler, runner
         self.due_fetches: list[Fetch] = []  # For whoever drives the engine to take and start.
+        self.paused = False  # It then plans no step, but ends those that are under way.
         self._under_way: deque[_UnderWay] = deque()
         self._searches = BeamSearches(scheduler)
+
+    @property
+    def is_stepping(self) -> bool:
+        return bool(self._under_way)
 
     def submit(
         self,
@@ -54,7 +59,7 @@ class Engine:
 
         Gives the outputs by client, or None if nothing can be done until a message arrives.
         """
-        must_wait = self._under_way and self.scheduler.needs_outputs
+        must_wait = self.paused or (self._under_way and self.scheduler.needs_outputs)
         if planned := None if must_wait else self.scheduler.schedule():
             result = self._runner.launch(planned.step, planned.masks)
             self._under_way.append(_UnderWay(planned, result, []))

@@ -13,6 +13,8 @@ from despina.engine.cache.handoff.memory import CacheMemory, GpuMemory, HostMemo
 from despina.engine.cache.handoff.site import Site
 from despina.engine.cache.layout import CacheLayout
 from despina.engine.calibration import calibrate
+from despina.engine.control.memory import Memory, SleepableMemory
+from despina.engine.control.ranks import RankControl
 from despina.engine.engine import Engine, Launcher
 from despina.engine.execute.graphs import Eager, Graphs, Recordings
 from despina.engine.execute.runner import Runner
@@ -27,6 +29,7 @@ from despina.models.lora.weights import column_bytes
 from despina.models.native import NativeDecoder
 from despina.models.sharding import check_divisible, expert_groups, split_heads
 from despina.models.sizes import quantization_of, state_bytes, token_bytes, weight_bytes
+from despina.models.updates import WeightUpdater
 from despina.models.weights.checkpoint import weights_digest
 from despina.models.weights.loader import Loader
 from despina.models.weights.sources import DummyWeights, StoredWeights, Weights, spread_over_experts
@@ -61,6 +64,11 @@ class Startup:
         self._graph_sizes: list[int] = []
         self._unpacks = False
         self._max_lora_rank = 0
+        can_unmap = settings.enable_sleep_mode and self.device.type == "cuda"
+        self._allocator = SleepableMemory(self.device.index) if can_unmap else Memory()
+        self._updater: WeightUpdater | str = (
+            f"{self.spec.not_native}, so its weights cannot be replaced. Restart the server."
+        )
         sizing.check_weights_fit(self.spec, settings, self._dtype, self.device)
 
     def runner(self, group: Group) -> Runner:
@@ -103,6 +111,9 @@ class Startup:
         )
         return Engine(info, scheduler, runner)
 
+    def control(self, runner: Runner) -> RankControl:
+        return RankControl(self._allocator, runner.caches, self._updater)
+
     def kv_heads(self, rank: int) -> range:
         """Which of the model's KV heads that rank holds, as a hand-off counts them."""
         if not self._pages:
@@ -110,13 +121,18 @@ class Startup:
         return split_heads(self._pages.num_heads, rank, self._group.size)
 
     def site(self) -> Site:
-        backend, dummy = self._model.backend, self._settings.load_format == "dummy"
-        ranks = None if self._pages else self._group.size
-        layout = backend.name, backend.block_size, self._kv_dtype, ranks
-        weights = b"" if dummy else weights_digest(self._checkpoint)
-        identity = hashlib.sha256(repr((self.spec, layout, weights)).encode()).digest()
+        identity = self.identity(
+            None if self._settings.load_format == "dummy" else self._checkpoint
+        )
         heads = self.kv_heads(self._group.rank)
         return Site(self._memory, heads, identity, self._settings.kv_transport)
+
+    def identity(self, weights: Path | None) -> bytes:
+        """Engines with the same one can use each other's KV."""
+        backend, ranks = self._model.backend, None if self._pages else self._group.size
+        layout = backend.name, backend.block_size, self._kv_dtype, ranks
+        digest = weights_digest(weights) if weights else b""
+        return hashlib.sha256(repr((self.spec, layout, digest)).encode()).digest()
 
     def _pool_shape(self, num_blocks: int) -> tuple[int, ...]:
         parts, heads = (self._pages.parts, len(self._pages.heads)) if self._pages else (1, 1)
@@ -137,9 +153,12 @@ class Startup:
 
         device, limits = self.device, self._limits
         torch.cuda.set_stream(torch.cuda.Stream())  # The default stream cannot be captured.
-        backend = CudaBackend(device, self._dtype, limits.max_num_tokens, limits.max_batch_size)
-        model = self._load(backend)
-        graphs = Graphs(limits.max_batch_size, limits.max_num_tokens, device)
+        with self._allocator.tagged("kv_cache"):
+            backend = CudaBackend(device, self._dtype, limits.max_num_tokens, limits.max_batch_size)
+        with self._allocator.tagged("weights"):
+            model = self._load(backend)
+        pool = self._allocator.graph_pool()
+        graphs = Graphs(limits.max_batch_size, limits.max_num_tokens, device, pool)
         # Largest first, so that the smaller fit in the memory that those have used.
         steps = [(rows, False) for rows in reversed(graphs.token_sizes)]
         steps += [(rows, True) for rows in reversed(graphs.sequence_sizes)]
@@ -162,8 +181,9 @@ class Startup:
         del trial
         torch.cuda.empty_cache()
 
-        self._memory = GpuMemory(self._pool_shape(num_blocks), device)
-        runner = Runner(model, self._info(num_blocks), graphs, self._layout, self._memory.cache)
+        with self._allocator.tagged("kv_cache"):
+            self._memory = GpuMemory(self._pool_shape(num_blocks), device)
+            runner = Runner(model, self._info(num_blocks), graphs, self._layout, self._memory.cache)
         self._graph_sizes, self._unpacks = graphs.token_sizes, backend.has_unpacked
         if not self._group.capturable:
             self._warnings.append(
@@ -224,6 +244,7 @@ class Startup:
         sizes = self._limits.max_seq_len, self._expert_groups
         loader = Loader(spec, weights, backend, self._group, rounding, *sizes)
         model = NativeDecoder(loader, report)
+        self._updater = WeightUpdater(loader, self._settings, self._dtype)
         if unused := [name for name in weights.unused() if not name.startswith(spec.skipped)]:
             self._warnings.append(
                 f"{len(unused)} of the checkpoint's tensors are not used, such as "

@@ -59,18 +59,18 @@ class NativeDecoder(Decoder):
     def __init__(self, load: Loader, on_layer: Callable[[int], None] = lambda _: None) -> None:
         spec, self.backend, self.group = load.spec, load.backend, load.group
         self._vocab_size, self.embedding_size = spec.vocab_size, spec.hidden_size
-        self._embedding = load.embedding()
-        self._head = load.head(self._embedding)
+        self._embedding = load.keep("embedding", load.embedding())
+        self._head = load.keep("lm_head", load.head(self._embedding))
         # Kept from step to step, since graphs need fixed addresses.
         self._logits = torch.empty(0, spec.vocab_size, device=self.backend.device)
         self.input_scale, self._spec = spec.input_scale / spec.residual_scale, spec
-        self._input_projection = input_projection(load)
+        self._input_projection = load.keep("input projection", input_projection(load))
         norms = _stream_norms(load)
-        self._first_norm = next(norms)
+        self._first_norm = load.keep("first norm", next(norms))
         self.layers: list[Layer] = []
         for layer in spec.layers:
             blocks: list[Any] = [x and _BLOCKS[type(x)](x, load, next(norms)) for x in layer]
-            self.layers.append(Layer(*blocks))
+            self.layers.append(load.keep(f"layers.{len(self.layers)}", Layer(*blocks)))
             on_layer(len(self.layers))
         self.replayable = self.backend.name == "cuda" or all(x.replayable for x in self.blocks)
         self.keeps = [layer.mixer.keeps for layer in self.layers]

@@ -5,6 +5,7 @@ from typing import Annotated, Literal, NamedTuple, Protocol, Self
 import msgspec
 
 from despina.protocol.attachments import Adapter, Beams, Embeddings, TokenizerSpec
+from despina.protocol.control import Command
 from despina.protocol.latency import Latencies
 from despina.protocol.options import FRACTION, Limit, Option, at_least, between
 
@@ -243,6 +244,12 @@ class TokenGenerator(Protocol):
     @property
     def workers(self) -> list[WorkerState]:
         """The engines that `info` and `stats` add up."""
+
+    @property
+    def is_paused(self) -> bool: ...
+
+    async def command(self, command: Command) -> None:
+        """Have all the engines carry it out. Raises `DespinaError`."""
 
     def generate(self, request: GenerateRequest) -> Generation:
         """Start the request at once, or raise `InvalidRequest` or `Unavailable`."""

@@ -32,6 +32,7 @@ class SettingKeywords(TypedDict, total=False):
     tp_size: int
     enable_expert_parallel: bool
     moe_expert_parallel_size: int | None
+    enable_sleep_mode: bool
     watchdog_seconds: float
 
 

@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 
 from despina.protocol.attachments import Attachment
+from despina.protocol.control import Aborted, Command, ControlState, Done
 from despina.protocol.generation import (
     EngineInfo,
     EngineStats,
@@ -72,6 +73,10 @@ class Revoke(msgspec.Struct, tag=True, array_like=True):
     first_id: int
 
 
+class Control(msgspec.Struct, tag=True, array_like=True):
+    command: Command
+
+
 class Progress(msgspec.Struct, tag=True, array_like=True):
     """How far a stage of start-up has come. A `total` of 0 means that its size is unknown."""
 
@@ -110,8 +115,9 @@ class StepOutput(msgspec.Struct, tag=True, array_like=True):
     cached_tokens: dict[int, int] = {}  # Once for a request that has any, before its first token.
 
 
-ToEngine = Submit | Keep | Cancel | Revoke
-FromEngine = Progress | Ready | Failed | StepOutput
+ForIntake = Submit | Keep | Cancel | Revoke
+ToEngine = ForIntake | Control
+FromEngine = Progress | Ready | Failed | StepOutput | ControlState | Done | Aborted
 
 Message = TypeVar("Message")
 LENGTH = struct.Struct("<I")

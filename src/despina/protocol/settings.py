@@ -179,6 +179,9 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
         unset="1, or tp_size with enable_expert_parallel", group="Workers",
         trtllm_serve="--ep_size --moe_expert_parallel_size",
     )] = None
+    enable_sleep_mode: Annotated[bool, Option(
+        "Allocate a GPU's memory so that sleep can give it back.", group="Workers",
+    )] = False
     watchdog_seconds: Annotated[float, Option(
         "Restart an engine that is silent for this long. 0 is no limit.", between(0, 10**6),
         group="Workers",

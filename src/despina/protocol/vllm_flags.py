@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 _HARMLESS = """
     enforce-eager seed max-logprobs model-impl config-format tokenizer-mode renderer-num-workers
     allow-deprecated-quantization use-fp64-gumbel skip-tokenizer-init enable-prompt-embeds
-    enable-prompt-token-ids enable-sleep-mode sleep-* enable-cumem-allocator enable-trace-replay
+    enable-prompt-token-ids sleep-* enable-cumem-allocator enable-trace-replay
     enable-nccl-comm-suspend checkpoint-prepare-on-startup safetensors-* shuffle-safetensors-files
     model-loader-extra-config ignore-patterns use-tqdm-on-load release-weight-page-cache
     pt-load-map-location max-parallel-loading-workers

@@ -4,14 +4,10 @@ import asyncio
 from collections.abc import Callable
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from despina.cluster.config.plan import Plan
 from despina.cluster.deployment import Deployment
 from despina.cluster.routing.pool import WorkerPool
-from despina.errors import StartupError
-from despina.models.lora.reading import read_peft
-from despina.models.weights.checkpoint import locate_adapter
+from despina.text.adapters import read_adapter
 from despina.text.defaults import Defaults
 from despina.text.generator import TextGenerator
 from despina.text.tokenizer import Tokenizer, has_tokenizer
@@ -51,18 +47,11 @@ async def start_with_tokenizer(
 async def text_generator(tokenizer: Tokenizer, pool: WorkerPool, checkpoint: Path) -> TextGenerator:
     """With the adapters and defaults that the workers' settings name. Raises `StartupError`."""
     defaults = Defaults.read(checkpoint, pool.plan.workers[0].settings)
-    llm, info = TextGenerator(tokenizer, pool, defaults), pool.info
+    llm = TextGenerator(tokenizer, pool, defaults)
     llm.checkpoint_names = _checkpoint_names(pool.plan)
     paths = {name: x for each in pool.plan.workers for name, x in each.settings.adapters.items()}
     for name, path in paths.items():
-        folder = await asyncio.to_thread(locate_adapter, path)
-        adapter = await asyncio.to_thread(read_peft, folder, info)
-        llm.adapters[name] = replace(adapter, name=name)
-        if adapter.rank > info.max_lora_rank:
-            raise StartupError(
-                f"The adapter {name} has rank {adapter.rank}, but there is room for "
-                f"{info.max_lora_rank}. On a GPU, a lower --kv-cache-tokens leaves more."
-            )
+        llm.adapters[name] = await read_adapter(name, path, pool.info)
     return llm
 
 

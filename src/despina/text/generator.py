@@ -88,6 +88,7 @@ class TextGenerator:
         self.tokenizer = tokenizer
         self.tokens = tokens
         self.adapters: dict[str, Adapter] = {}
+        self.has_had_adapters = False
         self.checkpoint_names: set[str] = set()  # Its path or hub name, which clients may send.
 
     @property

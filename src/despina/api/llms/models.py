@@ -76,8 +76,13 @@ class Models:
         return model
 
     def _find(self, name: str | None) -> Model:
-        """A lone model answers to any name, because clients of `trtllm-serve` send any."""
-        if len(named := self.by_name) == 1 or (name is None and len(self._llms) == 1):
+        """A lone model answers to any name, because clients of `trtllm-serve` send any.
+
+        But a request for an adapter that has been unloaded must not get the base model.
+        """
+        named = self.by_name
+        is_lone = len(named) == 1 and not any(x.has_had_adapters for x in named.values())
+        if is_lone or (name is None and len(self._llms) == 1):
             return Model(*next(iter(named.items())))
         if name is None:
             raise InvalidRequest("is required. /v1/models lists the names.", param="model")

@@ -21,6 +21,10 @@ if TYPE_CHECKING:
     from despina.cli.lifecycle import ServerSettings
 
 _CERT_REQUIRED = 2  # As in the `ssl` module.
+_SWITCHES = {
+    "VLLM_SERVER_DEV_MODE": "enable_trainer_routes",
+    "VLLM_ALLOW_RUNTIME_LORA_UPDATING": "enable_adapter_routes",
+}
 _DEFAULTS = {
     "host": "0.0.0.0",
     "generation_config": "auto",
@@ -75,6 +79,9 @@ def _settings(model: str, *given: dict[str, Any]) -> "ServerSettings":
             os.environ[variable] = str(value)
     if (key := os.environ.get("VLLM_API_KEY")) and KEY_VARIABLE not in os.environ:
         server.setdefault("api_key", key)
+    for variable, name in _SWITCHES.items():
+        if os.environ.get(variable, "").strip().lower() in ("1", "true"):
+            server.setdefault(name, True)
     if vllm.ssl_cert_reqs == _CERT_REQUIRED:
         if not vllm.ssl_ca_certs:
             raise StartupError("--ssl-cert-reqs 2 needs --ssl-ca-certs.")

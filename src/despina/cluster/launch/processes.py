@@ -99,6 +99,16 @@ async def run_follower(spec: RankSpec, host: str, report: Report) -> str:
                 await asyncio.sleep(_STACKS_S)
 
 
+def _environment(spec: RankSpec) -> dict[str, str]:
+    variables = os.environ | {peers.SECRET_VARIABLE: peers.cluster_secret()}
+    if spec.settings.enable_sleep_mode:
+        # Trainers ask for expandable segments, which PyTorch's memory pools do not allow.
+        for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
+            variables.pop(name, None)
+        variables["NCCL_GRAPH_REGISTER"] = "0"  # Or NCCL would hold on to the graphs' memory.
+    return variables
+
+
 @asynccontextmanager
 async def _spawned(
     spec: RankSpec, host: str
@@ -123,7 +133,7 @@ async def _spawned(
             stdin=subprocess.PIPE,
             pass_fds=descriptors,
             process_group=0,
-            env=os.environ | {peers.SECRET_VARIABLE: peers.cluster_secret()},
+            env=_environment(spec),
         )
     assert process.stdin
     try:

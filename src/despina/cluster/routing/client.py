@@ -2,7 +2,7 @@
 
 import asyncio
 import socket
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable
 from functools import partial
 from itertools import count, islice
@@ -11,8 +11,9 @@ from typing import Self
 from msgspec.structs import replace
 
 from despina.cluster.routing.watchdog import Watchdog
-from despina.errors import DespinaError, InvalidRequest, StartupError, Unavailable
+from despina.errors import DespinaError, InvalidRequest, StartupError, Unavailable, error_with_code
 from despina.protocol.attachments import Attachment
+from despina.protocol.control import Aborted, Command, ControlState, Done
 from despina.protocol.generation import (
     EngineInfo,
     EngineStats,
@@ -26,6 +27,7 @@ from despina.protocol.latency import Ending, Latencies
 from despina.protocol.messages import (
     Address,
     Cancel,
+    Control,
     FromEngine,
     Keep,
     MessageReader,
@@ -39,6 +41,7 @@ from despina.protocol.messages import (
 )
 
 ENGINE_LOST = "The engine has stopped. Retry the request when the server is ready."
+_ABORTED = "The request was aborted, since the engine was paused or put to sleep. Retry it later."
 
 _KEPT_BYTES = 2**31  # Of attachments, in each engine.
 
@@ -60,6 +63,8 @@ class EngineClient(asyncio.Protocol):
         self.stats = EngineStats()
         self.latencies = Latencies()
         self.ready = False
+        self.control = ControlState()
+        self._commands = deque[asyncio.Future[Done]]()  # That have had no answer.
         self.cause = ""  # Why the connection ended, if that is known.
         self._on_progress = on_progress
         self._reader = MessageReader[FromEngine](FromEngine)
@@ -76,7 +81,7 @@ class EngineClient(asyncio.Protocol):
         self.watchdog = Watchdog(
             watchdog_s,
             ping=lambda: self._send(Cancel([])),  # An engine reports after any message.
-            is_busy=lambda: bool(self._generations),
+            is_busy=lambda: bool(self._generations or self._commands),
             on_hang=lambda: self.give_up(
                 f"It made no progress for {watchdog_s:g} s (--watchdog-seconds)."
             ),
@@ -106,6 +111,8 @@ class EngineClient(asyncio.Protocol):
         """The request has been validated. It is counted and timed from `since`, if at all."""
         if not self.ready:
             raise Unavailable(ENGINE_LOST)
+        if refusal := self.control.refusal:
+            raise Unavailable(refusal)
         first, *_ = islice(_ids, request.num_samples)
         ids = range(first, first + request.num_samples)
         generation = _Generation(ids, len(request.prompt), self._cancel)
@@ -122,6 +129,16 @@ class EngineClient(asyncio.Protocol):
         self._submit_unsent()
         self.watchdog.wake()
         return generation
+
+    async def command(self, command: Command) -> None:
+        """Once it is sent it is carried out, even if this is cancelled. Raises `DespinaError`."""
+        if not self.ready:
+            raise Unavailable(ENGINE_LOST)
+        self._commands.append(answer := asyncio.get_running_loop().create_future())
+        self._send(Control(command))
+        self.watchdog.wake()
+        if (done := await asyncio.shield(answer)).error:
+            raise error_with_code(done.code, done.error)
 
     def close(self, cause: str = "") -> None:
         self.ready, self.cause = False, self.cause or cause
@@ -149,14 +166,21 @@ class EngineClient(asyncio.Protocol):
             elif isinstance(message, Ready):
                 self.info, self.ready = message.info, True
                 self._started.set()
+            elif isinstance(message, ControlState):
+                self.control = message
+            elif isinstance(message, Done):
+                self._commands.popleft().set_result(message)
+            elif isinstance(message, Aborted):
+                self._fail_all(_ABORTED)
             else:
                 self.close(message.message)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.ready = False
         self.watchdog.stop()
-        for generation in set(self._generations.values()):
-            generation.fail(Unavailable(ENGINE_LOST))
+        self._fail_all(ENGINE_LOST)
+        while self._commands:
+            self._commands.popleft().set_result(Done(ENGINE_LOST, Unavailable.code))
         self._started.set()
         self._closed.set()
 
@@ -166,6 +190,10 @@ class EngineClient(asyncio.Protocol):
     def resume_writing(self) -> None:
         self._is_full = False
         asyncio.get_running_loop().call_soon(self._submit_unsent)
+
+    def _fail_all(self, cause: str) -> None:
+        for generation in set(self._generations.values()):
+            generation.fail(Unavailable(cause))
 
     def _submit_unsent(self) -> None:
         while self._unsent and not self._is_full:

@@ -13,6 +13,7 @@ from despina.cluster.routing.client import ENGINE_LOST
 from despina.cluster.routing.routers import ROUTERS
 from despina.cluster.routing.worker import Worker
 from despina.errors import InvalidRequest, Overloaded, Unavailable
+from despina.protocol.control import CheckWeights, Command, LoadWeights
 from despina.protocol.generation import (
     EngineInfo,
     EngineStats,
@@ -41,6 +42,8 @@ class WorkerPool:
             for role in plan.routers
         }
         self._infos: list[EngineInfo] = []
+        self._commanding = asyncio.Lock()
+        self.weights_version: object | None = object()  # None while the workers may differ.
 
     @property
     def info(self) -> EngineInfo:
@@ -65,6 +68,29 @@ class WorkerPool:
     @property
     def adapters_in_use(self) -> set[tuple[str, bool]]:
         return {use for each in self._workers if each.ready for use in each.client.adapters_in_use}
+
+    @property
+    def is_paused(self) -> bool:
+        return any(each.client.control.paused for each in self._workers)
+
+    async def command(self, command: Command) -> None:
+        async with self._commanding:
+            if down := [each.name for each in self._workers if not each.ready]:
+                raise Unavailable(f"{down[0]} is down. Try again when it is ready.")
+            if not isinstance(command, LoadWeights):
+                return await self._on_all(command)
+            await self._on_all(CheckWeights(command.folder))  # No worker begins unless all can.
+            self.weights_version = None
+            try:
+                await self._on_all(command)
+            finally:
+                self.weights_version = object()
+
+    async def _on_all(self, command: Command) -> None:
+        commands = (each.client.command(command) for each in self._workers)
+        for failure in await asyncio.gather(*commands, return_exceptions=True):
+            if failure:
+                raise failure
 
     def generate(self, request: GenerateRequest) -> Generation:
         validate(request, self.info)
@@ -107,6 +133,7 @@ class WorkerPool:
         self, role: Role, request: GenerateRequest, tried: Collection[Worker]
     ) -> Worker | None:
         fit = [each for each in self._by_role.get(role, ()) if each.ready and each not in tried]
+        fit = [each for each in fit if not each.client.control.refusal] or fit
         return self._routers[role].choose(fit, request.prompt) if fit else None
 
     def record(self, role: Role, worker: Worker, request: GenerateRequest) -> Worker:
@@ -184,6 +211,7 @@ class _RoutedGeneration:
         request, self._answer, self._prompt_logprobs = self._request, None, None
         self._worker, hands_off = self._pool.route(request, self._tried)
         if hands_off:
+            self._weights_version = self._pool.weights_version
             sampling = replace(request.sampling, logprobs=None)
             context_request = GenerateRequest(
                 request.prompt,
@@ -206,6 +234,8 @@ class _RoutedGeneration:
         if not (decode := self._pool.choose("generation", request, self._tried)):
             raise Unavailable(ENGINE_LOST)
         self._worker = self._pool.record("generation", decode, request)
+        if not self._weights_version or self._weights_version is not self._pool.weights_version:
+            return self._submit(request)  # The prompt may have been read with other weights.
         self._prompt_logprobs, self._cached_tokens = first.prompt_logprobs, first.cached_tokens
         sampling = replace(request.sampling, prompt_logprobs=None)
         self._submit(replace(request, sampling=sampling, ticket=first.ticket))

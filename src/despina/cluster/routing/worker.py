@@ -8,6 +8,7 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from despina.cluster.config.plan import WorkerPlan
 from despina.cluster.routing.client import EngineClient
 from despina.cluster.routing.watchdog import Backoff
+from despina.protocol.control import Restore
 from despina.protocol.generation import EngineStats, WorkerState
 from despina.protocol.latency import Latencies
 
@@ -19,9 +20,12 @@ Connect = Callable[[], AbstractAsyncContextManager[EngineClient]]  # Raises `Sta
 class Worker:
     client: EngineClient  # The latest, ready or not.
 
-    def __init__(self, plan: WorkerPlan, connect: Connect, latencies: Latencies) -> None:
+    def __init__(
+        self, plan: WorkerPlan, connect: Connect, latencies: Latencies, *, is_remote: bool = False
+    ) -> None:
         self.plan, self.name, self.restarts = plan, plan.name, 0
         self._connect, self._latencies = connect, latencies
+        self._is_remote = is_remote
         self._up = asyncio.Event()
         self._keeper: asyncio.Task[None] | None = None
 
@@ -78,6 +82,9 @@ class Worker:
 
     async def _run_once(self) -> None:
         async with self._connect() as client:
+            # Whoever restarts an engine also brings it back to where a trainer had left it.
+            if self.restarts and not self._is_remote and self.client.control != client.control:
+                await client.command(Restore(self.client.control))
             self.client, client.latencies = client, self._latencies
             self._up.set()
             if self.restarts:

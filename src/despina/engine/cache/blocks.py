@@ -48,6 +48,10 @@ class BlockPool:
                 del self._evictable[block]
                 self._blank.append(block)
 
+    def forget_all(self) -> None:
+        for key in [*self._by_key]:
+            self.forget(key)
+
     def count_unheld(self, blocks: Sequence[int]) -> int:
         """By how much `share` would lower `num_free`."""
         return sum(not self._holders[block] for block in blocks)

@@ -185,6 +185,10 @@ class CacheManager:
     def evict(self, key: bytes) -> None:
         self._prefixes.evict(key)
 
+    def clear(self) -> None:
+        """No block can be found any more. Their holders keep them."""
+        self._pool.forget_all()
+
     def grant(self, client: int, first_id: int, allocation: Allocation) -> bytes:
         """A lease on all but the last of its admitted tokens, in the order of a fetch's blocks."""
         position, blocks = allocation.num_tokens - 1, []

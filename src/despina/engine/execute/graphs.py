@@ -85,7 +85,9 @@ class Graphs(Eager):
     runs, unless it lives in a buffer of its own.
     """
 
-    def __init__(self, max_batch_size: int, max_num_tokens: int, device: torch.device) -> None:
+    def __init__(
+        self, max_batch_size: int, max_num_tokens: int, device: torch.device, pool: Any
+    ) -> None:
         self.sequence_sizes = _sizes(1, max_batch_size)
         self.token_sizes = _sizes(16, max_num_tokens)
         self.capturing = False  # Until it is set, work runs eagerly, at the padded sizes.
@@ -93,7 +95,7 @@ class Graphs(Eager):
         self._plans = defaultdict[int, Tensor](
             lambda: torch.zeros(words, dtype=torch.int32, device=device)
         )
-        self._pool = torch.cuda.graph_pool_handle()
+        self._pool = pool
         self._captured: dict[Key, tuple[torch.cuda.CUDAGraph, Any]] = {}
 
     def padded(self, rows: int, *, one_each: bool) -> int:

@@ -36,7 +36,7 @@ class Runner:
         self._device = device = model.backend.device
         self._slots = DeviceSlotState(info, len(layout.windows), device)
         states = layout.new_states(info.max_batch_size, device)
-        self._caches = layout.views(pool, states)
+        self.caches, self._layer_caches = [pool, states], layout.views(pool, states)
         self._pool, self._states = pool.view(torch.int64), states.view(torch.int64)  # For copies.
         self._planners = [*dict.fromkeys(model.planners)]
         # For each layer, which plan and which block table it reads.
@@ -158,7 +158,7 @@ class Runner:
                 for work, group in set(self._sources)
             }
             model = self._lora.applied(state.adapters[slots]) if key.adapted else self._model
-            return model.forward([batches[each] for each in self._sources], self._caches)
+            return model.forward([batches[each] for each in self._sources], self._layer_caches)
 
         return plan, self._mode.run(key, forward)
 

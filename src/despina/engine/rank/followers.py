@@ -10,12 +10,14 @@ from typing import NoReturn
 import msgspec
 import torch
 
+from despina.engine.control.ranks import RankControl
 from despina.engine.execute.runner import Runner
 from despina.engine.rank.collectives import GlooGroup, NcclGroup, RankLost, Store
 from despina.engine.steps import Masks, Step, StepResult
 from despina.errors import StartupError
 from despina.models.group import Group
 from despina.protocol import peers
+from despina.protocol.control import Done, RankCommand
 from despina.protocol.messages import Address
 
 
@@ -31,8 +33,11 @@ class Welcome(msgspec.Struct):
     use_nccl: bool
 
 
-class Order(msgspec.Struct):
+class Order(msgspec.Struct, tag=True):
     step: Step
+
+
+_FromLeader = Order | RankCommand
 
 
 @dataclass
@@ -90,11 +95,25 @@ class Leader:
         return self._runner.launch(step, masks)
 
 
-def follow(runner: Runner, leader: peers.Channel) -> NoReturn:
+def on_all_ranks(
+    own: RankControl, followers: list[peers.Channel], command: RankCommand
+) -> list[Done]:
+    try:
+        for follower in followers:
+            follower.send(command)
+        return [own.run(command), *(each.receive(Done) for each in followers)]
+    except OSError as error:
+        raise RankLost from error
+
+
+def follow(runner: Runner, control: RankControl, leader: peers.Channel) -> NoReturn:
     """Between steps it waits on its socket, never in a collective, where NCCL would spin."""
     with suppress(ConnectionError, TimeoutError):
         while True:
-            runner.launch(leader.receive(Order).step, ())
+            if isinstance(message := leader.receive(_FromLeader), Order):
+                runner.launch(message.step, ())
+            else:
+                leader.send(control.run(message))
     raise RankLost
 
 

@@ -10,7 +10,7 @@ from despina.engine.engine import Engine
 from despina.engine.schedule.grammar import Compiler, GrammarError, GrammarMatcher
 from despina.protocol.attachments import Attachment
 from despina.protocol.generation import GenerateRequest
-from despina.protocol.messages import Cancel, Keep, StepOutput, Submit, ToEngine
+from despina.protocol.messages import Cancel, ForIntake, Keep, Revoke, StepOutput, Submit
 
 
 class Intake:
@@ -28,8 +28,19 @@ class Intake:
         self._defer, self._tell = defer, tell
         self._kept: dict[bytes, Attachment] = {}
         self._compiling: set[int] = set()  # Sequences that wait for their grammar.
+        self._held: list[ForIntake] | None = None
 
-    def take(self, message: ToEngine) -> None:
+    def hold(self, holds: bool) -> None:
+        """While it holds, new requests stay here."""
+        held, self._held = self._held or [], [] if holds else None
+        for message in held:
+            self.take(message)
+
+    def take(self, message: ForIntake) -> None:
+        if self._held is not None:
+            self._held.append(message)
+            if not isinstance(message, Cancel | Revoke):  # These may be for either kind of request.
+                return
         if isinstance(message, Submit):
             self._submit(message.first_id, message.request)
         elif isinstance(message, Cancel):

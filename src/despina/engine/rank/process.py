@@ -5,12 +5,14 @@ import queue
 import socket
 import threading
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import torch
 
 from despina.engine.cache.handoff import wire
 from despina.engine.cache.handoff.site import Site
+from despina.engine.control.controller import Controller
 from despina.engine.rank import followers
 from despina.engine.rank.collectives import RankLost
 from despina.engine.rank.publisher import open_publisher
@@ -49,12 +51,13 @@ class RankProcess:
         startup.on_progress = self._supervisor.send
         ranks = self._meet(startup.device)
         runner = startup.runner(ranks.group)
+        control = startup.control(runner)
         if spec.rank:
             self._site = startup.site()
             self._started.set()
             gc.freeze()
             self._supervisor.send(Following())
-            followers.follow(runner, ranks.channels[0])
+            followers.follow(runner, control, ranks.channels[0])
         engine = startup.engine(
             followers.Leader(runner, ranks.channels) if ranks.channels else runner
         )
@@ -64,7 +67,15 @@ class RankProcess:
             heads = startup.kv_heads(rank)
             address = Address("" if host == ranks.leader_host else host, port)
             self._site.sources.append(wire.Source(address, heads.start, len(heads)))
-        self._service = Service(engine, self._site, ranks.followers, publisher)
+        controller = Controller(
+            engine,
+            Path(spec.checkpoint),
+            partial(followers.on_all_ranks, control, ranks.channels),
+            lambda folder: setattr(self._site, "identity", startup.identity(folder)),
+            can_sleep=spec.settings.enable_sleep_mode,
+        )
+        self._service = Service(engine, controller, self._site, ranks.followers, publisher)
+        control.on_progress = self._service.show_life
         self._started.set()
         gc.freeze()  # Or each full collection would stall a step to walk PyTorch's modules.
         self._service.run(self._supervisor.socket)

@@ -11,14 +11,17 @@ from functools import partial
 from despina.engine.cache.handoff.fetcher import Fetcher
 from despina.engine.cache.handoff.site import Site
 from despina.engine.cache.leases import Fetch
+from despina.engine.control.controller import Controller
 from despina.engine.engine import Engine
 from despina.engine.inbox import Inbox
 from despina.engine.rank.intake import Intake
 from despina.engine.rank.outbox import Outbox
 from despina.engine.rank.publisher import Publisher
 from despina.engine.schedule.grammar import Compiler
+from despina.protocol.control import Done
 from despina.protocol.messages import (
     Address,
+    ForIntake,
     FromEngine,
     Keep,
     MessageReader,
@@ -37,9 +40,15 @@ class Service:
     """A client is known by its socket's descriptor. Other threads reach it through its inbox."""
 
     def __init__(
-        self, engine: Engine, site: Site, followers: list[Address], publisher: Publisher | None
+        self,
+        engine: Engine,
+        controller: Controller,
+        site: Site,
+        followers: list[Address],
+        publisher: Publisher | None,
     ) -> None:
         self._engine, self._scheduler = engine, engine.scheduler
+        self._controller, controller.clients = controller, self
         self._publisher = publisher
         self._events = self._scheduler.cache.log_events() if publisher else None
         self._sockets: dict[int, socket.socket] = {}
@@ -69,6 +78,8 @@ class Service:
         self._add(supervisor)
         all_told = 0.0
         while first in self._sockets:
+            if self._controller.pending:
+                self._controller.proceed()
             outputs = engine.advance()
             while engine.due_fetches:
                 self._fetcher.start(engine.due_fetches.pop(0))
@@ -86,6 +97,22 @@ class Service:
                     for action in self._inbox.take():
                         action()
 
+    def tell_all(self, message: FromEngine) -> None:
+        for client in self._sockets:
+            self._tell(client, message)
+
+    def show_life(self) -> None:
+        """For the clients' watchdogs, while a command keeps the loop from turning."""
+        self.tell_all(StepOutput(self._scheduler.stats))
+
+    def hold_requests(self, holds: bool) -> None:
+        for intake in self._intakes.values():
+            intake.hold(holds)
+
+    def revoke_leases(self) -> None:
+        for client in self._sockets:
+            self._scheduler.cache.leases.revoke(client)
+
     def _fetched(self, fetch: Fetch, seconds: float | None) -> None:
         self._inbox.put(partial(self._scheduler.finish_fetch, fetch, seconds))
 
@@ -96,6 +123,7 @@ class Service:
         tell = partial(self._tell, client)
         self._intakes[client] = Intake(self._engine, client, self._compiler, self._inbox.put, tell)
         self._poll.register(client, select.POLLIN)
+        self._tell(client, self._controller.state)
         self._tell(client, Ready(self._engine.info))
 
     def _receive(self, client: int) -> None:
@@ -111,7 +139,15 @@ class Service:
         for message in self._readers[client].feed(bytes(self._buffer[:size])):
             if self._events and isinstance(message, Keep):
                 self._events.note_attachment(message.attachment)
-            intake.take(message)
+            if isinstance(message, ForIntake):
+                intake.take(message)
+            else:
+                answer = partial(self._answer, self._outboxes[client])
+                self._controller.take(message.command, answer)
+
+    def _answer(self, outbox: Outbox, done: Done) -> None:
+        if outbox in self._outboxes.values():  # Its client may have left.
+            outbox.send(encode(done))
 
     def _tell(self, client: int, message: FromEngine) -> None:
         self._outboxes[client].send(encode(message))

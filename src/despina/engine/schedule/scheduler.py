@@ -131,6 +131,10 @@ class Scheduler:
             if sequence := self._sequences.get((client, each)):
                 self._end(sequence)
 
+    def preempt_all(self) -> None:
+        for sequence in [*reversed(self._running.values())]:
+            self._preempt(sequence)
+
     def take_fetches(self) -> list[Fetch]:
         fetches, self._new_fetches = self._new_fetches, []
         return fetches
@@ -212,13 +216,16 @@ class Scheduler:
             # The newest of those with the lowest priority.
             slot, victim = max(reversed(self._running.items()), key=lambda x: x[1].request.priority)
             full = [each for each in full if each != slot]
-            self._vacate(victim)
-            self.put_first([victim])
-            self._preempted.add(victim)
-            self._stats.preemptions += 1
+            self._preempt(victim)
         for slot in full:
             self._grow(slot, int(table.computed[slot]))
         return True
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._vacate(sequence)
+        self.put_first([sequence])
+        self._preempted.add(sequence)
+        self._stats.preemptions += 1
 
     def _grow(self, slot: int, position: int) -> None:
         self.cache.grow(self._running[slot].allocation, position)

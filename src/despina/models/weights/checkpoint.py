@@ -15,7 +15,7 @@ from despina.protocol.messages import Progress
 from despina.protocol.settings import EngineSettings
 from despina.system.trust import trusts_remote_code
 
-_INDEX = "model.safetensors.index.json"
+INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
 TEMPLATES_FOLDER = "additional_chat_templates"
 _SMALL_FILES = ["*.json", "*.jinja", f"{TEMPLATES_FOLDER}/*.jinja", "tokenizer.model", "merges.txt"]
@@ -86,7 +86,7 @@ def locate_adapter(name: str) -> Path:
 
 def tokenizer_files(folder: Path) -> dict[str, bytes]:
     paths = {path for pattern in _SMALL_FILES for path in folder.glob(pattern) if path.is_file()}
-    return {str(x.relative_to(folder)): x.read_bytes() for x in paths if x.name != _INDEX}
+    return {str(x.relative_to(folder)): x.read_bytes() for x in paths if x.name != INDEX}
 
 
 def is_local(name: str) -> bool:
@@ -122,13 +122,13 @@ def _small_files() -> list[str]:
 
 
 def _weight_names(folder: Path) -> list[str]:
-    if (folder / _SINGLE).is_file() or not (folder / _INDEX).is_file():
+    if (folder / _SINGLE).is_file() or not (folder / INDEX).is_file():
         return [_SINGLE]
-    shards = read_json(folder / _INDEX).get("weight_map")
+    shards = read_json(folder / INDEX).get("weight_map")
     if not isinstance(shards, dict) or not all(
         isinstance(name, str) and Path(name).name == name for name in shards.values()
     ):
         raise StartupError(
-            f"weight_map in {folder / _INDEX} must name files beside it. Download it again."
+            f"weight_map in {folder / INDEX} must name files beside it. Download it again."
         )
     return sorted(set(shards.values()))

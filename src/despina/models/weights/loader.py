@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
+from typing import TypeVar
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -16,6 +17,8 @@ from despina.models.weights.linear import Axis, Linear
 from despina.models.weights.quantization_config import QuantizationConfig
 from despina.models.weights.rope import rope_table
 from despina.models.weights.sources import Weights
+
+Part = TypeVar("Part")
 
 
 class Loader:
@@ -33,11 +36,21 @@ class Loader:
     ) -> None:
         self.spec, self.backend, self.group = spec, backend, group
         self.weights, self._rounding = weights, rounding
+        self.max_seq_len = max_seq_len
         self.expert_groups = expert_groups  # The experts are divided among so many sets of ranks.
         self.dequantised: list[str] = []  # Quantised modules that had to be kept in 16 bits.
+        self.kept: list[object] = []
         self._table, self._head = weights.tables(spec.embedding, tied=spec.tie_word_embeddings)
         # Layers with the same RoPE share its table.
         self.rope_table = cache(partial(rope_table, positions=max_seq_len, device=backend.device))
+
+    def keep(self, name: str, part: Part) -> Part:
+        """Each part of a model that holds weights passes through here, so that it can be updated.
+
+        The model must use what is returned.
+        """
+        self.kept.append(part)
+        return part
 
     def embedding(self) -> Projection:
         """All of it, which saves the ranks an exchange in every step."""

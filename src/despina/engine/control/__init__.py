@@ -1,0 +1,1 @@
+"""What trainers do to a running engine: pausing it, freeing its memory, replacing its weights."""
