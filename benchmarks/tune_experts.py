@@ -41,7 +41,9 @@ class Mixtures:
         spec = replace(spec, layers=spec.layers[-LAYERS:], vocab_size=MAX_ROWS)
         self.ops = CudaBackend(DEVICE, torch.bfloat16, MAX_ROWS, 1)
         form = quantization_of(spec, EngineSettings(quantization=quantization))
-        load = Loader(spec, DummyWeights(DEVICE, torch.bfloat16), self.ops, Group(), form, 4096)
+        load = Loader(
+            spec, DummyWeights(DEVICE, torch.bfloat16), self.ops, Group(), form, 4096, 1, Group()
+        )
         self.layers = NativeDecoder(load).layers
         table = 8 * torch.randn(MAX_ROWS, spec.hidden_size, device=DEVICE, dtype=torch.bfloat16)
         self.table = self.ops.projection(table, None)

@@ -3,6 +3,8 @@
 import copy
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
+from queue import Queue
 from types import SimpleNamespace
 
 import numpy as np
@@ -129,23 +131,26 @@ def check_update(model, folder, device="cpu"):
         assert_same_logprobs(weights, [prompt_of(60)], outputs, engine.info.kernels)
 
 
-def check_ranks(model, folder, size=2, **settings):
+def check_ranks(model, folder, size=2, stages=1, **settings):
     """Each rank is a thread."""
-    barrier, parts = threading.Barrier(size, timeout=60), [None] * size
-    settings = EngineSettings(device="cpu", tp_size=size, kv_cache_tokens=1024, **LIMITS | settings)
-    startups = [Startup(folder, settings) for _ in range(size)]
-    groups = [_ThreadGroup(rank, barrier, parts) for rank in range(size)]
-    with ThreadPoolExecutor(size) as threads:
-        runners = list(threads.map(Startup.runner, startups, groups))
+    sizes = {"tp_size": size, "pp_size": stages}
+    settings = EngineSettings(device="cpu", kv_cache_tokens=1024, **LIMITS | sizes | settings)
+    startups = [Startup(folder, settings) for _ in range(size * stages)]
+    groups = [each for _ in range(stages) for each in _thread_groups(size)]
+    pipelines = chain(*zip(*(_thread_groups(stages) for _ in range(size)), strict=True))
+    with ThreadPoolExecutor(len(startups)) as threads:
+        runners = list(threads.map(Startup.runner, startups, groups, pipelines))
 
         def launch(step, masks):
-            return [*threads.map(lambda runner: runner.launch(step, masks), runners)][0]  # noqa: RUF015
+            return [*threads.map(lambda runner: runner.launch(step, masks), runners)][-size]
 
-        engine = startups[0].engine(SimpleNamespace(depth=1, launch=launch))
-        prompts = [prompt_of(length, length) for length in (100, 3)]
+        engine = startups[0].engine(SimpleNamespace(depth=stages, launch=launch))
+        prompts = [prompt_of(length, length) for length in (150, 3)]
         sampling = Sampling(max_tokens=6, seed=0, logprobs=20)
-        outputs = run(engine, [GenerateRequest(prompt, sampling) for prompt in prompts])
-    assert_same_logprobs(model, prompts, outputs)
+        for _ in range(2):  # The second time, from the prefix cache.
+            outputs = run(engine, [GenerateRequest(prompt, sampling) for prompt in prompts])
+            assert_same_logprobs(model, prompts, outputs)
+    assert engine.scheduler.stats.reused_blocks
 
 
 def check_handoff(model, folder):
@@ -173,11 +178,23 @@ def check_handoff(model, folder):
     assert generation.scheduler.stats.prompt_tokens == 1
 
 
+def _thread_groups(size):
+    shared = threading.Barrier(size, timeout=60), [None] * size, [Queue() for _ in range(size)]
+    return [_ThreadGroup(rank, *shared) for rank in range(size)] if size > 1 else [Group()]
+
+
 class _ThreadGroup(Group):
     alone = capturable = False
 
-    def __init__(self, rank, barrier, parts):
+    def __init__(self, rank, barrier, parts, inboxes):
         self.rank, self.size, self._barrier, self._parts = rank, len(parts), barrier, parts
+        self._inboxes = inboxes
+
+    def send(self, tensor):
+        self._inboxes[self.rank + 1].put(tensor.clone())
+
+    def receive(self, tensor):
+        tensor.copy_(self._inboxes[self.rank].get(timeout=60))
 
     def all_gather(self, part):
         self._parts[self.rank] = part

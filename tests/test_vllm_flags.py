@@ -141,7 +141,7 @@ def test_keys_and_certificates(monkeypatch):
         ("--api-key a b", "--api-key takes one value, not 2."),
         ("--hf-overrides [1]", "--hf-overrides must be a JSON object"),
         ("--hf-overrides.a 1 --hf-overrides.a.b 2", "--hf-overrides.a.b does not fit"),
-        ("--pipeline-parallel-size 2", "--pipeline-parallel-size is not supported: it must be 1."),
+        ("--nnodes 2", "--nnodes is not supported: it must be 1."),
         ("--logprobs-mode processed_logits", "it must be raw_logprobs."),
         ("--middleware auth.check", "--middleware is not supported"),
         ("--rope-scaling {}", "use --hf-overrides."),

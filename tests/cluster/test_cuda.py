@@ -67,7 +67,7 @@ def test_cuda_graphs_capture_nccl(model):
         for start in (0, 50, 140)
     ]
     limits = {"dtype": "float16", "max_batch_size": 4, "max_num_tokens": 64}
-    group = NcclGroup(Store("127.0.0.1"), 0, 1, torch.device("cuda", 0))
+    group = NcclGroup(Store("127.0.0.1").inner, 0, 1, torch.device("cuda", 0))
     got, want = (run(engine_for(model, "cuda", each, **limits), requests) for each in (group, None))
     for ours, theirs in zip(got, want, strict=True):
         assert ours.token_ids == theirs.token_ids

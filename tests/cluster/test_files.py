@@ -96,7 +96,7 @@ def test_other_forms_read_the_same(tmp_path, saved):
         (":8002", ":8001", 21, "lists localhost:8001 twice"),
         (":8002", "", 21, "Write each as HOST:PORT"),
         ("[::1]:8003", "localhost:8001", 27, "their options must be equal"),
-        ("pipeline_parallel_size: 1", "pipeline_parallel_size: 2", 12, "parallel_size must be 1"),
+        ("pipeline_parallel_size: 1", "context_parallel_size: 2", 12, "parallel_size must be 1"),
         ("pipeline_parallel_size: 1", "model: other", 12, "differs from the one on line 3"),
         ("pipeline_parallel_size: 1", "num_instances: 1", 12, "given twice"),
         ("parallel_size: 2", "parallel_size: two", 11, "tensor_parallel_size must be from 1"),

@@ -69,6 +69,8 @@ class Device:
             (self.states[slot],) = map(list, parts or [()])
         for sources, targets in changes.copies:
             self.cache |= zip(targets, [dict(self.cache[each]) for each in sources], strict=True)
+        for slot, position, token in zip(*changes.sampled or (), strict=True):
+            self.slots[slot][0][position:] = [int(token)]
         for slot, position, draft_ids in changes.drafts:
             self.slots[slot][0][position:] = draft_ids
 
@@ -99,7 +101,8 @@ class Device:
             for slot, end in [ends[each.sample]]
         }
         for (slot, end), token in zip(ends, sampled, strict=True):
-            self.slots[slot][0][end : end + 1] = [token]
+            if self.limits.num_stages == 1:  # Or else it is the first stage, which samples nothing.
+                self.slots[slot][0][end : end + 1] = [token]
         scores = [
             [
                 Logprob(0, [*prefixes[each.first_row + row], token])
@@ -186,9 +189,10 @@ events = st.one_of(
         dict.fromkeys(["reuse_prefixes", "may_preempt", "speculate"], st.booleans())
     ),
     st.just(PLAIN) | mixed_groups,
+    st.booleans(),
 )
 def test_no_block_or_request_is_lost(
-    script, num_blocks, max_batch_size, max_num_tokens, depth, policy, kinds
+    script, num_blocks, max_batch_size, max_num_tokens, depth, policy, kinds, is_pipeline
 ):
     limits = info(
         max_seq_len=32,
@@ -196,6 +200,7 @@ def test_no_block_or_request_is_lost(
         max_num_tokens=max_num_tokens,
         num_blocks=num_blocks,
         max_lora_rank=4,
+        num_stages=depth if is_pipeline else 1,
     )
     limits, groups = with_room(limits, kinds)
     if groups.snapshot_blocks:  # A recurrent state takes no drafts.
@@ -488,3 +493,21 @@ def test_nobody_takes_the_room_that_the_first_in_line_needs(limits):
     submit(0, [0] * 320)
     submit(1, [1] * 8)
     assert run()[1] > 1
+
+
+def test_each_stage_of_a_pipeline_has_a_step_with_its_share_of_the_streams():
+    limits = info(max_seq_len=32, max_batch_size=6, max_num_tokens=8, num_blocks=64, num_stages=3)
+    device, under_way, seen = Device(limits), [], []
+
+    def launch(step, _):
+        under_way.append(step)
+        seen.append([len(each.spans.slots) for each in under_way])
+        return lambda: device.run(under_way.pop(0))
+
+    scheduler = Scheduler(limits, COST, device.groups)
+    engine = Engine(limits, scheduler, SimpleNamespace(depth=3, launch=launch))
+    for index in range(6):
+        engine.submit(0, index, GenerateRequest([index % 5] * (1 + index // 5), Sampling()))
+    while engine.advance() is not None:
+        pass
+    assert seen[3:80] == [[2, 2, 2]] * 77

@@ -76,6 +76,10 @@ def test_new_weights(family):
     check_update(*family)
 
 
+def test_two_stages(deepseek):
+    check_ranks(*deepseek, size=1, stages=2)
+
+
 def test_two_ranks(family):
     check_ranks(*family)
 

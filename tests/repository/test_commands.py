@@ -209,8 +209,8 @@ def test_the_shims_run_existing_scripts(tmp_path, small_checkpoint):
     program = {"command": "trtllm-serve", "program": [shims / "trtllm-serve"]}
     with running_server("serve", "--max_seq_len", 64, small_checkpoint, **program) as server:
         assert text(server, "openai", "aa", 4) and "Up to 64 tokens" in server.output()
-    assert "--pp_size must be 1" in refusal(
-        small_checkpoint, "--pipeline_parallel_size=2", **program
+    assert "--cp_size must be 1" in refusal(
+        small_checkpoint, "--context_parallel_size=2", **program
     )
 
 

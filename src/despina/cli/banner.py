@@ -52,7 +52,7 @@ def of_checkpoint(
     if len(workers) > 1 or workers[0].url:
         heading += "\n"
         for each in workers:
-            ranks, url = each.settings.tp_size, f", also at {each.url}" * bool(each.url)
+            ranks, url = each.settings.num_ranks, f", also at {each.url}" * bool(each.url)
             heading += f"\n  {each.name:13} {ranks} rank{'s' * (ranks > 1)}{url}"
     return Banner(heading, *_openai_request(name, llm))
 

@@ -149,7 +149,7 @@ class Deployment:
     async def _locate(self, worker: WorkerPlan) -> Path:
         assert worker.model
         find = partial(locate, worker.model, worker.settings, on_progress=self._stages.show_bytes)
-        if worker.settings.tp_size > 1:  # Before the weights are downloaded.
+        if worker.settings.num_ranks > 1:  # Before the weights are downloaded.
             await asyncio.to_thread(config_of, worker.model, worker.settings)
         return await asyncio.to_thread(find, with_weights=worker.settings.load_format != "dummy")
 
@@ -203,7 +203,7 @@ class Deployment:
                 replace(spec, settings=placed[rank], leader=Address(reachable, port)), host, report
             )
 
-        followers = [follower(rank) for rank in range(1, planned.settings.tp_size)]
+        followers = [follower(rank) for rank in range(1, planned.settings.num_ranks)]
         is_shown = index == self._part.led(self._plan)[-1]  # The workers keep about the same pace.
         show = self._stages.show if is_shown else _unseen
         return local_engine(leader, followers, host, self._advertised(index), show)
@@ -254,7 +254,12 @@ def _unseen(_: Progress) -> None:
 
 def _check_handoff(plan: Plan, spec: ModelSpec) -> None:
     hands_off = any("context" in each.roles for each in plan.workers)
-    sizes = {each.settings.tp_size for each in plan.workers}
+    sizes = {(each.settings.tp_size, each.settings.pp_size) for each in plan.workers}
+    if hands_off and len(sizes) > 1 and any(stages > 1 for _, stages in sizes):
+        raise StartupError(
+            "With pipeline parallelism, KV is handed off from rank to rank. Give all workers the "
+            "same tensor_parallel_size and pipeline_parallel_size."
+        )
     if hands_off and len(sizes) > 1 and not spec.has_uniform_cache:
         raise StartupError(
             f"The layers of {spec.model_type} keep different things, so its KV is handed off from "

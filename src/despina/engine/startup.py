@@ -27,7 +27,7 @@ from despina.models.decoder import Decoder
 from despina.models.group import Group
 from despina.models.lora.weights import column_bytes
 from despina.models.native import NativeDecoder
-from despina.models.sharding import check_divisible, expert_groups, split_heads
+from despina.models.sharding import check_divisible, expert_groups, split_heads, split_layers
 from despina.models.sizes import quantization_of, state_bytes, token_bytes, weight_bytes
 from despina.models.updates import WeightUpdater
 from despina.models.weights.checkpoint import weights_digest
@@ -37,6 +37,8 @@ from despina.protocol.attachments import MAX_LORA_RANK
 from despina.protocol.generation import EngineInfo
 from despina.protocol.messages import Progress
 from despina.protocol.settings import EngineSettings
+
+_LONE_STAGE = Group()
 
 
 class Startup:
@@ -48,9 +50,9 @@ class Startup:
     def __init__(self, checkpoint: Path, settings: EngineSettings) -> None:
         self._checkpoint, self._settings = checkpoint, settings
         self.on_progress: Callable[[Progress], None] = lambda _: None
-        needs_family = settings.tp_size > 1 or settings.quantization or settings.lora_modules
+        needs_family = settings.num_ranks > 1 or settings.quantization or settings.lora_modules
         self.spec = read_config(checkpoint, settings.hf_overrides, own_code=not needs_family)
-        check_divisible(self.spec, settings.tp_size)
+        check_divisible(self.spec, settings)
         self._expert_groups = expert_groups(self.spec, settings)
         if settings.speculate and self.spec.is_recurrent:
             raise StartupError(
@@ -71,10 +73,10 @@ class Startup:
         )
         sizing.check_weights_fit(self.spec, settings, self._dtype, self.device)
 
-    def runner(self, group: Group) -> Runner:
-        self._group, limits = group, self._limits
-        limits.max_batch_size = group.least(limits.max_batch_size)  # The cards may differ.
-        limits.max_num_tokens = group.least(limits.max_num_tokens)
+    def runner(self, group: Group, stages: Group = _LONE_STAGE) -> Runner:
+        self._group, self._stages, limits = group, stages, self._limits
+        limits.max_batch_size = self._least(limits.max_batch_size)  # The cards may differ.
+        limits.max_num_tokens = self._least(limits.max_num_tokens)
         try:
             runner = self._on_gpu() if self.device.type == "cuda" else self._on_cpu()
         except torch.OutOfMemoryError:
@@ -84,10 +86,10 @@ class Startup:
                 "or serve a smaller model."
             ) from None
         if not self.spec.not_native:  # Adapters may take half of the memory that is left.
-            room = group.least(sizing.free_memory(self.device, self._settings)) // 2
+            room = self._least(sizing.free_memory(self.device, self._settings)) // 2
             columns = min(room // column_bytes(self._model), MAX_LORA_RANK)
             self._max_lora_rank = 1 << columns.bit_length() - 1 if columns > 0 else 0
-            self._max_lora_rank = group.least(self._max_lora_rank)
+            self._max_lora_rank = self._least(self._max_lora_rank)
         return runner
 
     def engine(self, runner: Launcher) -> Engine:
@@ -124,15 +126,20 @@ class Startup:
         identity = self.identity(
             None if self._settings.load_format == "dummy" else self._checkpoint
         )
-        heads = self.kv_heads(self._group.rank)
+        heads = self.kv_heads(self._stages.rank * self._group.size + self._group.rank)
         return Site(self._memory, heads, identity, self._settings.kv_transport)
 
     def identity(self, weights: Path | None) -> bytes:
         """Engines with the same one can use each other's KV."""
-        backend, ranks = self._model.backend, None if self._pages else self._group.size
+        backend = self._model.backend
+        ranks = None if self._pages else (self._group.size, self._stages.size)
         layout = backend.name, backend.block_size, self._kv_dtype, ranks
         digest = weights_digest(weights) if weights else b""
         return hashlib.sha256(repr((self.spec, layout, digest)).encode()).digest()
+
+    def _least(self, number: int) -> int:
+        """Among all ranks."""
+        return self._stages.least(self._group.least(number))
 
     def _pool_shape(self, num_blocks: int) -> tuple[int, ...]:
         parts, heads = (self._pages.parts, len(self._pages.heads)) if self._pages else (1, 1)
@@ -203,10 +210,18 @@ class Startup:
         load = self._load_from_transformers if self.spec.not_native else self._load_native
         self._model = load(backend)
         self._layout = layout = CacheLayout(self._model.keeps, backend.block_size, self._kv_dtype)
+        if not self._stages.alone:
+            paged = (x.mixer for x in self.spec.layers if x.mixer.cached_values(1))
+            layout.match(self._stages, dict.fromkeys(getattr(x, "window", None) for x in paged))
+        self.lora_shapes = {  # Rank 0 adds those of the later stages.
+            name: (linear.inputs.size, outputs.size)
+            for linear in self._model.linears
+            for name, outputs in linear.parts.items()
+        }
         sizes = backend.block_size, self._limits.max_num_tokens
         self._groups = CacheGroups(*sizes, layout.windows, layout.snapshot_blocks)
         # Pages of one kind are handed off head by head. Others go whole, from rank to rank.
-        self._pages = layout.uniform if self.spec.has_uniform_cache else None
+        self._pages = layout.uniform if self.spec.has_uniform_cache and self._stages.alone else None
         return self._model
 
     def _load_from_transformers(self, backend: Backend) -> Decoder:
@@ -226,8 +241,9 @@ class Startup:
 
     def _load_native(self, backend: Backend) -> Decoder:
         def report(layers: int) -> None:
-            self.on_progress(Progress("Loading weights", layers, len(self.spec.layers)))
+            self.on_progress(Progress("Loading weights", layers, len(ours)))
 
+        ours = split_layers(self.spec, self._stages.rank, self._stages.size)
         report(0)
         weights: Weights
         spec, rounding = self.spec, quantization_of(self.spec, self._settings)
@@ -242,10 +258,10 @@ class Startup:
                     "an fp8 cache, which has no scales. Leave --kv-cache-dtype out."
                 )
         sizes = self._limits.max_seq_len, self._expert_groups
-        loader = Loader(spec, weights, backend, self._group, rounding, *sizes)
+        loader = Loader(spec, weights, backend, self._group, rounding, *sizes, self._stages)
         model = NativeDecoder(loader, report)
         self._updater = WeightUpdater(loader, self._settings, self._dtype)
-        if unused := [name for name in weights.unused() if not name.startswith(spec.skipped)]:
+        if unused := loader.unused():
             self._warnings.append(
                 f"{len(unused)} of the checkpoint's tensors are not used, such as "
                 f"{', '.join(unused[:3])}. Answers may be wrong: check that config.json belongs "
@@ -260,15 +276,16 @@ class Startup:
         return model
 
     def _num_blocks(self) -> int:
-        settings, device, block_bytes = self._settings, self.device, self._layout.block_bytes
-        free = self._group.least(sizing.free_memory(device, settings))
+        settings, device = self._settings, self.device
+        block_bytes = self._stages.most(self._layout.block_bytes)
+        free = self._least(sizing.free_memory(device, settings))
         return sizing.size_cache(settings, self._limits, device, self._groups, block_bytes, free)
 
     def _info(self, num_blocks: int) -> EngineInfo:
         backend, form = self._model.backend, quantization_of(self.spec, self._settings)
         return EngineInfo(
             architecture=self.spec.model_type,
-            device=devices.describe(self.device, self._group.size),
+            device=devices.describe(self.device, self._settings.num_ranks),
             kernels=backend.name,
             dtype=str(self._dtype).removeprefix("torch."),
             quantization=form.kind if form else None,
@@ -279,14 +296,11 @@ class Startup:
             block_size=backend.block_size,
             num_blocks=num_blocks,
             num_cache_groups=len(self._groups.windows),
+            num_stages=self._stages.size,
             is_recurrent=self.spec.is_recurrent,
             hidden_size=self._model.embedding_size,
             num_layers=len(self.spec.layers),
-            lora_shapes={
-                name: (linear.inputs.size, outputs.size)
-                for linear in self._model.linears
-                for name, outputs in linear.parts.items()
-            },
+            lora_shapes=self.lora_shapes,
             max_lora_rank=self._max_lora_rank,
             warnings=self._warnings + self._limits.warnings,
         )

@@ -74,6 +74,8 @@ class Changes:
     arrivals: list[Arrival] = field(default_factory=list)
     new_blocks: list[tuple[int, ...]] = field(default_factory=list)  # Group, slot, index, block.
     drafts: list[tuple[int, int, list[int]]] = field(default_factory=list)  # Slot, position, ids.
+    # Slots, positions and ids. In a pipeline, only the last stage has seen what was sampled.
+    sampled: tuple[Int32Array, Int32Array, Int32Array] | None = None
     # A slot's recurrent states, to a snapshot's blocks and from them. No blocks stand for zeros.
     saves: list[tuple[int, list[int]]] = field(default_factory=list)
     restores: list[tuple[int, list[int]]] = field(default_factory=list)

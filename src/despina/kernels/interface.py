@@ -241,8 +241,13 @@ class Backend(Protocol):
     def attention_work(self, spans: Spans, params: AttentionParams) -> Int32Array:
         """Divide a step's attention into work items."""
 
-    def embed(self, batch: Batch, table: Projection, norm: Norm, scale: float = 1.0) -> Residual:
-        """Start the stream from `batch.tokens[slots, positions]`. `scale` is for the table."""
+    def embed(
+        self, batch: Batch, table: Projection | None, norm: Norm, scale: float = 1.0
+    ) -> Residual:
+        """Start the stream from `batch.tokens[slots, positions]`. `scale` is for the table.
+
+        With no table, every row is a prompt embedding.
+        """
 
     def renormed(self, stream: Residual, norm: Norm) -> Residual:
         """The same stream through another norm, to be read and not added to."""

@@ -64,8 +64,10 @@ class ReferenceBackend:
     def attention_work(self, spans: Spans, params: AttentionParams) -> Int32Array:
         return np.stack(spans, axis=1).ravel()
 
-    def embed(self, batch: Batch, table: Projection, norm: Norm, scale: float = 1.0) -> Residual:
-        values = embedded(batch, table, lambda token_ids: table.weight[token_ids] * scale)
+    def embed(
+        self, batch: Batch, table: Projection | None, norm: Norm, scale: float = 1.0
+    ) -> Residual:
+        values = embedded(batch, table, lambda table, token_ids: table.weight[token_ids] * scale)
         return Residual(values, _rms_norm(values, norm))
 
     def renormed(self, stream: Residual, norm: Norm) -> Residual:
@@ -292,11 +294,16 @@ def picked(stream: Residual, x: Tensor, rows: Tensor) -> tuple[Residual, Tensor]
     return Residual(values, torch.empty_like(values)), x.index_select(0, rows)
 
 
-def embedded(batch: Batch, table: Projection, look_up: Callable[[Tensor], Tensor]) -> Tensor:
+def embedded(
+    batch: Batch, table: Projection | None, look_up: Callable[[Projection, Tensor], Tensor]
+) -> Tensor:
+    if table is None:
+        assert batch.prompt_embeddings is not None
+        return batch.prompt_embeddings[: len(batch.slots)].clone()
     token_ids = batch.tokens[batch.slots, batch.positions]
     if batch.prompt_embeddings is None or (is_word := token_ids < table.out_features).all():
-        return look_up(token_ids)
-    return look_up(token_ids * is_word).where(
+        return look_up(table, token_ids)
+    return look_up(table, token_ids * is_word).where(
         is_word[:, None], batch.prompt_embeddings[: len(token_ids)]
     )
 

@@ -50,10 +50,11 @@ Planner = tuple[Callable[[Spans, Any], Int32Array], Hashable]
 
 
 class Decoder(ABC):
-    """One rank's share of it. Each rank has all of the stream, and gets all of the logits."""
+    """One rank's share of it. Each rank has all of the stream, and in the last stage all logits."""
 
     backend: Backend
     group: Group
+    stages = Group()  # A later stage starts from the stream that it gets as prompt embeddings.
     keeps: list[Keeps]  # By layer, as are the planners.
     planners: list[Planner]
     embedding_size: int

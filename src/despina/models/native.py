@@ -59,8 +59,10 @@ class NativeDecoder(Decoder):
     def __init__(self, load: Loader, on_layer: Callable[[int], None] = lambda _: None) -> None:
         spec, self.backend, self.group = load.spec, load.backend, load.group
         self._vocab_size, self.embedding_size = spec.vocab_size, spec.hidden_size
-        self._embedding = load.keep("embedding", load.embedding())
-        self._head = load.keep("lm_head", load.head(self._embedding))
+        self.stages, self._layer_specs = load.stages, [spec.layers[x] for x in load.layers]
+        is_first, is_last = self.stages.rank == 0, self.stages.is_last
+        self._embedding = load.keep("embedding", load.embedding()) if is_first else None
+        self._head = load.keep("lm_head", load.head(self._embedding)) if is_last else None
         # Kept from step to step, since graphs need fixed addresses.
         self._logits = torch.empty(0, spec.vocab_size, device=self.backend.device)
         self.input_scale, self._spec = spec.input_scale / spec.residual_scale, spec
@@ -68,9 +70,9 @@ class NativeDecoder(Decoder):
         norms = _stream_norms(load)
         self._first_norm = load.keep("first norm", next(norms))
         self.layers: list[Layer] = []
-        for layer in spec.layers:
+        for index, layer in zip(load.layers, self._layer_specs, strict=True):
             blocks: list[Any] = [x and _BLOCKS[type(x)](x, load, next(norms)) for x in layer]
-            self.layers.append(load.keep(f"layers.{len(self.layers)}", Layer(*blocks)))
+            self.layers.append(load.keep(f"layers.{index}", Layer(*blocks)))
             on_layer(len(self.layers))
         self.replayable = self.backend.name == "cuda" or all(x.replayable for x in self.blocks)
         self.keeps = [layer.mixer.keeps for layer in self.layers]
@@ -86,7 +88,7 @@ class NativeDecoder(Decoder):
         return [x for block in self.blocks for x in block.linears.values()]
 
     def abridged(self) -> Self:
-        *inner, _ = self._spec.layers  # The last is finished in a way of its own.
+        *inner, _ = self._layer_specs  # The last is finished in a way of its own.
         model = copy.copy(self)
         model._running = [*sorted({inner.index(each) for each in inner}), len(inner)]
         return model
@@ -105,7 +107,7 @@ class NativeDecoder(Decoder):
         for index in self._running:
             layer, batch = self.layers[index], batches[index]
             mixed = layer.mixer.mix(stream, batch, caches[index])
-            if layer is self.layers[-1] and not keeps_rows:
+            if layer is self.layers[-1] and self._head and not keeps_rows:
                 return Unfinished(stream, mixed)
             stream = layer.finish(stream, mixed)
             if layer.per_layer_input:
@@ -113,6 +115,7 @@ class NativeDecoder(Decoder):
         return stream
 
     def logits(self, hidden: Hidden, rows: Tensor) -> Tensor:
+        assert self._head
         if isinstance(hidden, Unfinished):
             every = torch.arange(len(rows), dtype=rows.dtype, device=rows.device)
             picked = self.backend.pick(*hidden, rows)
@@ -130,10 +133,10 @@ class NativeDecoder(Decoder):
 
 
 def _stream_norms(load: Loader) -> Iterator[Norm]:
-    """Each block's, and then the head's."""
+    """Each block's from this stage's first on, and then the head's."""
     spec = load.spec
     eps = spec.norm_eps / spec.residual_scale**2
-    for block in spec.blocks:
+    for block in (x for layer in spec.layers[load.layers.start :] for x in layer if x):
         if block.norm:
             yield load.norm(block.norm, spec.hidden_size, eps=eps)
         else:  # It reads the stream as that is.

@@ -1,4 +1,4 @@
-"""Which part of a model each rank of a tensor-parallel engine holds."""
+"""Which part of a model each rank of an engine holds."""
 
 from despina.errors import StartupError
 from despina.models.specs import ModelSpec
@@ -9,18 +9,38 @@ _MOST_RANKS = 128  # That an error suggests.
 _UNITS = 128, 64, 8, 1  # A width is cut at multiples of the first that fits.
 
 
-def check_divisible(spec: ModelSpec, size: int) -> None:
-    if spec.not_native and size > 1:
+def check_divisible(spec: ModelSpec, settings: EngineSettings) -> None:
+    if spec.not_native and settings.num_ranks > 1:
+        kind = "tensor" if settings.tp_size > 1 else "pipeline"
         raise StartupError(
-            f"{spec.not_native}, and so no tensor parallelism for this model. Use a "
-            "tensor-parallel size of 1, with replicas."
+            f"{spec.not_native}, and so no {kind} parallelism for this model. Use a "
+            f"{kind}-parallel size of 1, with replicas."
         )
-    if fault := _indivisible(spec, size):
+    if settings.pp_size > 1:
+        _check_stages(spec, settings.pp_size)
+    if fault := _indivisible(spec, size := settings.tp_size):
         sizes = [str(each) for each in range(1, _MOST_RANKS + 1) if not _indivisible(spec, each)]
         raise StartupError(
             f"A tensor-parallel size of {size} does not divide this model's {fault}. Use one of "
             f"{', '.join(sizes)}."
         )
+
+
+def _check_stages(spec: ModelSpec, stages: int) -> None:
+    for mixer, _, per_layer_input in spec.layers:
+        if per_layer_input or getattr(mixer, "kv_layer", None) is not None:
+            raise StartupError(
+                "This model's layers read the embeddings or each other's KV, so they cannot be "
+                "divided among stages. Use a pipeline-parallel size of 1."
+            )
+    for stage in range(stages):
+        if not any(
+            spec.layers[x].mixer.cached_values(1) for x in split_layers(spec, stage, stages)
+        ):
+            raise StartupError(
+                f"With a pipeline-parallel size of {stages}, stage {stage} would have none of this "
+                "model's layers with attention. Lower it."
+            )
 
 
 def _indivisible(spec: ModelSpec, size: int) -> ValueError | None:
@@ -30,6 +50,11 @@ def _indivisible(spec: ModelSpec, size: int) -> ValueError | None:
     except ValueError as fault:
         return fault
     return None
+
+
+def split_layers(spec: ModelSpec, stage: int, stages: int) -> range:
+    """The last stage has the head too, so it never has more layers than another."""
+    return range(*(-(-len(spec.layers) * edge // stages) for edge in (stage, stage + 1)))
 
 
 def split_heads(num_heads: int, rank: int, size: int) -> range:

@@ -18,11 +18,12 @@ def weight_bytes(spec: ModelSpec, settings: EngineSettings, itemsize: int = 2) -
     table, ranks = spec.vocab_size * spec.hidden_size, settings.tp_size
     shared_head = spec.tie_word_embeddings and ranks == 1
     tables = table + (0 if shared_head else table // ranks)  # Each rank holds all embeddings.
+    tables = table if settings.pp_size > 1 else tables  # A stage has the one or the other.
     layers = packed = spec.num_parameters - table * (1 if spec.tie_word_embeddings else 2)
     if (form := quantization_of(spec, settings)) and form.experts_only:
         packed = sum(each.num_experts * each.expert_parameters for each in mixtures_of(spec))
-    plain = tables + (layers - packed) // ranks
-    return plain * itemsize + int(packed // ranks * _value_bytes(form, itemsize))
+    plain = tables + (layers - packed) // settings.num_ranks
+    return plain * itemsize + int(packed // settings.num_ranks * _value_bytes(form, itemsize))
 
 
 def _value_bytes(form: QuantizationConfig | None, itemsize: int) -> float:
@@ -38,12 +39,12 @@ def token_bytes(spec: ModelSpec, settings: EngineSettings, itemsize: int = 2) ->
     """Of the KV cache."""
     values = sum(each.cached_values(settings.tp_size) for each in spec.blocks)
     itemsize = 1 if settings.kv_cache_dtype == "fp8" else itemsize
-    return values * itemsize
+    return values * itemsize // settings.pp_size
 
 
 def state_bytes(spec: ModelSpec, settings: EngineSettings) -> int:
     """Of one sequence's recurrent states."""
-    return sum(each.state_bytes(settings.tp_size) for each in spec.blocks)
+    return sum(each.state_bytes(settings.tp_size) for each in spec.blocks) // settings.pp_size
 
 
 def in_gib(num_bytes: int) -> str:

@@ -35,7 +35,13 @@ class WeightUpdater:
         self._spec, self._backend, self._kept = first.spec, first.backend, first.kept
         self._overrides, self._dtype = settings.hf_overrides, dtype
         rounding = None if first.spec.quantization else quantization_of(first.spec, settings)
-        self._arguments = first.group, rounding, first.max_seq_len, first.expert_groups
+        self._arguments = (
+            first.group,
+            rounding,
+            first.max_seq_len,
+            first.expert_groups,
+            first.stages,
+        )
 
     @property
     def tensors(self) -> list[Tensor]:

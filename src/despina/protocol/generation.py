@@ -160,6 +160,7 @@ class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
     block_size: int
     num_blocks: int
     num_cache_groups: int = 1  # Each has its own block for a position, while it keeps that.
+    num_stages: int = 1
     is_recurrent: bool = False
     hidden_size: int = 0
     num_layers: int = 0

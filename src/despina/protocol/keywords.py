@@ -30,6 +30,7 @@ class SettingKeywords(TypedDict, total=False):
     gpu_memory_utilization: float | None
     kv_events_config: dict[str, Any] | None
     tp_size: int
+    pp_size: int
     enable_expert_parallel: bool
     moe_expert_parallel_size: int | None
     enable_sleep_mode: bool

@@ -170,6 +170,12 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
         trtllm_serve="--tp_size --tensor_parallel_size", yaml="tensor_parallel_size",
         pbtxt="tensor_parallel_size", vllm="--tensor-parallel-size -tp",
     )] = 1
+    pp_size: Annotated[int, Option(
+        "Stages among which the layers are divided. Each has tp_size ranks.", between(1, MAX_RANKS),
+        group="Workers", trtllm_serve="--pp_size --pipeline_parallel_size",
+        yaml="pipeline_parallel_size", pbtxt="pipeline_parallel_size",
+        vllm="--pipeline-parallel-size -pp",
+    )] = 1
     enable_expert_parallel: Annotated[bool, Option(
         "Give each rank some of a mixture's experts, and not a part of every expert.",
         group="Workers", vllm="-ep",
@@ -192,6 +198,11 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     gpu: int = 0  # Unless `device` names one.
     gpu_bytes: int | None = None  # Its share of a GPU that it does not have to itself.
     cpu_sharers: int = 1  # Ranks among which the cores are divided.
+
+    @property
+    def num_ranks(self) -> int:
+        """Those of the first stage come first."""
+        return self.tp_size * self.pp_size
 
     @property
     def adapters(self) -> dict[str, str]:

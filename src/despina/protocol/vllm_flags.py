@@ -60,7 +60,7 @@ _HARMLESS = """
 
 # These are harmless at the given values, and refused at any other.
 _ONLY = {
-    "pipeline-parallel-size pp nnodes n": ("1",),
+    "nnodes n": ("1",),
     "node-rank r": ("0",),
     "runner task": ("auto", "generate"),
     "convert": ("auto", "none"),

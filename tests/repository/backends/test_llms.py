@@ -76,13 +76,13 @@ def test_model_json_has_the_meaning_of_vllms_flags(tmp_path):
     write_config(tmp_path, "model", 'backend: "vllm"')
     (folder := tmp_path / "model/1").mkdir()
     settings = {"model": "a/b", "max_num_seqs": 3, "enable_lora": "true", "swap_space": 4}
-    settings |= {"pipeline_parallel_size": 2, "rope_scaling": {"factor": 2}, "dtyp": "half"}
+    settings |= {"nnodes": 2, "rope_scaling": {"factor": 2}, "dtyp": "half"}
     (folder / "model.json").write_text(json.dumps(settings, indent="\t"))
     (folder / "multi_lora.json").write_text('{"Doll": "/adapters/doll"}')
     options = read_llm_options(source := read_source(folder.parent))
     assert options.engine == {"max_batch_size": 3, "lora_modules": ("Doll=/adapters/doll",)}
     assert [each.message for each in source.diagnostics if each.fatal] == [
-        "pipeline_parallel_size is not supported: it must be 1.",
+        "nnodes is not supported: it must be 1.",
         "rope_scaling.factor is not supported: use --hf-overrides.",
         "'dtyp' is not known. Did you mean 'dtype'?",
     ]

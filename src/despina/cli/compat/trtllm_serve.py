@@ -25,10 +25,6 @@ from despina.protocol.settings import SETTINGS, EngineSettings
 _ENGINE = {name: each for name, each in SETTINGS.items() if each.trtllm_serve}
 # The first release took their flags with or without a value.
 _MAY_BE_BARE = "revision chat_template tool_call_parser reasoning_parser moe_expert_parallel_size"
-_ONLY_ONE = [
-    ("--pp_size", "--pipeline_parallel_size"),
-    ("--cp_size", "--context_parallel_size"),
-]
 _IGNORED = "--backend --num_postprocess_workers --gpus_per_node --max_beam_width"
 _LACKING = "--cluster_size --moe_cluster_parallel_size --otlp_traces_endpoint --media_io_kwargs"
 _REFUSED = """--disagg_cluster_uri --metadata_server_config_file --custom_tokenizer
@@ -73,8 +69,7 @@ def _one_worker(arguments: list[str]) -> ServerSettings:
     add("--host", default="localhost", help="Default: localhost.")
     add("--port", type=int, default=8000, metavar="N", help="Default: 8000.")
     add = parser.group("Accepted, with no effect").add_argument
-    for same in _ONLY_ONE:
-        add(*same, dest=same[0], type=int, default=1, metavar="1")
+    add("--cp_size", "--context_parallel_size", type=int, default=1, metavar="1")
     add("--server_role", type=str.upper, choices=["CONTEXT", "GENERATION"], help="It takes both.")
     add(
         "--fail_fast_on_attention_window_too_large", "--enable_chunked_prefill", action="store_true"
@@ -83,9 +78,8 @@ def _one_worker(arguments: list[str]) -> ServerSettings:
     parser.object_to(_LACKING.split(), "despina lacks that feature.", fatal=False)
     parser.object_to(_REFUSED.split(), "leave it out.", fatal=True)
     given = _read(parser, arguments)
-    for flag, *_ in _ONLY_ONE:
-        if getattr(given, flag) != 1:
-            raise StartupError(f"{flag} must be 1: no other value is supported.")
+    if given.cp_size != 1:
+        raise StartupError("--cp_size must be 1: no other value is supported.")
     options = _read_config(given.config) if given.config else EngineOptions()
     fields = {name: value for name in _ENGINE if (value := getattr(given, name)) is not None}
     engine = EngineSettings(**fields | options.engine)

@@ -81,7 +81,7 @@ def slurm_script(path: Path, device: str, gpus_per_node: int | None) -> str:
 
 
 def _row(worker: WorkerPlan, first: int, config: ModelSpec) -> tuple[str, ...]:
-    settings, ranks = worker.settings, range(first, first + worker.settings.tp_size)
+    settings, ranks = worker.settings, range(first, first + worker.settings.num_ranks)
     gpus = [gpu_of(worker, rank - first, rank) for rank in ranks]
     kv_bytes = 1000 * token_bytes(config, settings, 4 if gpus[0] is None else 2)
     return (

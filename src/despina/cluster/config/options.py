@@ -10,7 +10,7 @@ from despina.protocol.settings import NO_SUCH_PARSER, SETTINGS, is_unknown_parse
 from despina.system.spelling import did_you_mean, quoted
 
 _KEYS = {key: each for each in SETTINGS.values() for key in each.names(each.yaml)}
-_ONLY_ONE = "pipeline_parallel_size", "context_parallel_size"
+_ONLY_ONE = "context_parallel_size"
 _OF_NO_EFFECT = """backend gpus_per_node print_iter_log enable_attention_dp moe_config
     enable_overlap_scheduler disable_overlap_scheduler use_cuda_graph
     cuda_graph_config pytorch_backend_config cache_transceiver_config
@@ -38,9 +38,8 @@ def read_engine_options(table: Table) -> EngineOptions:
                 table.fault(key, fault)
             else:
                 engine[setting.name] = value
-    for key in _ONLY_ONE:
-        if take_setting(table, key) not in (None, 1):
-            table.fault(key, f"{key} must be 1: no other value is supported.")
+    if take_setting(table, _ONLY_ONE) not in (None, 1):
+        table.fault(_ONLY_ONE, f"{_ONLY_ONE} must be 1: no other value is supported.")
     if take_setting(table, "enable_chunked_prefill") is False:
         table.ignore(
             "enable_chunked_prefill", "enable_chunked_prefill is ignored: it is always on."
@@ -88,5 +87,5 @@ def _report_unread(table: Table, key: str) -> None:
     elif names & set(_LACKING.split()):
         table.ignore(key, f"{key} is ignored: despina lacks that feature.")
     else:
-        known = [*_KEYS, *_ONLY_ONE, "model", "tokenizer", "num_instances", "urls", "router"]
+        known = [*_KEYS, _ONLY_ONE, "model", "tokenizer", "num_instances", "urls", "router"]
         table.ignore(key, f"{quoted(key)} is not known.{did_you_mean(key, known)}")

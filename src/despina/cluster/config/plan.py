@@ -36,7 +36,7 @@ class Plan:
     @property
     def first_ranks(self) -> list[int]:
         """Each worker's first global rank, and then the total. A worker's ranks are consecutive."""
-        return list(accumulate((each.settings.tp_size for each in self.workers), initial=0))
+        return list(accumulate((each.settings.num_ranks for each in self.workers), initial=0))
 
     @property
     def num_ranks(self) -> int:
@@ -51,7 +51,7 @@ class Plan:
 def replicated(
     model: str, settings: EngineSettings, replicas: int = 1, tokenizer: str | None = None
 ) -> Plan:
-    if type(replicas) is not int or not 1 <= replicas * settings.tp_size <= MAX_RANKS:
+    if type(replicas) is not int or not 1 <= replicas * settings.num_ranks <= MAX_RANKS:
         raise StartupError(f"replicas must be at least 1, with up to {MAX_RANKS} ranks in all.")
     return Plan(
         workers=[

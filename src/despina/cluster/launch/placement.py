@@ -29,7 +29,7 @@ def local_ranks_of(plan: Plan, configs: Sequence[ModelSpec]) -> list[LocalRank]:
     return [
         LocalRank(gpu_of(worker, rank, first + rank), weight_bytes(config, worker.settings))
         for worker, config, first in zip(plan.workers, configs, plan.first_ranks, strict=False)
-        for rank in range(worker.settings.tp_size)
+        for rank in range(worker.settings.num_ranks)
     ]
 
 
@@ -69,7 +69,7 @@ def with_task_placement(settings: EngineSettings, config: ModelSpec, task: Task)
         here = [own]  # The launcher has divided the cores.
     if own.gpu is not None and task.has_own_gpu and cuda_driver.count_gpus() < task.local_size:
         here = [own]  # Each task sees only its own GPUs, numbered from 0.
-        if settings.tp_size > 1:
+        if settings.num_ranks > 1:
             logging.getLogger(__name__).warning(
                 "Slurm hides the other ranks' GPUs from this one, so NCCL may fail or be slow. Ask "
                 "for --gpus-per-node in place of --gpus-per-task, or give srun --gpu-bind=none."

@@ -14,7 +14,7 @@ def batch_script(plan: Plan, command: Sequence[str], ranks_per_node: int, *, gpu
     # Not gpus-per-task, which would hide the tasks' GPUs from each other.
     options += [f"gpus-per-node={per_node}", "cpus-per-task=2"] * gpus
     ranks = [
-        f"#   {worker.name}: {worker.settings.tp_size} from task {first}"
+        f"#   {worker.name}: {worker.settings.num_ranks} from task {first}"
         for worker, first in zip(plan.workers, plan.first_ranks, strict=False)
     ]
     srun = f"srun --mpi=none --ntasks-per-node={per_node} --distribution=block:block"

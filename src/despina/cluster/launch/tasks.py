@@ -55,7 +55,7 @@ class Task(msgspec.Struct, frozen=True, kw_only=True):
 
     def check_fits(self, plan: Plan) -> None:
         if plan.num_ranks != self.size:
-            parts = " + ".join(str(each.settings.tp_size) for each in plan.workers)
+            parts = " + ".join(str(each.settings.num_ranks) for each in plan.workers)
             raise StartupError(
                 f"{self.size} tasks were started, but the workers have {plan.num_ranks} ranks "
                 f"({parts}). Start {plan.num_ranks} tasks, or change the sizes or replicas."

@@ -39,7 +39,7 @@ class Worker:
     @property
     def state(self) -> WorkerState:
         stats = self.client.stats if self.ready else EngineStats()
-        place = self.plan.settings.tp_size, "generation" in self.plan.roles
+        place = self.plan.settings.num_ranks, "generation" in self.plan.roles
         return WorkerState(self.name, *place, self.ready, self.restarts, stats)
 
     async def wait_until_ready(self) -> None:

@@ -5,14 +5,16 @@ the blocks of its group. So a block is the same size whichever group holds it.
 """
 
 import math
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import count
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from despina.models.decoder import Keeps, LayerCache, PagedCache, SharedCache, StateCache
+from despina.models.group import Group
 
 _ALIGNMENT = 256
 _FULL_WEIGHT = 4  # Waste grows with a sequence's length where all positions are kept.
@@ -32,9 +34,25 @@ class CacheLayout:
         self.page_bytes = max(map(self._bytes, self._paged.values()))
         self.planes = min(range(1, len(self._paged) + 1), key=self._cost)
         self.windows, self._places = self._packed(self.planes)
-        self.block_bytes = self.planes * self.page_bytes
         tensors = (x for each in keeps if isinstance(each, StateCache) for x in each.tensors)
-        self.snapshot_blocks = -(-sum(_aligned(*x) for x in tensors) // self.block_bytes)
+        self._state_bytes = sum(_aligned(*x) for x in tensors)
+        self.snapshot_blocks = -(-self._state_bytes // self.block_bytes)
+
+    def match(self, stages: Group, windows: Iterable[int | None]) -> None:
+        """Have the same groups as the other stages, since one scheduler keeps all their accounts.
+
+        `windows` are all that the model has, each once.
+        """
+        counts = Counter({each: stages.most(self.windows.count(each)) for each in windows})
+        self.planes = next(x for x in count(1) if Counter(self._packed(x)[0]) <= counts)
+        (own, places), self.windows = self._packed(self.planes), tuple(counts.elements())
+        groups = [self.windows.index(x) + group - own.index(x) for group, x in enumerate(own)]
+        self._places = {layer: x._replace(group=groups[x.group]) for layer, x in places.items()}
+        self.snapshot_blocks = stages.most(-(-self._state_bytes // self.block_bytes))
+
+    @property
+    def block_bytes(self) -> int:
+        return self.planes * self.page_bytes
 
     @property
     def uniform(self) -> PagedCache | None:

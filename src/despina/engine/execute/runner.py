@@ -11,12 +11,13 @@ from despina.engine.execute.graphs import Eager, Key
 from despina.engine.execute.logprobs import Logprobs, Reporting, pick_logprobs
 from despina.engine.execute.slot_state import DeviceSlotState, upload
 from despina.engine.steps import Changes, Masks, Scoring, Step, StepResult
-from despina.kernels.interface import Batch, Int32Array, Spans
+from despina.kernels.interface import Batch, Int32Array, Residual, Spans
 from despina.models.decoder import Decoder, Hidden, Unfinished
 from despina.models.lora.weights import LoraWeights
 from despina.protocol.generation import EngineInfo
 
 _SCORED_ROWS = 128  # At a time: each takes a vocabulary's worth of floats, twice.
+_NO_TOKENS = torch.empty(0, dtype=torch.int32)
 
 
 class Runner:
@@ -55,13 +56,20 @@ class Runner:
     def launch(self, step: Step, masks: Masks) -> Callable[[], StepResult]:
         """Queue the step. The function that is returned waits for its result."""
         self._apply(step.changes)
-        if not len(step.spans.slots):
-            return self._finished(torch.empty(0, dtype=torch.int32), None, [])
         num_rows, num_sampled = int(step.spans.counts.sum()), len(step.sampled)
+        # Even a step with no rows passes one on, so that its result follows all stages' changes.
+        stages, passed = self._model.stages, self._prompt_embeddings[: max(num_rows, 1)]
+        if stages.rank:
+            stages.receive(passed)
+        if not num_rows:
+            return self._finished(_NO_TOKENS, None, []) if stages.is_last else self._pass_on(passed)
         decode_only = num_rows == len(step.spans.slots)
         rows = self._mode.padded(num_rows, one_each=decode_only)
         key = Key("forward", rows, decode_only, step.adapted)
         plan, hidden = self._forward(step.spans, step.sampled, key)
+        if not stages.is_last:
+            assert isinstance(hidden, Residual)
+            return self._pass_on(hidden.values[:num_rows])
         scores = [self._score(hidden, scoring) for scoring in step.scorings]
         token_ids, reporting = plan[:0], None
         if num_sampled:
@@ -75,6 +83,10 @@ class Runner:
             if reporting:
                 reporting.pick(token_ids)
         return self._finished(token_ids[:num_sampled], reporting, scores)
+
+    def _pass_on(self, stream: Tensor) -> Callable[[], StepResult]:
+        self._model.stages.send(stream)
+        return lambda: StepResult(_NO_TOKENS.numpy(), {}, [])
 
     def _finished(
         self, token_ids: Tensor, reporting: Reporting | None, scores: list[list[Logprobs]]
@@ -103,7 +115,7 @@ class Runner:
         if adapted:
             self._lora.cover_all()
         plan, hidden = self._forward(Spans(nothing, nothing, nothing), nothing, key)
-        if decode_only:
+        if decode_only and self._model.stages.is_last:
             self._sample(plan, self._logits(plan, hidden, rows))
             key = Key("forward", self._mode.padded(rows, one_each=False))
             self._logits(*self._forward(Spans(nothing, nothing, nothing), nothing, key), rows)

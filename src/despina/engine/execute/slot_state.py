@@ -42,6 +42,10 @@ class DeviceSlotState:
                 runs += [(_address(table, arrival.slot), blocks)] * bool(blocks)
         runs += [(_address(self.tokens, slot) + at, ids) for slot, at, ids in changes.drafts if ids]
         patches = [np.stack([np.arange(at, at + len(words)), words]) for at, words in runs]
+        if changes.sampled:
+            slots, positions, token_ids = changes.sampled
+            starts = _address(self.tokens, 0) + slots.astype(np.int64) * self.tokens.shape[1]
+            patches.append(np.stack([starts + positions, token_ids]))
         if changes.new_blocks:
             groups, slots, indices, blocks = np.array(changes.new_blocks).T
             count, width = self.block_tables[0].shape  # The tables come first in the buffer.

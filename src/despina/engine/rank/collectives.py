@@ -6,7 +6,7 @@ refuses, talk by Gloo.
 
 import ctypes
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
@@ -39,18 +39,21 @@ class Store:
         self.port = port
         self.inner = torch._C._distributed_c10d.TCPStore(host, port, timeout=_PATIENCE, **options)
 
+    def of_group(self, name: str) -> Any:
+        return torch._C._distributed_c10d.PrefixStore(name, self.inner)
+
 
 class GlooGroup(Group):
     alone = capturable = False
 
-    def __init__(self, store: Store, rank: int, size: int, own_host: str) -> None:
+    def __init__(self, store: Any, rank: int, size: int, own_host: str) -> None:
         self.rank, self.size = rank, size
         gloo: Any = dist.ProcessGroupGloo
         options = gloo._Options()
         options._timeout, options._threads = _PATIENCE, 1
         with _drowsy_threads():
             options._devices = [gloo.create_device(hostname=own_host)]
-            self._gloo = gloo(store.inner, rank, size, options)
+            self._gloo = gloo(store, rank, size, options)
 
     def all_reduce(self, part: Tensor) -> Tensor:
         """In the order of the ranks. A ring's would depend on a row's place in the batch."""
@@ -62,10 +65,7 @@ class GlooGroup(Group):
 
     def all_gather(self, part: Tensor) -> Tensor:
         parts = torch.empty((self.size, *part.shape), dtype=part.dtype)
-        try:
-            self._gloo._allgather_base(parts.view(-1), part.cpu().reshape(-1)).wait()
-        except RuntimeError as error:
-            raise RankLost from error
+        _complete(self._gloo._allgather_base, parts.view(-1), part.cpu().reshape(-1))
         return parts.to(part.device)
 
     def broadcast(self, tensor: Tensor) -> None:
@@ -74,11 +74,19 @@ class GlooGroup(Group):
     def least(self, number: int) -> int:
         return int(self.all_gather(torch.tensor([number])).min())
 
+    def send(self, tensor: Tensor) -> None:
+        _complete(self._gloo.send, [tensor.cpu()], self.rank + 1, 0)
+
+    def receive(self, tensor: Tensor) -> None:
+        arriving = torch.empty_like(tensor, device="cpu")
+        _complete(self._gloo.recv, [arriving], self.rank - 1, 0)
+        tensor.copy_(arriving)
+
 
 class NcclGroup(Group):
     alone = False
 
-    def __init__(self, store: Store, rank: int, size: int, device: torch.device) -> None:
+    def __init__(self, store: Any, rank: int, size: int, device: torch.device) -> None:
         self.rank, self.size, self._device = rank, size, device
         # The ranks' supervisor does the watching, and needs no polling for it.
         for name in ("ENABLE_MONITORING", "DUMP_ON_TIMEOUT", "ASYNC_ERROR_HANDLING"):
@@ -87,7 +95,7 @@ class NcclGroup(Group):
         options = nccl.Options()
         options._timeout = _PATIENCE
         with _drowsy_threads():
-            self._nccl = nccl(store.inner, rank, size, options)
+            self._nccl = nccl(store, rank, size, options)
         self.least(0)  # The first call connects, which cannot be captured.
 
     def all_reduce(self, part: Tensor) -> Tensor:
@@ -105,6 +113,19 @@ class NcclGroup(Group):
 
     def least(self, number: int) -> int:
         return int(self.all_gather(torch.tensor([number], device=self._device)).min())
+
+    def send(self, tensor: Tensor) -> None:
+        self._nccl.send([tensor], self.rank + 1, 0).wait()  # The stream waits, and not the host.
+
+    def receive(self, tensor: Tensor) -> None:
+        self._nccl.recv([tensor], self.rank - 1, 0).wait()
+
+
+def _complete(start: Callable[..., Any], *arguments: Any) -> None:
+    try:
+        start(*arguments).wait()
+    except RuntimeError as error:
+        raise RankLost from error
 
 
 def _on_this_stream(options: Any) -> Any:

@@ -50,17 +50,20 @@ class RankProcess:
         startup = Startup(Path(spec.checkpoint), spec.settings)
         startup.on_progress = self._supervisor.send
         ranks = self._meet(startup.device)
-        runner = startup.runner(ranks.group)
+        runner = startup.runner(ranks.group, ranks.stages)
         control = startup.control(runner)
         if spec.rank:
             self._site = startup.site()
             self._started.set()
             gc.freeze()
             self._supervisor.send(Following())
+            with followers.among_ranks():
+                ranks.channels[0].send(followers.Loaded(startup.lora_shapes))
             followers.follow(runner, control, ranks.channels[0])
-        engine = startup.engine(
-            followers.Leader(runner, ranks.channels) if ranks.channels else runner
-        )
+        with followers.among_ranks():
+            for follower in ranks.channels:
+                startup.lora_shapes |= follower.receive(followers.Loaded).lora_shapes
+        engine = startup.engine(followers.Leader(runner, ranks) if ranks.channels else runner)
         self._site = startup.site()
         addresses = [Address(ranks.leader_host, self._listener.getsockname()[1]), *ranks.followers]
         for rank, (host, port) in enumerate(addresses):
@@ -82,13 +85,13 @@ class RankProcess:
 
     def _meet(self, device: torch.device) -> followers.Ranks:
         spec = self._spec
-        if spec.settings.tp_size == 1:
+        if spec.settings.num_ranks == 1:
             return followers.Ranks()
         self._supervisor.send(Progress("Connecting the ranks"))
         if spec.leader:
             return followers.join_leader(spec.leader, spec.rank, self._listener, device)
-        joined = [self._joining.get() for _ in range(1, spec.settings.tp_size)]
-        return followers.gather_followers(joined, device)
+        joined = [self._joining.get() for _ in range(1, spec.settings.num_ranks)]
+        return followers.gather_followers(joined, spec.settings.tp_size, device)
 
     def _serve_peer(self, channel: peers.Channel) -> None:
         try:

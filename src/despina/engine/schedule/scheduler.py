@@ -6,6 +6,9 @@ Both counts run ahead of the device, so a step can be planned before the last on
 Steps run in the order in which they were planned. So a slot or a block can be given away at
 once: whatever an earlier step still writes there comes before anything that the new holder does.
 A fetch is not a step, so it must wait for the steps that were planned before it.
+
+In a pipeline, a sampled token returns to the first stage by way of the host. So the streams take
+turns, and each step under way has its share of them.
 """
 
 import secrets
@@ -87,7 +90,8 @@ class Scheduler:
     @property
     def needs_outputs(self) -> bool:
         """Whether the steps under way must be retired before another is planned."""
-        return bool(self._slots.constrained) or self._speculator.needs_outputs
+        is_constrained = bool(self._slots.constrained) and self._info.num_stages == 1
+        return is_constrained or self._speculator.needs_outputs
 
     @property
     def idle(self) -> bool:
@@ -157,9 +161,11 @@ class Scheduler:
         table, stats, prompts = self._slots, self._stats, _Prompts()
         preemptions = stats.preemptions
         self.cache.begin_step()
-        if not self._grow_streams():
+        is_pipeline = self._info.num_stages > 1
+        due = self._micro_batch() if is_pipeline else table.decoding
+        if not self._grow_streams(due):
             return None
-        streams = table.decoding.nonzero()[0].astype(np.int32)
+        streams = (due & table.decoding).nonzero()[0].astype(np.int32)
         spans = Spans(streams, table.computed[streams], np.ones(len(streams), np.int32))
         if self._prefills.begun or (self._waiting and preemptions == stats.preemptions):
             spans = self._with_prompts(spans, prompts)
@@ -174,8 +180,11 @@ class Scheduler:
         table.decoding[slots] = table.computed[slots] + 1 < table.limit[slots]
         masks = table.masks(slots)
 
-        drafts = self._propose(spans, slots) if self.needs_outputs else []
+        drafts = self._propose(spans, slots) if table.constrained or self.needs_outputs else []
         changes = self.cache.take_changes()
+        if is_pipeline:
+            positions = spans.starts[: len(streams)]
+            changes.sampled = streams, positions, table.tokens[streams, positions]
         if drafts:
             changes.drafts = [(x.slot, int(table.computed[x.slot]), x.tokens) for x in drafts]
             rows = [(slot, at + i, 1) for slot, at, ids in changes.drafts for i in range(len(ids))]
@@ -206,10 +215,18 @@ class Scheduler:
         self._prefix_hits.clear()
         return outputs.by_client
 
-    def _grow_streams(self) -> bool:
+    def _micro_batch(self) -> NDArray[np.bool_]:
+        """By slot: a stage's share of the streams, among those whose last token has come back."""
+        table = self._slots
+        due: NDArray[np.bool_] = table.decoding & (table.computed < table.confirmed)
+        if not self.needs_outputs:  # Or else no other step can be under way beside this one.
+            due &= due.cumsum() <= -(-table.decoding.sum() // self._info.num_stages)
+        return due
+
+    def _grow_streams(self, due: NDArray[np.bool_]) -> bool:
         """Give blocks to each stream that needs them. False if a lone one must wait for them."""
         table = self._slots
-        full = (table.decoding & (table.computed == table.room)).nonzero()[0].tolist()
+        full = (due & (table.computed == table.room)).nonzero()[0].tolist()
         while len(full) * self._num_groups > self.cache.num_free:
             if len(self._running) == 1:  # The cache holds any one sequence, once hand-offs end.
                 return False
@@ -275,7 +292,8 @@ class Scheduler:
         computed = (int(self._slots.computed[each.slot]) for each in self._prefills.begun)
         context, position = int(streams.starts.sum()), max(computed, default=0)
         backlog, waiting = self._prefills.backlog, min(len(self._waiting), len(self._slots.free))
-        return self._cost.prompt_rows(len(streams.slots), context, backlog, position, waiting)
+        beside = len(streams.slots) or int(self._slots.decoding.any())  # Or in a later stage.
+        return self._cost.prompt_rows(beside, context, backlog, position, waiting)
 
     def _admit(self, sequence: Sequence, first: Sequence) -> int:
         """See `prefills.Admit`."""

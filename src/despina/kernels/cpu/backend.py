@@ -78,13 +78,13 @@ class CpuBackend:
     def attention_work(self, spans: Spans, params: AttentionParams) -> Int32Array:
         return attention.plan(spans, params)
 
-    def embed(self, batch: Batch, table: Projection, norm: Norm, scale: float = 1.0) -> Residual:
+    def embed(
+        self, batch: Batch, table: Projection | None, norm: Norm, scale: float = 1.0
+    ) -> Residual:
         assert batch.slots.is_contiguous() and batch.positions.is_contiguous()
-        shape = len(batch.slots), table.in_features
+        shape = len(batch.slots), len(norm.weight)
         values, normed = scratch("values", *shape), scratch("normed", *shape)
-        perform(
-            lambda: values.copy_(embedded(batch, table, lambda x: weight_rows(table, x) * scale))
-        )
+        perform(lambda: values.copy_(embedded(batch, table, lambda *of: weight_rows(*of) * scale)))
         return Residual(values, rms_norm(values, norm, normed))
 
     def renormed(self, stream: Residual, norm: Norm) -> Residual:

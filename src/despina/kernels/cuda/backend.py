@@ -87,8 +87,13 @@ class CudaBackend:
     def attention_work(self, spans: Spans, params: AttentionParams) -> Int32Array:
         return work.plan(self._card, spans, params)
 
-    def embed(self, batch: Batch, table: Projection, norm: Norm, scale: float = 1.0) -> Residual:
-        return embed(self._launch, batch, table.weight, norm, scale, self._max_rows)
+    def embed(
+        self, batch: Batch, table: Projection | None, norm: Norm, scale: float = 1.0
+    ) -> Residual:
+        words = (
+            table.weight if table else norm.weight.new_empty(0, len(norm.weight), dtype=self.dtype)
+        )
+        return embed(self._launch, batch, words, norm, scale, self._max_rows)
 
     def renormed(self, stream: Residual, norm: Norm) -> Residual:
         assert isinstance(stream, FusedResidual)

@@ -39,7 +39,7 @@ class LoraWeights:
 
     def load(self, number: int, columns: list[int], adapter: Adapter) -> bool:
         """Whether any tensor is new."""
-        pairs = {pair.module: pair for pair in adapter.pairs}
+        pairs = {pair.module: pair for pair in adapter.pairs if pair.module in self._linears}
         moved = self._cover([self._linears[module] for module in pairs], max(columns) + 1)
         where = torch.tensor(columns, device=self._device)
         self._owners[where] = number

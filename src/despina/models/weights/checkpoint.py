@@ -68,7 +68,7 @@ def config_of(model: str, settings: EngineSettings = _DEFAULTS) -> ModelSpec:
     """Checked for the number of ranks, without downloading any weights."""
     folder = locate(model, settings, with_weights=False, on_progress=lambda _: None)
     config = read_config(folder, settings.hf_overrides)
-    check_divisible(config, settings.tp_size)
+    check_divisible(config, settings)
     return config
 
 

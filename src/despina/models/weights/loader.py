@@ -11,7 +11,7 @@ from torch import Tensor
 from despina.kernels.interface import Backend, Norm, Projection
 from despina.kernels.quantised import Matrix, fused, quantise
 from despina.models.group import Group
-from despina.models.sharding import split_vocabulary
+from despina.models.sharding import split_layers, split_vocabulary
 from despina.models.specs import ModelSpec
 from despina.models.weights.linear import Axis, Linear
 from despina.models.weights.quantization_config import QuantizationConfig
@@ -32,9 +32,11 @@ class Loader:
         group: Group,
         rounding: QuantizationConfig | None,
         max_seq_len: int,
-        expert_groups: int = 1,
+        expert_groups: int,
+        stages: Group,
     ) -> None:
-        self.spec, self.backend, self.group = spec, backend, group
+        self.spec, self.backend, self.group, self.stages = spec, backend, group, stages
+        self.layers = split_layers(spec, stages.rank, stages.size)
         self.weights, self._rounding = weights, rounding
         self.max_seq_len = max_seq_len
         self.expert_groups = expert_groups  # The experts are divided among so many sets of ranks.
@@ -52,17 +54,24 @@ class Loader:
         self.kept.append(part)
         return part
 
+    def unused(self) -> list[str]:
+        """The layers' tensors that neither this stage nor another reads."""
+        others = (x for index, x in enumerate(self.spec.layers) if index not in self.layers)
+        modules = (block.module.split(".") for layer in others for block in layer if block)
+        skipped = *self.spec.skipped, *(f"{layers}.{index}." for layers, index, *_ in modules)
+        return [name for name in self.weights.unused() if not name.startswith(skipped)]
+
     def embedding(self) -> Projection:
         """All of it, which saves the ranks an exchange in every step."""
         shape = self.spec.vocab_size, self.spec.hidden_size
         return self.backend.projection(self.weights.get(f"{self._table}.weight", shape), None)
 
-    def head(self, embedding: Projection) -> Projection:
+    def head(self, embedding: Projection | None) -> Projection:
         """It is the most sensitive weight, so only the CPU's is rounded, and only to 8 bits."""
         spec, group = self.spec, self.group
         rounds_dense = self._rounding and not self._rounding.experts_only
         is_rounded = self.backend.name == "cpu" and rounds_dense
-        if self._head == self._table and group.alone and not is_rounded:
+        if embedding and self._head == self._table and group.alone and not is_rounded:
             return embedding
         words = Axis(spec.vocab_size, split_vocabulary(spec.vocab_size, group.rank, group.size))
         weight = self.plain(self.matrix(self._head, words, Axis.whole(spec.hidden_size)))

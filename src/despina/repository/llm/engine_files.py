@@ -55,7 +55,8 @@ def _read_vllm(source: Source, table: Table) -> LlmOptions:
         _read_vllm_key(table, key, engine)
     listed = parameters_of(source.config).get("GPU_DEVICE_IDS", "")
     ids = [each.strip() for each in listed.split(",") if listed]
-    if ids and not (all(map(str.isdecimal, ids)) and len(ids) == engine.get("tp_size", 1)):
+    num_ranks = engine.get("tp_size", 1) * engine.get("pp_size", 1)
+    if ids and not (all(map(str.isdecimal, ids)) and len(ids) == num_ranks):
         source.fault("GPU_DEVICE_IDS must list one GPU for each rank.", "GPU_DEVICE_IDS")
         ids = []
     groups = source.config.instance_group

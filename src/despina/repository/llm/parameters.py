@@ -36,7 +36,7 @@ class LlmOptions:
         gpus = self.gpus or [[rank % count for rank in each] for each in self.participants]
         for index, worker in enumerate(plan.workers):
             own = gpus[index % len(gpus)] if gpus else []
-            fits = len(own) == worker.settings.tp_size
+            fits = len(own) == worker.settings.num_ranks
             plan.workers[index] = replace(worker, name=f"{name}-{index}", gpus=tuple(own) * fits)
         return plan
 
@@ -51,7 +51,7 @@ def _id_lists(text: str) -> list[list[int]]:
 _ENGINE = {name: each for each in SETTINGS.values() for name in each.names(each.pbtxt)}
 _RANK_LISTS = "gpu_device_ids", "participant_ids"
 _READ_HERE = """gpt_model_path tokenizer_dir exclude_input_in_output fold_token_ids gpu_device_ids
-    participant_ids pipeline_parallel_size pp_size"""
+    participant_ids"""
 _LACKING = """max_attention_window_size sink_token_length normalize_log_probs cuda_graph_mode
     kv_cache_host_memory_bytes encoder_model_path decoding_mode
     lora_prefetch_dir lora_cache_optimal_adapter_size lora_cache_max_adapter_size
@@ -86,14 +86,12 @@ def read_parameters(source: Source) -> LlmOptions:
     queue_size = source.config.dynamic_batching.default_queue_policy.max_queue_size
     engine.setdefault("max_queue_size", max(queue_size, SETTINGS["max_queue_size"].default))
     gpus, participants = (read(name, _id_lists) or [] for name in _RANK_LISTS)
+    stages = engine.get("pp_size", 1)
     for name, lists in zip(_RANK_LISTS, (gpus, participants), strict=True):
         for ids in lists:
-            if len(ids) != (size := engine.setdefault("tp_size", len(ids))):
+            if len(ids) != (size := stages * engine.setdefault("tp_size", len(ids) // stages or 1)):
                 problem = f"{name} lists {len(ids)} for an instance of {size} ranks. Match them."
                 source.fault(problem, name)
-    for name in ("pipeline_parallel_size", "pp_size"):
-        if (read(name, int) or 1) != 1:
-            source.fault(f"{name} must be 1: no other value is supported.", name)
     _report_unread(source, given)
     return LlmOptions(
         _checkpoint(source, given.get("gpt_model_path"), engine),
