@@ -137,6 +137,9 @@ def test_draft_tokens_have_the_logits_of_the_model(engine, small):
         ({"prompt_embedding_table": np.full((2, 64), np.nan)}, "not finite"),
         ({"logits": True, "n": 1000}, "logits asks for 934000 positions"),
         ({"guided_regex": "a", "logit_bias": {3: -np.inf}}, "The grammar allows no token"),
+        # Where all tokens are ruled out, a greedy choice is the first, which is a space.
+        ({"guided_regex": " ", "logit_bias": {0: -np.inf}, "temperature": 0}, "allows no token"),
+        ({"guided_regex": "a ", "bad_words": ["a "], "temperature": 0}, "allows no token"),
     ],
 )
 def test_refusals(engine, options, message):

@@ -32,9 +32,10 @@ def execute(self, requests):
     x = given(requests[0], "x")
     if x.dtype != object and x.flat[0] == -1:
         raise ValueError("as asked")
-    while x.dtype != object and x.flat[0] == -2 and not requests[0].is_cancelled():
+    if x.dtype != object and x.flat[0] == -2:
         print("stuck", flush=True)
-        time.sleep(0.05)
+        while not requests[0].is_cancelled():
+            time.sleep(0.05)
     return [reply(y=x, first=x.ravel()[:1])]
 """
 NO_COLLECTOR = """
@@ -44,7 +45,9 @@ gc.disable()
 gc.collect = None
 main()
 """
-COUNT = 10**7  # 40 MB, which the allocator gives back to the system as soon as it is freed.
+COUNT = 10**7  # 40 MB.
+# glibc then gives large blocks back as they are freed. Left alone, it keeps some of up to 32 MB.
+EXACT_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**17)}
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +58,8 @@ def server(tmp_path_factory):
     python_model(root, "matrix", "x FP32 -1 -1", "y FP32 -1 -1", ECHO)
     python_model(root, "text", "x STRING 1", "y STRING 1", ECHO)
     python_model(root, "pair", "x FP32, z FP32", "y FP32", ECHO)
-    with running_server(root, program=[sys.executable, "-c", NO_COLLECTOR, "serve"]) as running:
+    program = [sys.executable, "-c", NO_COLLECTOR, "serve"]
+    with running_server(root, program=program, env=EXACT_MEMORY) as running:
         yield running
 
 

@@ -40,7 +40,7 @@ async def decode_body(body: bytes, decode: Callable[[bytes], Decoded]) -> Decode
                 raise
             return decode(await asyncio.to_thread(_with_non_finite_quoted, body))
     except (msgspec.DecodeError, UnicodeError) as error:
-        raise InvalidRequest(f"The request is not valid: {error}.") from None
+        raise InvalidRequest(f"The body is not the JSON that this route takes: {error}.") from None
 
 
 async def from_json(

@@ -11,6 +11,11 @@ from numpy.typing import NDArray
 from despina.protocol.attachments import GRAMMAR_LIMITS, TokenizerSpec
 from despina.protocol.generation import FinishReason
 
+NO_TOKEN = (
+    "The grammar allows no token that the request's bans, biases and minimum length allow too. "
+    "Loosen one of them."
+)
+
 _COMPILERS = 4  # So that a slow grammar does not hold up the others.
 
 
@@ -49,10 +54,7 @@ class GrammarMatcher:
                     "The grammar has too many choices at one point. The limit is about 2,000 "
                     "optional properties in an object, or 8,000 alternatives in a rule."
                 )
-            raise GrammarError(
-                "The grammar allows no token that the request's bans, biases and minimum length "
-                "allow too. Loosen one of them."
-            )
+            raise GrammarError(NO_TOKEN)
         return "stop" if matcher.is_stopped() else None
 
     def check(self) -> None:

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from despina.engine.cache.manager import CacheManager
-from despina.engine.schedule.grammar import GrammarError
+from despina.engine.schedule.grammar import NO_TOKEN, GrammarError
+from despina.engine.schedule.rules import bans_last
 from despina.engine.schedule.sequences import Sequence
 from despina.engine.schedule.slot_state import HostSlotState
 from despina.engine.steps import StepResult
@@ -58,6 +59,8 @@ class OutputProcessor:
             measures.kv_cache_alloc_total_blocks = len(sequence.allocation.tables[0])
             output.measures[sequence.id] = measures
         try:
+            if sequence.matcher and request.rules and bans_last(request.rules, tokens):
+                raise GrammarError(NO_TOKEN)
             reason = sequence.matcher.advance(int(tokens[-1])) if sequence.matcher else None
         except GrammarError as fault:
             output.failed[sequence.id] = str(fault)

@@ -29,6 +29,16 @@ class Endings:
         return "stop" if stopped else None
 
 
+def bans_last(rules: Rules, tokens: Int32Array) -> bool:
+    """A sampler chooses a banned token only where it has no other, as a grammar can make it."""
+    table, before = rules.words[: rules.num_rules * RULE_WORDS].view(RULE), tokens[:-1]
+    own = table[(table["token"] == tokens[-1]) & (table["until"] > len(before))]
+    return any(
+        np.array_equal(rules.words[start : start + length], before[len(before) - length :])
+        for start, length in own[own["bias"] <= -LOGIT_LIMIT][["prefix_start", "prefix_len"]]
+    )
+
+
 def rules_of(sampling: Sampling, prompt_len: int) -> Rules | None:
     biases, banned = sampling.logit_bias, sampling.bad_sequences
     early = sampling.end_token_ids if sampling.min_tokens else []
