@@ -7,6 +7,7 @@ import subprocess
 import sys
 import textwrap
 
+import kubernetes_validate
 import pytest
 import trustme
 import yaml
@@ -114,7 +115,9 @@ def test_links_and_flags():
 
 
 def test_the_kubernetes_example(folder):
-    deployment, _ = yaml.safe_load_all((ROOT / "examples/kubernetes.yaml").read_text())
+    deployment, service = yaml.safe_load_all((ROOT / "examples/kubernetes.yaml").read_text())
+    for manifest in (deployment, service):
+        kubernetes_validate.validate(manifest, "1.33", strict=True)
     (container,) = deployment["spec"]["template"]["spec"]["containers"]
     command, _, *flags = (each.replace("0.0.0.0", "127.0.0.1") for each in container["args"])
     flags[flags.index("--device=cuda")] = "--device=cpu"

@@ -19,6 +19,7 @@ from despina.api.limits import Reservation
 from despina.api.ports import BACKLOG, Port
 from despina.api.settings import MAX_HEADER_BYTES, SHUTDOWN_GRACE_S, ApiSettings
 from despina.errors import DespinaError
+from despina.system import tracing
 from despina.system.logs import request_id
 
 logger = logging.getLogger(__name__)
@@ -65,7 +66,8 @@ _SILENT = web.AppKey("silent", dict[web.RequestHandler, asyncio.TimerHandle])
 async def serve_http(
     apis: Iterable[Api], port: Port, settings: ApiSettings, draining: asyncio.Event
 ) -> AsyncIterator[None]:
-    app = web.Application(middlewares=[_log_request, _report_errors, _admit])
+    middlewares = [_log_request, _report_errors, _admit, *[_trace] * tracing.is_on()]
+    app = web.Application(middlewares=middlewares)
     app[_APIS] = {route: api for api in apis for route in app.add_routes(api.routes)}
     app[SETTINGS], app[_DRAINING], app[_SILENT] = settings, draining, {}
     app.on_response_prepare.append(_add_headers)
@@ -154,6 +156,16 @@ async def _admit(request: web.Request, handler: Handler) -> web.StreamResponse:
     if (request.content_length or 0) > settings.max_body_bytes:
         raise BodyTooLarge(settings.max_body_bytes)
     with Reservation() as request[RESERVATION]:
+        return await handler(request)
+
+
+@web.middleware
+async def _trace(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Probes and scrapes, which would drown the requests, are GETs."""
+    if request.method != "POST" or not (resource := request.match_info.route.resource):
+        return await handler(request)
+    with tracing.request_span(f"POST {resource.canonical}", request.headers) as span:
+        span.set_attribute("gen_ai.request.id", request_id.get())
         return await handler(request)
 
 

@@ -20,6 +20,7 @@ from despina.cli.servables import Servable
 from despina.cli.server_options import ServerOptions
 from despina.cluster.launch.progress import Stages
 from despina.errors import DespinaError, StartupError
+from despina.system import tracing
 from despina.system.descriptors import allow_many_connections
 from despina.system.logs import configure_logging
 
@@ -92,6 +93,8 @@ class _Server:
         settings, servable = self._settings, self._settings.servable
         async with AsyncExitStack() as stack:
             ports = stack.enter_context(claim_ports(settings.endpoints))
+            if collector := settings.options.otlp_traces_endpoint:
+                await stack.enter_async_context(tracing.exporting(collector))
             with Stages() as stages:
                 repository = await servable.start(stack, stages, self._api_settings)
             from despina.api.server import serve

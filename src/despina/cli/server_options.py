@@ -19,6 +19,7 @@ from despina.system.logs import Logging
 
 KEY_VARIABLE = "DESPINA_API_KEY"
 
+_COLLECTOR = re.compile(r"((grpc|https?)://)?[\w.:\[\]-]+(/\S*)?")
 _LOG_FORMATS = {"text": False, "json": True, "default": False, "iso8601": False}  # And Triton's.
 
 
@@ -93,6 +94,11 @@ class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
         "Log a line for each request.", group="Logs", vllm="--enable-log-requests",
     )] = False
     log_prompts: Annotated[bool, Option("Log the text of each request.", group="Logs")] = False
+    otlp_traces_endpoint: Annotated[str | None, Option(
+        "Send each request's spans to this OpenTelemetry collector.",
+        Limit("a URL such as grpc://localhost:4317", _COLLECTOR.fullmatch), group="Logs",
+        metavar="URL", trtllm_serve="--otlp_traces_endpoint",
+    )] = None
     # fmt: on
 
     def __post_init__(self) -> None:

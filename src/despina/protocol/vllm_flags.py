@@ -53,7 +53,7 @@ _HARMLESS = """
 
     logging-config log-level log-config-file log-error-stack max-log-len disable-log-*
     enable-log-* enable-logging-iteration-details aggregate-engine-logging *uvicorn*
-    disable-access-log-* *metrics* enable-server-load-tracking otlp-traces-endpoint
+    disable-access-log-* *metrics* enable-server-load-tracking
     collect-detailed-traces custom-histogram-buckets enable-layerwise-nvtx-tracing jit-monitor-*
     profiler-config fail-on-environ-validation
 """

@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
-from contextlib import aclosing
+from collections.abc import Callable, Iterator
+from contextlib import aclosing, contextmanager, nullcontext
 from time import monotonic_ns
 from typing import Self
 
@@ -14,8 +14,11 @@ from despina.repository.device_tensor import any_on_device, on_host
 from despina.repository.model import LONE_FINAL, InferRequest, InferResponse, Model, Responses
 from despina.repository.signature import Signature
 from despina.repository.statistics import FailureReason, Statistics
+from despina.system import tracing
 
 logger = logging.getLogger(__name__)
+
+_NO_SPAN = nullcontext()
 
 
 class ServedModel:
@@ -61,7 +64,8 @@ class ServedModel:
                         if response.final:
                             last = response
                             break
-                        yield response
+                        with scope.outside() if scope.span else _NO_SPAN:
+                            yield response
         except DespinaError as error:
             last = InferResponse({}, final=True, error=error)
         yield last
@@ -102,9 +106,9 @@ class ServedModel:
 
 
 class _RequestScope:
-    """Validates a request on entry, and counts it once on exit."""
+    """Validates a request on entry, and counts it once on exit. In between, its span is current."""
 
-    __slots__ = ("_checked_ns", "_received_ns", "_request", "_served", "error")
+    __slots__ = ("_checked_ns", "_parent", "_received_ns", "_request", "_served", "error", "span")
 
     def __init__(self, served: ServedModel, request: InferRequest) -> None:
         self._served, self._request = served, request
@@ -119,13 +123,29 @@ class _RequestScope:
             raise
         request.inputs = served.signature.reshaped_inputs(request.inputs)
         served.in_flight[id(request)] = request
-        self._checked_ns = monotonic_ns()
+        self._checked_ns, self._parent = monotonic_ns(), tracing.current_span.get()
+        self.span = tracing.child_span(served.name, self._parent)
+        if self.span:
+            tracing.current_span.set(self.span)
         return self
+
+    @contextmanager
+    def outside(self) -> Iterator[None]:
+        """For a yield, during which the caller runs in this context."""
+        tracing.current_span.set(self._parent)
+        yield
+        tracing.current_span.set(self.span)
 
     def __exit__(self, _: object, raised: BaseException | None, __: object) -> None:
         served, request, now_ns = self._served, self._request, monotonic_ns()
         del served.in_flight[id(request)]
-        if error := self.error or raised:
+        error = self.error or raised
+        if self.span:
+            if isinstance(error, Exception):
+                tracing.mark_failed(self.span, getattr(error, "code", DespinaError.code))
+            self.span.end()
+            tracing.current_span.set(self._parent)
+        if error:
             served.statistics.record_failure(_reason(error), now_ns - self._received_ns)
             if isinstance(raised, Exception) and not isinstance(raised, DespinaError):
                 logger.error("Model '%s' failed on a request.", served.name, exc_info=raised)

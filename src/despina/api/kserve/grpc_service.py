@@ -20,6 +20,7 @@ from despina.api.kserve.grpc_parsing import field_prefix, parsed, parsed_inferen
 from despina.api.limits import Reservation
 from despina.errors import DespinaError
 from despina.repository.model import LONE_FINAL
+from despina.system import tracing
 from despina.system.spelling import quoted
 
 NAME = pb.DESCRIPTOR.services_by_name["GRPCInferenceService"].full_name
@@ -58,7 +59,15 @@ def methods(service: Service) -> dict[bytes, Method]:
     }
     by_name["ModelInfer"] = partial(_infer, service)
     by_name["ModelStreamInfer"] = lambda call: _Stream(service, call).serve()
+    for name in ("ModelInfer", "ModelStreamInfer") if tracing.is_on() else ():
+        by_name[name] = partial(_traced, f"{NAME}/{name}", by_name[name])
     return {f"/{NAME}/{name}".encode(): method for name, method in by_name.items()}
+
+
+async def _traced(name: str, method: Method, call: Call) -> None:
+    headers = {key.decode("latin-1"): x.decode("latin-1") for key, x in call.headers.items()}
+    with tracing.request_span(name, headers):
+        await method(call)
 
 
 async def _answer(name: str, ask: Callable[[Any], Any], call: Call) -> None:

@@ -26,7 +26,7 @@ _ENGINE = {name: each for name, each in SETTINGS.items() if each.trtllm_serve}
 # The first release took their flags with or without a value.
 _MAY_BE_BARE = "revision chat_template tool_call_parser reasoning_parser moe_expert_parallel_size"
 _IGNORED = "--backend --num_postprocess_workers --gpus_per_node --max_beam_width"
-_LACKING = "--cluster_size --moe_cluster_parallel_size --otlp_traces_endpoint --media_io_kwargs"
+_LACKING = "--cluster_size --moe_cluster_parallel_size --media_io_kwargs"
 _REFUSED = """--disagg_cluster_uri --metadata_server_config_file --custom_tokenizer
     --custom_module_dirs --grpc"""
 _LOG_LEVELS = dict.fromkeys(["trace", "debug", "verbose"], logging.DEBUG) | {

@@ -96,7 +96,7 @@ class WorkerPool:
         validate(request, self.info)
         self._check_capacity(request)
         if len(self._workers) == 1 and not self.plan.first_token_timeout_s:
-            return self._workers[0].client.generate(request, time.monotonic())
+            return self._workers[0].generate(request, time.monotonic())
         return _RoutedGeneration(self, request)
 
     def _check_capacity(self, request: GenerateRequest) -> None:
@@ -123,7 +123,7 @@ class WorkerPool:
         if not (decode := self.choose("generation", request, tried)):
             raise Unavailable(ENGINE_LOST)
         if prefill and decode not in self._by_role["context"]:
-            cached = self._routers["generation"].cached_tokens(decode, request.prompt)
+            cached = self._routers["generation"].cached_tokens(decode, request)
             limit = self.plan.max_local_prefill
             if not limit or len(request.prompt) - cached > limit:
                 return self.record("context", prefill, request), True
@@ -134,10 +134,10 @@ class WorkerPool:
     ) -> Worker | None:
         fit = [each for each in self._by_role.get(role, ()) if each.ready and each not in tried]
         fit = [each for each in fit if not each.client.control.refusal] or fit
-        return self._routers[role].choose(fit, request.prompt) if fit else None
+        return self._routers[role].choose(fit, request) if fit else None
 
     def record(self, role: Role, worker: Worker, request: GenerateRequest) -> Worker:
-        self._routers[role].record(worker, request.prompt)
+        self._routers[role].record(worker, request)
         return worker
 
 
@@ -222,7 +222,7 @@ class _RoutedGeneration:
                 priority=request.priority,
                 cache_salt=request.cache_salt,
             )
-            self._context = self._worker.client.generate(context_request)
+            self._context = self._worker.generate(context_request)
         else:
             self._submit(request)
 
@@ -241,7 +241,7 @@ class _RoutedGeneration:
         self._submit(replace(request, sampling=sampling, ticket=first.ticket))
 
     def _submit(self, request: GenerateRequest) -> None:
-        self._answer = self._worker.client.generate(request, self._since)
+        self._answer = self._worker.generate(request, self._since)
         for sample in self._cancelled:
             self._answer.cancel(sample)
 

@@ -5,12 +5,16 @@ import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 
+from msgspec.structs import replace
+
 from despina.cluster.config.plan import WorkerPlan
 from despina.cluster.routing.client import EngineClient
+from despina.cluster.routing.spans import TracedGeneration
 from despina.cluster.routing.watchdog import Backoff
 from despina.protocol.control import Restore
-from despina.protocol.generation import EngineStats, WorkerState
+from despina.protocol.generation import EngineStats, GenerateRequest, Generation, WorkerState
 from despina.protocol.latency import Latencies
+from despina.system import tracing
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +45,15 @@ class Worker:
         stats = self.client.stats if self.ready else EngineStats()
         place = self.plan.settings.num_ranks, "generation" in self.plan.roles
         return WorkerState(self.name, *place, self.ready, self.restarts, stats)
+
+    def generate(self, request: GenerateRequest, since: float | None = None) -> Generation:
+        """See `EngineClient.generate`."""
+        attributes = {"despina.worker": self.name}
+        parent = tracing.current_span.get()
+        if not (span := tracing.child_span("llm_request", parent, attributes=attributes)):
+            return self.client.generate(request, since)
+        measured = replace(request, sampling=replace(request.sampling, measure=True))
+        return TracedGeneration(self.client.generate(measured, since), request, span)
 
     async def wait_until_ready(self) -> None:
         if not self.ready:
