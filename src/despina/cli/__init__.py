@@ -16,6 +16,7 @@ from despina.cli.compat.commands import (
     trtllm_llmapi_launch,
     trtllm_serve,
 )
+from despina.cli.fleet import dynamo
 from despina.cli.fleet.slurm import slurm
 from despina.cli.init import init
 from despina.version import __version__
@@ -33,6 +34,7 @@ _app = typer.Typer(
 )
 _app.command(cls=in_vllm_syntax(*serve.HOLDERS), no_args_is_help=True)(serve.serve)
 _app.command(cls=in_vllm_syntax(*batch.HOLDERS), no_args_is_help=True)(batch.batch)
+_app.command(cls=in_vllm_syntax(*dynamo.HOLDERS), no_args_is_help=True)(dynamo.dynamo)
 for _command in (bench, init, check, slurm, shims):
     _app.command(cls=Command, no_args_is_help=True)(_command)
 for _drop_in in (tritonserver, trtllm_serve, trtllm_llmapi_launch):
