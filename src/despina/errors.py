@@ -44,10 +44,19 @@ class InvalidRequest(DespinaError):
 class PromptTooLong(InvalidRequest):
     """Frameworks look for this one, and answer it by trimming the history."""
 
-    def __init__(self, num_tokens: int, max_seq_len: int, *, is_estimate: bool = False) -> None:
+    def __init__(
+        self,
+        num_tokens: int,
+        max_seq_len: int,
+        *,
+        is_estimate: bool = False,
+        can_truncate: bool = False,
+    ) -> None:
+        remedy = ", output included. Shorten it, or raise --max-seq-len."
+        remedy = ". Shorten it, or set truncate_prompt_tokens to -1." if can_truncate else remedy
         super().__init__(
             f"has {'about ' * is_estimate}{num_tokens} tokens, but the maximum sequence length is "
-            f"{max_seq_len}, output included. Shorten it, or raise --max-seq-len.",
+            f"{max_seq_len}{remedy}",
             param="prompt",
         )
         self.num_tokens, self.max_seq_len = num_tokens, max_seq_len

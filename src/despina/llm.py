@@ -10,7 +10,10 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any, Self, Unpack, get_type_hints
+from typing import TYPE_CHECKING, Any, Self, TypedDict, Unpack, get_type_hints
+
+import numpy as np
+from numpy.typing import NDArray
 
 from despina.cluster.config.plan import Plan, replicated
 from despina.cluster.deployment import Deployment, Part
@@ -30,12 +33,15 @@ from despina.protocol.messages import Progress
 from despina.protocol.options import keywords, public_options
 from despina.protocol.settings import EngineSettings
 from despina.system.spelling import did_you_mean
-from despina.text import offline
+from despina.text import offline, pooling
 from despina.text.adapters import load_adapter, unload_adapter
 from despina.text.deployed import start_with_tokenizer, text_generator
 from despina.text.generator import TextGenerator
 from despina.text.offline import Call, ChatKeywords, GenerateKeywords, PerPrompt
 from despina.text.offline import Completion as Completion
+from despina.text.options import checked
+from despina.text.pooling import EmbedOptions, PoolingOptions
+from despina.text.prompts import split_prompts
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -62,6 +68,11 @@ _takes_options, _takes_chat_options = (
     keywords((name, kind, None) for name, kind in get_type_hints(schema).items())
     for schema in (GenerateKeywords, ChatKeywords)
 )
+
+
+class _Pairs(TypedDict):
+    query: str | list[str]
+    documents: str | list[str]
 
 
 class LLM:
@@ -139,6 +150,25 @@ class LLM:
     ) -> Generator[Completion, None, None]:
         """`chat`, piece by piece. Closing or dropping the iterator cancels the work."""
         yield from self._stream(offline.chat(self._llm, messages, options, per_prompt))
+
+    def embed(self, prompt: Prompts, **options: Unpack[EmbedOptions]) -> NDArray[np.float32]:
+        """[input, dimension], for a text, a list of token ids, or a list of either."""
+        asked = checked(options, EmbedOptions)
+        return self._portal.run(pooling.embed(self._llm, split_prompts(prompt), asked)).values
+
+    def score(
+        self,
+        query: str | Sequence[str],
+        documents: str | Sequence[str],
+        **options: Unpack[PoolingOptions],
+    ) -> NDArray[np.float32]:
+        """How well each document answers the query, or its own query."""
+        texts = checked({"query": query, "documents": documents}, _Pairs)
+        firsts, seconds = (
+            [x] if isinstance(x, str) else x for x in (texts["query"], texts["documents"])
+        )
+        asked = checked(options, PoolingOptions)
+        return self._portal.run(pooling.score(self._llm, firsts, seconds, asked)).values
 
     def sleep(self, level: int = 1, mode: str = "abort") -> None:
         """Stop, and give the GPU's memory back. Level 1 keeps the weights on the host."""

@@ -15,6 +15,7 @@ from despina.kernels.interface import (
     AttentionParams,
     Batch,
     ExpertWeights,
+    LayerNorm,
     Norm,
     RecurrentParams,
     RecurrentWeights,
@@ -113,6 +114,20 @@ def launch_other_attention(backend, heads, rows=1024):
         backend.project_heads(attended, heads.num_heads, expand, None, batch)
 
 
+def launch_an_encoder_layer(backend, rows, hidden, num_heads):
+    def empty(*shape, dtype=torch.bfloat16):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    def projection(*shape):
+        return backend.projection(empty(*shape), empty(shape[0]))
+
+    x, heads = empty(rows, hidden), AttentionParams(num_heads, num_heads, hidden // num_heads)
+    norm = LayerNorm(*[empty(hidden, dtype=torch.float32)] * 2, 1e-5)
+    backend.attend_packed(x, projection(3 * hidden, hidden), heads, empty(64, dtype=torch.int32))
+    inner = backend.project_gelu(x, projection(4 * hidden, hidden))
+    backend.project_norm(inner, projection(hidden, 4 * hidden), x, norm, x)
+
+
 def main(card):
     triton.runtime.driver.set_active(
         SimpleNamespace(
@@ -129,6 +144,7 @@ def main(card):
         for kind, rows in itertools.product(("int4", "fp8"), (1, 128, 256, 1024)):
             launch_a_step(backend, rows, kind)
         launch_a_small_weight(backend)
+        launch_an_encoder_layer(backend, MAX_ROWS, 2048, 32)
         for rows, *form in (
             (1, None),
             (128, None),

@@ -46,9 +46,9 @@ def of_checkpoint(
     heading = (
         f"Serving {name} ({info.architecture}, {precision}) on {info.device}, ready in "
         f"{elapsed_s:.1f} s.\nUp to {info.max_seq_len:,} tokens a sequence and "
-        f"{info.max_batch_size:,} sequences at once, in a KV cache of "
-        f"{info.kv_cache_tokens:,} tokens."
+        f"{info.max_batch_size:,} sequences at once"
     )
+    heading += "." if info.is_encoder else f", in a KV cache of {info.kv_cache_tokens:,} tokens."
     if len(workers) > 1 or workers[0].url:
         heading += "\n"
         for each in workers:
@@ -67,7 +67,8 @@ def of_repository(repository: "Repository", elapsed_s: float) -> Banner:
             notes += ["decoupled"] * model.needs_stream
             if model.engine:
                 info = model.engine.info
-                notes.append(f"{info.kv_cache_tokens:,} KV tokens on {info.device}")
+                size = "an encoder" if info.is_encoder else f"{info.kv_cache_tokens:,} KV tokens"
+                notes.append(f"{size} on {info.device}")
             detail = ", ".join(notes)
         rows.append((each.name, each.version, detail))
     width = max((len(name) for name, _, _ in rows), default=0)
@@ -79,6 +80,10 @@ def of_repository(repository: "Repository", elapsed_s: float) -> Banner:
 
 
 def _openai_request(name: str, llm: "TextGenerator") -> tuple[str, dict[str, object]]:
+    if (pooling := llm.tokens.info.pooling) and pooling.scoring:
+        return "rerank", {"model": name, "query": "A pet", "documents": ["A car", "A cat"]}
+    if pooling:
+        return "v1/embeddings", {"model": name, "input": "Hello!"}
     if llm.tokenizer.chat_template:
         messages = [{"role": "user", "content": "Hello!"}]
         return "v1/chat/completions", {"model": name, "messages": messages, "max_tokens": 64}

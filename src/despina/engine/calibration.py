@@ -11,6 +11,8 @@ from despina.models.specs import ModelSpec
 from despina.models.specs.experts import mixtures_of
 from despina.protocol.generation import EngineInfo, GenerateRequest, Sampling
 
+NO_COST = StepCost(least_s=1, row_s=1, pair_s=0, context_s=0)  # For steps with no streams.
+
 _DECODE_STEPS = 4
 _GPU_ROW_MULTIPLE = 256  # GEMMs cost least for each row at multiples of this.
 _SHORTER = 8  # A mixture is also timed on a prompt that is so many times shorter.
@@ -38,8 +40,7 @@ def calibrate(
     """
 
     def seconds(prompt_len: int, sampling: Sampling, num_samples: int = 1) -> float:
-        scheduler = Scheduler(info, StepCost(least_s=1, row_s=1, pair_s=0, context_s=0), groups)
-        engine = Engine(info, scheduler, runner)
+        engine = Engine(info, Scheduler(info, NO_COST, groups), runner)
         prompt = [token % info.vocab_size for token in range(min(prompt_len, info.max_seq_len - 1))]
         engine.submit(0, 0, GenerateRequest(prompt, sampling, num_samples))
         began = time.perf_counter()
@@ -78,6 +79,13 @@ def calibrate(
         experts_s=experts_s,
         active_share=active_share,
     )
+
+
+def warm_up_pooling(engine: Engine) -> None:
+    for number, length in enumerate((1, min(32, engine.info.max_seq_len))):
+        engine.submit(0, number, GenerateRequest([0] * length, Sampling(max_tokens=1), pools=True))
+        while engine.advance() is not None:
+            pass
 
 
 def _experts_s(active_share: float, few: int, few_s: float, many: int, many_s: float) -> float:

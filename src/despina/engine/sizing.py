@@ -47,7 +47,11 @@ def choose_limits(spec: ModelSpec, settings: EngineSettings, device: torch.devic
         batch = min(batch, max(int(spare * _STATES_SHARE) // state, 1))
     batch = settings.max_batch_size or batch
     tokens = settings.max_num_tokens or max(tokens, batch)
-    limits = Limits(settings.max_seq_len or trained, min(batch, tokens), tokens)
+    length = settings.max_seq_len or min(
+        trained, (spec.pooling and spec.pooling.max_seq_len) or trained
+    )
+    tokens = max(tokens, length) if spec.encoder else tokens  # It reads an input in one step.
+    limits = Limits(length, min(batch, tokens), tokens)
     if settings.max_batch_size and batch > tokens:
         limits.warnings.append(
             f"--max-batch-size is lowered to {tokens}, since each running sequence takes one of "

@@ -12,7 +12,7 @@ from despina.engine.cache.groups import CacheGroups
 from despina.engine.cache.handoff.memory import CacheMemory, GpuMemory, HostMemory
 from despina.engine.cache.handoff.site import Site
 from despina.engine.cache.layout import CacheLayout
-from despina.engine.calibration import calibrate
+from despina.engine.calibration import NO_COST, calibrate, warm_up_pooling
 from despina.engine.control.memory import Memory, SleepableMemory
 from despina.engine.control.ranks import RankControl
 from despina.engine.engine import Engine, Launcher
@@ -24,9 +24,11 @@ from despina.kernels.interface import Backend
 from despina.kernels.quantised import FP8
 from despina.models.config import read_config
 from despina.models.decoder import Decoder
+from despina.models.encoder import BertEncoder
 from despina.models.group import Group
 from despina.models.lora.weights import column_bytes
 from despina.models.native import NativeDecoder
+from despina.models.pooling import Pooler
 from despina.models.sharding import check_divisible, expert_groups, split_heads, split_layers
 from despina.models.sizes import quantization_of, state_bytes, token_bytes, weight_bytes
 from despina.models.updates import WeightUpdater
@@ -51,7 +53,9 @@ class Startup:
         self._checkpoint, self._settings = checkpoint, settings
         self.on_progress: Callable[[Progress], None] = lambda _: None
         needs_family = settings.num_ranks > 1 or settings.quantization or settings.lora_modules
-        self.spec = read_config(checkpoint, settings.hf_overrides, own_code=not needs_family)
+        self.spec = read_config(
+            checkpoint, settings.hf_overrides, settings.runner, own_code=not needs_family
+        )
         check_divisible(self.spec, settings)
         self._expert_groups = expert_groups(self.spec, settings)
         if settings.speculate and self.spec.is_recurrent:
@@ -69,7 +73,7 @@ class Startup:
         can_unmap = settings.enable_sleep_mode and self.device.type == "cuda"
         self._allocator = SleepableMemory(self.device.index) if can_unmap else Memory()
         self._updater: WeightUpdater | str = (
-            f"{self.spec.not_native}, so its weights cannot be replaced. Restart the server."
+            "Only the weights of a native model that generates can be replaced. Restart the server."
         )
         sizing.check_weights_fit(self.spec, settings, self._dtype, self.device)
 
@@ -85,7 +89,7 @@ class Startup:
                 "lower --max-num-tokens, --max-batch-size or --kv-cache-tokens, raise --tp-size, "
                 "or serve a smaller model."
             ) from None
-        if not self.spec.not_native:  # Adapters may take half of the memory that is left.
+        if self._model.linears:  # Adapters may take half of the memory that is left.
             room = self._least(sizing.free_memory(self.device, self._settings)) // 2
             columns = min(room // column_bytes(self._model), MAX_LORA_RANK)
             self._max_lora_rank = 1 << columns.bit_length() - 1 if columns > 0 else 0
@@ -94,6 +98,11 @@ class Startup:
 
     def engine(self, runner: Launcher) -> Engine:
         info, settings = self._info(self._memory.layout.blocks), self._settings
+        if info.pooling:  # No stream is kept waiting, so steps are as large as they can be.
+            reuses = settings.reuse_prefixes and not info.is_encoder
+            scheduler = Scheduler(info, NO_COST, self._groups, reuse_prefixes=reuses)
+            warm_up_pooling(Engine(info, Scheduler(info, NO_COST, self._groups), runner))
+            return Engine(info, scheduler, runner)
         itemsize = self._model.backend.dtype.itemsize
         read = weight_bytes(self.spec, settings, self._dtype.itemsize)
         shares = (
@@ -178,7 +187,7 @@ class Startup:
         with compiling_ahead():
             for rows, decode_only in steps:
                 trial.warm_up(rows, decode_only=decode_only)
-                if self._settings.lora_modules and not self.spec.not_native:
+                if self._settings.lora_modules and model.linears:
                     trial.warm_up(rows, decode_only=decode_only, adapted=True)
         memory.copy(np.array([memory.address]), np.array([memory.address]), 16)  # To compile it.
         torch.cuda.empty_cache()
@@ -209,6 +218,8 @@ class Startup:
         self._kv_dtype = FP8 if self._settings.kv_cache_dtype == "fp8" else backend.dtype
         load = self._load_from_transformers if self.spec.not_native else self._load_native
         self._model = load(backend)
+        if self.spec.pooling:
+            self._model.pooler = Pooler(self.spec.pooling, self._weights_in)
         self._layout = layout = CacheLayout(self._model.keeps, backend.block_size, self._kv_dtype)
         if not self._stages.alone:
             paged = (x.mixer for x in self.spec.layers if x.mixer.cached_values(1))
@@ -225,7 +236,7 @@ class Startup:
         return self._model
 
     def _load_from_transformers(self, backend: Backend) -> Decoder:
-        from despina.models.transformers_backend.model import load_decoder
+        from despina.models.transformers_backend.model import load_model
 
         self.on_progress(Progress("Loading weights"))
         self._warnings.append(
@@ -235,8 +246,14 @@ class Startup:
         dummy, limits = self._settings.load_format == "dummy", self._limits
         sizes = limits.max_seq_len, limits.max_num_tokens
         overrides = self._settings.hf_overrides
-        return load_decoder(
-            self._checkpoint, backend, self._dtype, *sizes, dummy=dummy, overrides=overrides
+        return load_model(
+            self._checkpoint,
+            self.spec,
+            backend,
+            self._dtype,
+            *sizes,
+            dummy=dummy,
+            overrides=overrides,
         )
 
     def _load_native(self, backend: Backend) -> Decoder:
@@ -245,12 +262,10 @@ class Startup:
 
         ours = split_layers(self.spec, self._stages.rank, self._stages.size)
         report(0)
-        weights: Weights
         spec, rounding = self.spec, quantization_of(self.spec, self._settings)
-        if self._settings.load_format == "dummy":
-            weights, spec = DummyWeights(self.device, self._dtype), spread_over_experts(spec)
+        if not isinstance(weights := self._weights_in(""), StoredWeights):
+            spec = spread_over_experts(spec)
         else:
-            weights = StoredWeights(self._checkpoint, spec, self.device, self._dtype)
             rounding = None if spec.quantization else rounding
             if self._kv_dtype == FP8 and (scale := weights.largest_kv_scale()) > 1:
                 self._warnings.append(
@@ -259,8 +274,9 @@ class Startup:
                 )
         sizes = self._limits.max_seq_len, self._expert_groups
         loader = Loader(spec, weights, backend, self._group, rounding, *sizes, self._stages)
-        model = NativeDecoder(loader, report)
-        self._updater = WeightUpdater(loader, self._settings, self._dtype)
+        model = BertEncoder(loader, report) if spec.encoder else NativeDecoder(loader, report)
+        if not spec.pooling:
+            self._updater = WeightUpdater(loader, self._settings, self._dtype)
         if unused := loader.unused():
             self._warnings.append(
                 f"{len(unused)} of the checkpoint's tensors are not used, such as "
@@ -275,6 +291,11 @@ class Startup:
             )
         return model
 
+    def _weights_in(self, subfolder: str) -> Weights:
+        if self._settings.load_format == "dummy":
+            return DummyWeights(self.device, self._dtype)
+        return StoredWeights(self._checkpoint / subfolder, self.spec, self.device, self._dtype)
+
     def _num_blocks(self) -> int:
         settings, device = self._settings, self.device
         block_bytes = self._stages.most(self._layout.block_bytes)
@@ -283,13 +304,14 @@ class Startup:
 
     def _info(self, num_blocks: int) -> EngineInfo:
         backend, form = self._model.backend, quantization_of(self.spec, self._settings)
+        pooling = self.spec.pooling.info if self.spec.pooling else None
         return EngineInfo(
             architecture=self.spec.model_type,
             device=devices.describe(self.device, self._settings.num_ranks),
             kernels=backend.name,
             dtype=str(self._dtype).removeprefix("torch."),
             quantization=form.kind if form else None,
-            vocab_size=self.spec.vocab_size,
+            vocab_size=self.spec.vocab_size * (pooling.num_segments if pooling else 1),
             max_seq_len=self._limits.max_seq_len,
             max_batch_size=self._limits.max_batch_size,
             max_num_tokens=self._limits.max_num_tokens,
@@ -297,6 +319,8 @@ class Startup:
             num_blocks=num_blocks,
             num_cache_groups=len(self._groups.windows),
             num_stages=self._stages.size,
+            is_encoder=bool(self.spec.encoder),
+            pooling=pooling,
             is_recurrent=self.spec.is_recurrent,
             hidden_size=self._model.embedding_size,
             num_layers=len(self.spec.layers),

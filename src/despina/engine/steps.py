@@ -1,6 +1,6 @@
 """What the scheduler asks of the device in one step, and what it gets back."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -100,3 +100,4 @@ class StepResult(NamedTuple):
     token_ids: Int32Array  # For each of `sampled`.
     logprobs: dict[int, Logprob]  # By sample.
     scores: list[list[Logprob]]  # For each of the step's `scorings`.
+    pooled: Sequence[bytes] = ()  # For each of `sampled`, in the place of a token.

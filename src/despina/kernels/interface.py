@@ -58,6 +58,13 @@ class Norm:
     gain: float = 1.0
 
 
+@dataclass(frozen=True, slots=True)
+class LayerNorm:
+    weight: Tensor  # fp32, as is the bias.
+    bias: Tensor
+    eps: float
+
+
 class Activation(NamedTuple):
     """gate * sigmoid(gate * (slope + cubic * gate**2)) * (up + shift). The default is SwiGLU.
 
@@ -383,6 +390,25 @@ class Backend(Protocol):
         norm: Norm,
     ) -> Residual:
         """`experts` and `add` in one."""
+
+    def packed_work(self, lengths: Int32Array) -> Int32Array:
+        """Divide the work of `attend_packed`, for sequences whose rows follow one another."""
+
+    def attend_packed(
+        self, x: Tensor, qkv: Projection, params: AttentionParams, work: Tensor
+    ) -> Tensor:
+        """An encoder's QKV projection and attention: bidirectional, with no cache and no RoPE.
+
+        Every query head has a KV head of its own. The result lasts until the next call.
+        """
+
+    def project_gelu(self, x: Tensor, projection: Projection) -> Tensor:
+        """The exact GELU of a projection. The result lasts until the next call."""
+
+    def project_norm(
+        self, x: Tensor, projection: Projection, residual: Tensor, norm: LayerNorm, out: Tensor
+    ) -> Tensor:
+        """Add a projection to `residual`, and write the sum's norm to `out`, which may be that."""
 
     def pick(self, stream: Residual, x: Tensor, rows: Tensor) -> tuple[Residual, Tensor]:
         """Copies of those rows (int32) of both, for `project_add`. They have no norm yet."""

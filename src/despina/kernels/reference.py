@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from despina.kernels import recurrent
+from despina.kernels import encoder, recurrent
 from despina.kernels.interface import (
     SWIGLU,
     Activation,
@@ -18,6 +18,7 @@ from despina.kernels.interface import (
     Branches,
     ExpertWeights,
     Int32Array,
+    LayerNorm,
     Norm,
     PerLayerTable,
     Projection,
@@ -247,6 +248,22 @@ class ReferenceBackend:
     ) -> Residual:
         return self.add(self.experts(stream, routes, experts, shared), stream, norm)
 
+    def packed_work(self, lengths: Int32Array) -> Int32Array:
+        return encoder.plan(lengths, int(lengths.max()))
+
+    def attend_packed(
+        self, x: Tensor, qkv: Projection, params: AttentionParams, work: Tensor
+    ) -> Tensor:
+        return encoder.attend(_project(x, qkv), params, work)
+
+    def project_gelu(self, x: Tensor, projection: Projection) -> Tensor:
+        return F.gelu(_project(x, projection))
+
+    def project_norm(
+        self, x: Tensor, projection: Projection, residual: Tensor, norm: LayerNorm, out: Tensor
+    ) -> Tensor:
+        return out.copy_(layer_normed(residual.add_(_project(x, projection)), norm))
+
     def pick(self, stream: Residual, x: Tensor, rows: Tensor) -> tuple[Residual, Tensor]:
         return picked(stream, x, rows)
 
@@ -277,6 +294,11 @@ def activated(gate_up: Tensor, activation: Activation) -> Tensor:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
     weight = (gate * (activation.slope + activation.cubic * gate * gate)).sigmoid()
     return gate * weight * (up + activation.shift)
+
+
+def layer_normed(x: Tensor, norm: LayerNorm) -> Tensor:
+    """In fp32."""
+    return F.layer_norm(x.float(), norm.weight.shape, norm.weight, norm.bias, norm.eps)
 
 
 def capped(logits: Tensor, cap: float) -> Tensor:

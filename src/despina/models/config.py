@@ -1,7 +1,5 @@
 """A checkpoint's config.json, read if possible without `transformers`, which is slow to import."""
 
-import json
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -10,11 +8,15 @@ from typing import Any
 import msgspec
 
 from despina.errors import StartupError
-from despina.models.families import FAMILIES
+from despina.models.families import ENCODERS, FAMILIES
 from despina.models.families.base import Family, Unsupported
+from despina.models.files import read_json
 from despina.models.overrides import overridden
+from despina.models.pooling_config import is_classifier, is_for_pooling, read_pooling
 from despina.models.specs import ModelSpec
-from despina.models.weights.quantization_config import read_quantization_config
+from despina.models.specs.pooling import EncoderSpec
+from despina.models.weights.quantization_config import QuantizationConfig, read_quantization_config
+from despina.protocol.settings import Runner
 from despina.system import trust
 from despina.system.spelling import quoted
 
@@ -26,7 +28,11 @@ _OWN_CODE = (
 
 
 def read_config(
-    folder: Path, overrides: Mapping[str, Any] | None = None, *, own_code: bool = False
+    folder: Path,
+    overrides: Mapping[str, Any] | None = None,
+    runner: Runner = "auto",
+    *,
+    own_code: bool = False,
 ) -> ModelSpec:
     """`own_code` prefers the checkpoint's class in `auto_map`, if it is trusted, to a family."""
     path = folder / "config.json"
@@ -42,6 +48,8 @@ def read_config(
             f"{path} has a quantization_config that despina cannot load: {error}. Serve the 16-bit "
             "checkpoint that it was made from, with --quantization."
         ) from None
+    if runner == "pooling" or (runner == "auto" and is_for_pooling(folder, config)):
+        return _pooling_model(path, config, quantization)
     try:
         family = _family_of(config)
         spec = replace(_described(path, family, config), quantization=quantization)
@@ -52,17 +60,57 @@ def read_config(
         return replace(spec, warnings=(_OWN_CODE.format(quoted(own_class), spec.model_type),))
     except Unsupported as missing:
         reason = f"despina has no code for {missing}"
+    return _through_transformers(path, config, reason, quantization)
+
+
+def _pooling_model(
+    path: Path, config: dict[str, Any], quantization: QuantizationConfig | None
+) -> ModelSpec:
+    model_type, is_scored = f"{config.get('model_type')}", is_classifier(config)
+    is_causal = config.get("is_causal", True) and not config.get("use_bidirectional_attention")
+    is_decoder = model_type in FAMILIES and is_causal
+    pooling = read_pooling(path.parent, config, "lasttoken" if is_decoder else "mean")
+    try:
+        if config.get("auto_map"):
+            raise Unsupported("the checkpoint's own class")
+        if model_type in ENCODERS:
+            spec = _described(path, ENCODERS[model_type], config)
+        elif is_decoder and pooling.mode == "lasttoken" and not is_scored:
+            spec = _described(path, FAMILIES[model_type], config)
+        else:
+            raise Unsupported(f"{model_type} with this pooling")
+    except Unsupported as missing:
+        reason = f"despina has no code for {missing}"
+        spec = _through_transformers(path, config, reason, quantization, pools=True)
+        spec = replace(spec, encoder=EncoderSpec(config.get("type_vocab_size") or 1))
+    dense = spec.encoder.head if spec.encoder and is_scored else pooling.dense
+    width = 1 if is_scored else dense[-1].outputs if dense else spec.hidden_size
+    segments = spec.encoder.num_segments if spec.encoder else 1
+    info = msgspec.structs.replace(pooling.info, width=width, num_segments=segments)
+    return replace(
+        spec, quantization=quantization, pooling=pooling._replace(dense=dense, info=info)
+    )
+
+
+def _through_transformers(
+    path: Path,
+    config: dict[str, Any],
+    reason: str,
+    quantization: QuantizationConfig | None,
+    *,
+    pools: bool = False,
+) -> ModelSpec:
     from despina.models.transformers_backend.config import common_fields
 
     try:
-        fields = common_fields(path, config)
+        fields = common_fields(path, config, pools=pools)
     except StartupError as error:
         if f"{config.get('model_type')}" not in FAMILIES:
             raise
         raise StartupError(f"{reason}, and transformers cannot stand in: {error}") from None
     if quantization:
         raise StartupError(f"{reason}, and so cannot load {path}'s quantised weights. Use 16 bits.")
-    stored_bytes = sum(each.stat().st_size for each in folder.glob("model*.safetensors"))
+    stored_bytes = sum(each.stat().st_size for each in path.parent.glob("model*.safetensors"))
     stored_values = stored_bytes // (4 if fields["dtype"] in (None, "float32") else 2)
     return replace(_described(path, Family, fields), not_native=reason, stored_values=stored_values)
 
@@ -94,26 +142,6 @@ def _described(path: Path, family: type[Family], config: dict[str, Any]) -> Mode
         raise StartupError(f"{path} is not valid: {error}. Correct it.") from None
     except ValueError as error:
         raise StartupError(f"{path} cannot be served: {error}.") from None
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        # Given bytes, it detects a byte-order mark.
-        content = json.loads(path.read_bytes(), object_hook=_with_infinity)
-    except OSError as error:
-        raise StartupError(f"{path} cannot be read: {error.strerror}.") from None
-    except (ValueError, RecursionError) as error:
-        raise StartupError(
-            f"{path} is not valid JSON: {error}. Correct it, or download it again."
-        ) from None
-    if not isinstance(content, dict):
-        raise StartupError(f"{path} must hold a JSON object. Correct it, or download it again.")
-    return content
-
-
-def _with_infinity(fields: dict[str, Any]) -> Any:
-    """JSON has none, so `transformers` 5 writes it as an object."""
-    return math.inf if fields == {"__float__": "Infinity"} else fields
 
 
 def tensorrt_folder(folder: Path) -> StartupError:

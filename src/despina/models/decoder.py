@@ -8,6 +8,7 @@ from torch import Tensor
 
 from despina.kernels.interface import Backend, Batch, Int32Array, Residual, Spans, StateShapes
 from despina.models.group import Group
+from despina.models.pooling import Pooler
 from despina.models.weights.linear import Linear
 
 
@@ -58,6 +59,7 @@ class Decoder(ABC):
     keeps: list[Keeps]  # By layer, as are the planners.
     planners: list[Planner]
     embedding_size: int
+    pooler: Pooler | None = None
     input_scale = 1.0  # Prompt embeddings are to be multiplied by it.
     replayable: bool  # Whether a step can be recorded or captured.
 
@@ -75,4 +77,5 @@ class Decoder(ABC):
         """Each has an entry for each layer."""
 
     @abstractmethod
-    def logits(self, hidden: Hidden, rows: Tensor) -> Tensor: ...
+    def logits(self, hidden: Hidden, rows: Tensor) -> Tensor:
+        """For a decoder that is pooled, these are the rows themselves, normed."""

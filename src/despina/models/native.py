@@ -60,9 +60,9 @@ class NativeDecoder(Decoder):
         spec, self.backend, self.group = load.spec, load.backend, load.group
         self._vocab_size, self.embedding_size = spec.vocab_size, spec.hidden_size
         self.stages, self._layer_specs = load.stages, [spec.layers[x] for x in load.layers]
-        is_first, is_last = self.stages.rank == 0, self.stages.is_last
+        is_first, has_head = self.stages.rank == 0, self.stages.is_last and not spec.pooling
         self._embedding = load.keep("embedding", load.embedding()) if is_first else None
-        self._head = load.keep("lm_head", load.head(self._embedding)) if is_last else None
+        self._head = load.keep("lm_head", load.head(self._embedding)) if has_head else None
         # Kept from step to step, since graphs need fixed addresses.
         self._logits = torch.empty(0, spec.vocab_size, device=self.backend.device)
         self.input_scale, self._spec = spec.input_scale / spec.residual_scale, spec
@@ -107,7 +107,7 @@ class NativeDecoder(Decoder):
         for index in self._running:
             layer, batch = self.layers[index], batches[index]
             mixed = layer.mixer.mix(stream, batch, caches[index])
-            if layer is self.layers[-1] and self._head and not keeps_rows:
+            if layer is self.layers[-1] and self.stages.is_last and not keeps_rows:
                 return Unfinished(stream, mixed)
             stream = layer.finish(stream, mixed)
             if layer.per_layer_input:
@@ -115,11 +115,12 @@ class NativeDecoder(Decoder):
         return stream
 
     def logits(self, hidden: Hidden, rows: Tensor) -> Tensor:
-        assert self._head
         if isinstance(hidden, Unfinished):
             every = torch.arange(len(rows), dtype=rows.dtype, device=rows.device)
             picked = self.backend.pick(*hidden, rows)
             hidden, rows = self.layers[-1].finish(*picked), every
+        if not self._head:
+            return self.backend.normed(hidden)[rows]
         logits = self.backend.logits(hidden, rows, self._head, self._spec.logit_cap or 0.0)
         if self.group.alone:
             return logits

@@ -60,7 +60,7 @@ class WeightUpdater:
         self._build(weights, on_layer, writes=True)
 
     def _check_config(self, folder: Path) -> None:
-        spec = replace(read_config(folder, self._overrides), dtype=self._spec.dtype)
+        spec = replace(read_config(folder, self._overrides, "generate"), dtype=self._spec.dtype)
         ours, theirs = (dict(_leaves(replace(x, warnings=()), "")) for x in (self._spec, spec))
         if differing := [x for x in ours | theirs if ours.get(x) != theirs.get(x)]:
             raise InvalidRequest(

@@ -97,6 +97,7 @@ class GenerateRequest(msgspec.Struct, frozen=True):
     embeddings: Embeddings | None = None
     # The output is as many of these as the model agrees with, and one token more.
     draft: list[int] | None = None
+    pools: bool = False  # It gives one delta, with a vector and no token.
     priority: int = 0  # Lower starts sooner, and is preempted later.
     cache_salt: bytes = b""  # A digest. Only requests with the same one share cached prefixes.
 
@@ -143,6 +144,19 @@ class TokenDelta(msgspec.Struct, gc=False):
     ticket: Ticket | None = None
     measures: Measures | None = None
     cached_tokens: int = 0  # Those of the prompt that the prefix cache supplied.
+    pooled: bytes = b""  # float32
+
+
+class PoolingInfo(msgspec.Struct, frozen=True, kw_only=True):
+    """What the server does around a model that gives one vector for each input."""
+
+    width: int = 0
+    normalises: bool = False
+    scoring: Literal["logit", "sigmoid"] | None = None  # If it is a cross-encoder.
+    num_segments: int = 1  # A token of segment i has its id plus i times the vocabulary's size.
+    lower_case: bool = False
+    prompts: dict[str, str] = {}  # By name: what to put before a text.
+    default_prompt: str = ""
 
 
 class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
@@ -162,6 +176,8 @@ class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
     num_cache_groups: int = 1  # Each has its own block for a position, while it keeps that.
     num_stages: int = 1
     is_recurrent: bool = False
+    is_encoder: bool = False  # A prompt cannot be cut into chunks.
+    pooling: PoolingInfo | None = None
     hidden_size: int = 0
     num_layers: int = 0
     lora_shapes: dict[str, tuple[int, int]] = {}  # By module: inputs and outputs.

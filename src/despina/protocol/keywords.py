@@ -7,6 +7,7 @@ from typing import *
 
 class SettingKeywords(TypedDict, total=False):
     device: str
+    runner: Literal['auto', 'generate', 'pooling']
     dtype: Literal['auto', 'bfloat16', 'float16', 'float32']
     quantization: Optional[Literal['int4', 'int8', 'fp8', 'stored']]
     load_format: Literal['auto', 'safetensors', 'dummy']

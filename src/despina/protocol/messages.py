@@ -113,6 +113,7 @@ class StepOutput(msgspec.Struct, tag=True, array_like=True):
     measures: dict[int, Measures] = {}
     failed: dict[int, str] = {}  # Why each could not follow its grammar.
     cached_tokens: dict[int, int] = {}  # Once for a request that has any, before its first token.
+    pooled: dict[int, bytes] = {}
 
 
 ForIntake = Submit | Keep | Cancel | Revoke

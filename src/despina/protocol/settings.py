@@ -11,6 +11,7 @@ from despina.protocol.options import FRACTION, Limit, Option, at_least, between,
 
 DType = Literal["auto", "bfloat16", "float16", "float32"]
 LoadFormat = Literal["auto", "safetensors", "dummy"]
+Runner = Literal["auto", "generate", "pooling"]
 Quantization = Literal["int4", "int8", "fp8"]
 WeightKind = Literal[Quantization, "fp4"]  # A checkpoint may also be stored so.
 KvCacheDType = Literal["auto", "fp8"]
@@ -44,6 +45,10 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
         "cpu, cuda or cuda:N. auto takes the first GPU, if there is one.",
         Limit("auto, cpu, cuda or cuda:N", re.compile(r"auto|cpu|cuda(:\d+)?").fullmatch),
         group="Model",
+    )] = "auto"
+    runner: Annotated[Runner, Option(
+        "pooling serves embeddings or scores. auto goes by the checkpoint's files.", group="Model",
+        vllm="--task", synonyms=dict.fromkeys(["embed", "embedding", "score"], "pooling"),
     )] = "auto"
     dtype: Annotated[DType, Option(
         "The weights' precision. auto is the checkpoint's.", group="Model",

@@ -21,7 +21,11 @@ def validate(request: GenerateRequest, info: EngineInfo) -> None:
     """Raise `InvalidRequest` for anything that the engine could not carry out."""
     if not request.prompt:
         raise InvalidRequest("is empty. Send at least one token.", param="prompt")
-    if len(request.prompt) >= info.max_seq_len:
+    if info.pooling and not request.pools:
+        raise InvalidRequest(
+            "This model gives embeddings or scores, and no text. Use /v1/embeddings or /rerank."
+        )
+    if len(request.prompt) + (not request.pools) > info.max_seq_len:
         raise PromptTooLong(len(request.prompt), info.max_seq_len)
     embedded_rows = request.embeddings.rows if request.embeddings else 0
     check_ids("prompt", request.prompt, info.vocab_size + embedded_rows)

@@ -62,7 +62,6 @@ _HARMLESS = """
 _ONLY = {
     "nnodes n": ("1",),
     "node-rank r": ("0",),
-    "runner task": ("auto", "generate"),
     "convert": ("auto", "none"),
     "logprobs-mode": ("raw_logprobs",),
     "response-role": ("assistant",),

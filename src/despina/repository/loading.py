@@ -21,6 +21,7 @@ from despina.repository.files.validation import check_tensors
 from despina.repository.llm.engine_files import read_llm_options
 from despina.repository.llm.features import Features
 from despina.repository.llm.models import TokenModel
+from despina.repository.llm.pooling import PoolingModel
 from despina.repository.llm.text_backends import TEXT_BACKENDS
 from despina.repository.model import Model
 from despina.repository.python.environments import environment_path, forks_in
@@ -136,7 +137,9 @@ class Loader:
             )
             plan = options.plan(source.name, self._overrides)
             deployment = Deployment(plan, part, loaded.resources, self.stages)
-            text_backend = TEXT_BACKENDS.get(source.kind)
+            text_backend = (
+                PoolingModel if source.kind == "pooling" else TEXT_BACKENDS.get(source.kind)
+            )
             needed = text_backend or options.tokenizer or plan.workers[0].settings.lora_modules
             tokenizer = await start_with_tokenizer(deployment, optional=not needed)
             self._started_llms.add(source.name)

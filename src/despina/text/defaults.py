@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from despina.errors import StartupError
-from despina.models.config import read_json
+from despina.models.files import read_json
 from despina.protocol.generation import Sampling
 from despina.protocol.options import options_of
 from despina.protocol.settings import EngineSettings

@@ -83,12 +83,12 @@ class ChatOptions(Options, total=False):
     parallel_tool_calls: bool | None
 
 
-Schema = TypeVar("Schema", bound=Options)
+Schema = TypeVar("Schema", bound=Mapping[str, Any])
 
 _COMPLAINT = re.compile(r"(?P<what>.*) - at `(?:key` in `)?\$\.(?P<path>(?P<name>\w+).*)`", re.S)
 
 
-def option_names(schema: type[Options]) -> KeysView[str]:
+def option_names(schema: type) -> KeysView[str]:
     return schema.__annotations__.keys()
 
 

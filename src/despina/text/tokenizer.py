@@ -14,7 +14,7 @@ from typing import Any, Self
 import jinja2
 
 from despina.errors import InvalidRequest, PromptTooLong, StartupError
-from despina.models.config import read_json
+from despina.models.files import read_json
 from despina.models.overrides import overridden
 from despina.protocol.attachments import TokenizerSpec
 from despina.protocol.settings import EngineSettings
@@ -27,7 +27,7 @@ from despina.text.detokenizer import Vocabulary
 _INLINE_CHARS = 1024  # Shorter texts are encoded inline: a thread would cost more.
 _FIRST_WINDOW_CHARS = 65536
 _CUT_TOKENS = 64  # A bound on the extra tokens that truncating a text can cause.
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json")
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "tekken.json", "vocab.json", "vocab.txt")
 _TEXT_SUFFIXES = (".json", ".jinja", ".txt")
 
 
@@ -42,6 +42,7 @@ class Tokenizer:
         self._backend.no_padding()
         self.vocabulary = Vocabulary(self._backend)
         self._markup_tokens: dict[object, dict[str, int]] = {}
+        self._frames: dict[int, list[tuple[int | None, int, int]]] = {}
         apply, added = pretrained.apply_chat_template, self.vocabulary.added_ids
         pretrained.chat_template = (
             _given_template(settings.chat_template) or pretrained.chat_template
@@ -135,6 +136,30 @@ class Tokenizer:
                 return token_ids
             window *= 2
 
+    async def encode_beginnings(self, texts: Sequence[str], num_tokens: int) -> list[list[int]]:
+        """With no special tokens. A text that has many more than that is not read to its end."""
+
+        def encode() -> list[list[int]]:
+            window = max(_FIRST_WINDOW_CHARS, 6 * num_tokens)
+            encoded = self._encode_all([text[:window] for text in texts], False)
+            for row, text in enumerate(texts):
+                size = window
+                while size < len(text) and len(encoded[row]) <= num_tokens + _CUT_TOKENS:
+                    encoded[row] = self._encode(text[: (size := 2 * size)], False)
+            return encoded
+
+        return (
+            encode() if sum(map(len, texts)) <= _INLINE_CHARS else await asyncio.to_thread(encode)
+        )
+
+    def frame(self, num_texts: int) -> list[tuple[int | None, int, int]]:
+        """For each token of a probe: its text, or None if it is special; its id; its segment."""
+        if num_texts not in self._frames:
+            probe = self._backend.encode(*["a"] * num_texts)
+            columns = probe.sequence_ids, probe.ids, probe.type_ids
+            self._frames[num_texts] = [*zip(*columns, strict=True)]
+        return self._frames[num_texts]
+
     def decode(self, token_ids: Sequence[int], *, skip_special_tokens: bool = True) -> str:
         """Decode a text from its beginning. For a continuation, use a `Detokenizer`."""
         (text,) = self._backend.decode_batch([token_ids], skip_special_tokens=skip_special_tokens)
@@ -172,15 +197,15 @@ class Tokenizer:
         return self._markup_tokens[key]
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        return self._encode_all([text], add_special_tokens)[0]
+
+    def _encode_all(self, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
         try:
             # Of the backend's methods, only those for batches release the GIL.
-            (encoding,) = self._backend.encode_batch_fast(
-                [text], add_special_tokens=add_special_tokens
-            )
+            encoded = self._backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
         except (TypeError, UnicodeError) as error:
             raise InvalidRequest("is not valid Unicode text.", param="prompt") from error
-        token_ids: list[int] = encoding.ids
-        return token_ids
+        return [each.ids for each in encoded]
 
 
 def has_tokenizer(folder: Path) -> bool:

@@ -36,6 +36,7 @@ def report(repository: Repository) -> dict[str, Any]:
             {"name": each, "chats": bool(llm.tokenizer.chat_template)}
             for name, llm in repository.llms.items()
             for each in (name, *llm.adapters)
+            if not llm.tokens.info.pooling
         ],
         "example": _example(repository),
     }

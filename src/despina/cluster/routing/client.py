@@ -262,6 +262,9 @@ class EngineClient(asyncio.Protocol):
                 if delta.logprobs is None:
                     delta.logprobs = []
                 delta.logprobs += logprobs
+        for sequence_id, vector in step.pooled.items():
+            if generation := generations.get(sequence_id):
+                generation.unread_delta(sequence_id).pooled = vector
         for sequence_id, measures in step.measures.items():
             if generation := generations.get(sequence_id):
                 generation.unread_delta(sequence_id).measures = measures

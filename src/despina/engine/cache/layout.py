@@ -31,8 +31,8 @@ class CacheLayout:
     def __init__(self, keeps: Sequence[Keeps], block_size: int, dtype: torch.dtype) -> None:
         self._keeps, self._block_size, self._dtype = keeps, block_size, dtype
         self._paged = {at: x for at, x in enumerate(keeps) if isinstance(x, PagedCache)}
-        self.page_bytes = max(map(self._bytes, self._paged.values()))
-        self.planes = min(range(1, len(self._paged) + 1), key=self._cost)
+        self.page_bytes = max(map(self._bytes, self._paged.values()), default=_ALIGNMENT)
+        self.planes = min(range(1, len(self._paged) + 1), key=self._cost, default=1)
         self.windows, self._places = self._packed(self.planes)
         tensors = (x for each in keeps if isinstance(each, StateCache) for x in each.tensors)
         self._state_bytes = sum(_aligned(*x) for x in tensors)
@@ -110,7 +110,7 @@ class CacheLayout:
                     windows.append(window)
                 places[layer] = _Place(len(windows) - 1, plane, offset)
                 offset += size
-        return tuple(windows), places
+        return tuple(windows or [None]), places  # An encoder's blocks hold nothing.
 
     def _cost(self, planes: int) -> float:
         windows, _ = self._packed(planes)

@@ -13,6 +13,7 @@ from despina.engine.execute.slot_state import DeviceSlotState, upload
 from despina.engine.steps import Changes, Masks, Scoring, Step, StepResult
 from despina.kernels.interface import Batch, Int32Array, Residual, Spans
 from despina.models.decoder import Decoder, Hidden, Unfinished
+from despina.models.encoder import Encoder
 from despina.models.lora.weights import LoraWeights
 from despina.protocol.generation import EngineInfo
 
@@ -70,6 +71,8 @@ class Runner:
         if not stages.is_last:
             assert isinstance(hidden, Residual)
             return self._pass_on(hidden.values[:num_rows])
+        if self._model.pooler and num_sampled:
+            return self._finished(_NO_TOKENS, None, [], self._pool_rows(plan, hidden, step))
         scores = [self._score(hidden, scoring) for scoring in step.scorings]
         token_ids, reporting = plan[:0], None
         if num_sampled:
@@ -89,7 +92,11 @@ class Runner:
         return lambda: StepResult(_NO_TOKENS.numpy(), {}, [])
 
     def _finished(
-        self, token_ids: Tensor, reporting: Reporting | None, scores: list[list[Logprobs]]
+        self,
+        token_ids: Tensor,
+        reporting: Reporting | None,
+        scores: list[list[Logprobs]],
+        pooled: Tensor = _NO_TOKENS,
     ) -> Callable[[], StepResult]:
         if not (len(token_ids) or self._model.group.alone):
             # A fetch may overwrite a step's blocks, on every rank, once rank 0 has its result. So
@@ -105,6 +112,7 @@ class Runner:
                 token_ids.numpy(),
                 reporting.read() if reporting else {},
                 [[each for piece in pieces for each in piece.read()] for pieces in scores],
+                [each.tobytes() for each in pooled.numpy()],
             )
 
         return result
@@ -115,8 +123,10 @@ class Runner:
         if adapted:
             self._lora.cover_all()
         plan, hidden = self._forward(Spans(nothing, nothing, nothing), nothing, key)
-        if decode_only and self._model.stages.is_last:
-            self._sample(plan, self._logits(plan, hidden, rows))
+        if decode_only and self._model.stages.is_last and not isinstance(self._model, Encoder):
+            logits = self._logits(plan, hidden, rows)
+            if not self._model.pooler:
+                self._sample(plan, logits)
             key = Key("forward", self._mode.padded(rows, one_each=False))
             self._logits(*self._forward(Spans(nothing, nothing, nothing), nothing, key), rows)
 
@@ -177,6 +187,16 @@ class Runner:
     def _logits(self, plan: Tensor, hidden: Hidden, size: int) -> Tensor:
         key = Key("finish and head" if isinstance(hidden, Unfinished) else "head", size)
         return self._mode.run(key, lambda: self._model.logits(hidden, plan[:size]))
+
+    def _pool_rows(self, plan: Tensor, hidden: Hidden, step: Step) -> Tensor:
+        pooler, count, lengths = self._model.pooler, len(step.sampled), step.spans.counts
+        assert pooler
+        if isinstance(self._model, Encoder):
+            assert isinstance(hidden, Residual)
+            rows = pooler.reduce(hidden.values, upload(lengths, self._device), int(lengths.sum()))
+        else:
+            rows = self._logits(plan, hidden, self._mode.padded(count, one_each=True))[:count]
+        return pooler.project(rows).to("cpu", non_blocking=True)
 
     def _restrict(self, logits: Tensor, masks: Masks) -> None:
         """On a GPU, the masks are worked out while the forward pass runs."""

@@ -26,6 +26,8 @@ class OutputProcessor:
         self, slots: Int32Array, samples: NDArray[np.intp], result: StepResult
     ) -> list[Sequence]:
         """Each slot gains the token of its sample. Gives the sequences that are over."""
+        if result.pooled:
+            return [*map(self._pooled, slots, (result.pooled[each] for each in samples))]
         table, token_ids = self._table, result.token_ids[samples]
         positions = table.confirmed[slots]
         table.tokens[slots, positions] = token_ids
@@ -44,6 +46,12 @@ class OutputProcessor:
         may_end = (table.num_ending[token_ids] > 0) | (lengths == table.limit[slots])
         notable = slots[may_end | table.watched[slots]].tolist()
         return [table.running[slot] for slot in notable if self._review(slot)]
+
+    def _pooled(self, slot: int, vector: bytes) -> Sequence:
+        sequence = self._table.running[slot]
+        output = self.by_client[sequence.request.client]
+        output.pooled[sequence.id], output.finished[sequence.id] = vector, "stop"
+        return sequence
 
     def _review(self, slot: int) -> bool:
         sequence, tokens = self._table.running[slot], self._table.known(slot)

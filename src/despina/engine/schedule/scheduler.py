@@ -273,6 +273,8 @@ class Scheduler:
             if sequence.request.unscored and len(streams.slots):
                 end_row = min(end_row, row + self._cost.scored_rows)
             end = min(len(tokens), start + end_row - row)
+            if end < len(tokens) and self._info.is_encoder:
+                break
             end = self.cache.prefill(sequence.allocation, tokens, start, end)
             self._prefills.advance(sequence, end - start)
             if end == len(tokens):

@@ -116,7 +116,7 @@ def attend(
 ) -> None:
     assert queries.is_contiguous()
     num_first, num_second, num_saved = batch.work.numpy()[:_HEADER_WORDS].tolist()
-    saved = queries.new_empty(num_saved, _partial_floats(params.value_dim)) if num_saved else out
+    saved = queries.new_empty(num_saved, partial_floats(params.value_dim)) if num_saved else out
     common = (
         queries.data_ptr(),
         out.data_ptr(),
@@ -167,7 +167,7 @@ class AttentionJob(NamedTuple):
 
 
 @helper
-def _partial_floats(dim: int) -> int:
+def partial_floats(dim: int) -> int:
     """A partial is three things: the accumulator, right-aligned in whole panels; a vector whose
     lanes add up to the softmax's running sum; and a vector of the row max.
     """
@@ -177,7 +177,7 @@ def _partial_floats(dim: int) -> int:
 @Kernel
 def _attend(shared: Pointer[AttentionJob]) -> None:
     job = shared[0]
-    dim, group, size = job.dim, job.num_query // job.num_kv, _partial_floats(job.value_dim)
+    dim, group, size = job.dim, job.num_query // job.num_kv, partial_floats(job.value_dim)
     page, width = dim * BLOCK_SIZE, size - 2 * LANES
     queries, scores = stack_floats(BLOCK_M * dim), stack_floats(BLOCK_M * SCORES_STRIDE)
     partials, accs = stack_floats(BLOCK_M * size), stack_floats(BLOCK_M * size)
@@ -195,8 +195,8 @@ def _attend(shared: Pointer[AttentionJob]) -> None:
         for q_row in range(q_rows):
             offset = _q_offset(job, task, head, q_row)
             query = job.queries + offset * (1 + job.gated)
-            _scale(query, job.scale, queries + q_row * dim, dim)
-            _clear(accs + q_row * size, size)
+            scale_into(query, job.scale, queries + q_row * dim, dim)
+            clear_partial(accs + q_row * size, size)
             if not is_null(job.sinks):  # The sum begins with the sink, whose weight is exp(0).
                 accs[q_row * size + width] = 1.0
                 store(
@@ -211,7 +211,7 @@ def _attend(shared: Pointer[AttentionJob]) -> None:
         for split in range(max(task.first_split, oldest // SPLIT_SIZE), task.end_split):
             saved = job.saved + (task.saved_at + (split * job.num_kv + head) * q_rows) * size
             if task.role == Role.COMBINE:
-                _combine(saved, accs, q_rows, size)
+                combine_partials(saved, accs, q_rows, size)
                 continue
             base = split * SPLIT_SIZE
             blocks = table + base // BLOCK_SIZE
@@ -251,7 +251,7 @@ def _attend(shared: Pointer[AttentionJob]) -> None:
                 if job.cap:
                     _softcap(scores + q_row * SCORES_STRIDE, begin, end, job.cap)
                 summary = partials + (q_row * size + width)
-                _softmax(
+                softmax(
                     scores + q_row * SCORES_STRIDE, begin, end, own + 1 - job.window, own, summary
                 )
             for block in range(first_block, last_block + 1):
@@ -273,16 +273,18 @@ def _attend(shared: Pointer[AttentionJob]) -> None:
                     )
 
             if task.role == Role.COMPUTE:
-                _scale(partials, 1.0, saved, q_rows * size)
+                scale_into(partials, 1.0, saved, q_rows * size)
             else:
-                _combine(partials, accs, q_rows, size)
+                combine_partials(partials, accs, q_rows, size)
 
         if task.role != Role.COMPUTE:
             for q_row in range(q_rows):
                 weights = accs + (q_row * size + width)
                 offset = _q_offset(job, task, head, q_row)
                 out = job.out + offset // dim * job.value_dim
-                _scale(weights + -job.value_dim, 1 / lane_sum(load(weights)), out, job.value_dim)
+                scale_into(
+                    weights + -job.value_dim, 1 / lane_sum(load(weights)), out, job.value_dim
+                )
                 _gate(out, job.queries + (2 * offset + dim), job.gated * dim)
 
 
@@ -321,7 +323,7 @@ def _score_latents(
 
 
 @helper
-def _scale(x: Floats, factor: float, out: Floats, count: int) -> None:
+def scale_into(x: Floats, factor: float, out: Floats, count: int) -> None:
     for at in range(0, count, LANES):
         store_first(out + at, count - at, load_first(x + at, count - at) * factor)
 
@@ -336,7 +338,7 @@ def _gate(x: Floats, gates: Floats, count: int) -> None:
 
 
 @helper
-def _clear(partial: Floats, size: int) -> None:
+def clear_partial(partial: Floats, size: int) -> None:
     for at in range(0, size - LANES, LANES):
         store(partial + at, 0.0)
     store(partial + (size - LANES), MASK_VALUE)
@@ -352,7 +354,7 @@ def _softcap(scores: Floats, begin: int, end: int, cap: float) -> None:
 
 
 @helper
-def _softmax(scores: Floats, begin: int, end: int, first: int, last: int, summary: Floats) -> None:
+def softmax(scores: Floats, begin: int, end: int, first: int, last: int, summary: Floats) -> None:
     """Turn scores[begin:end] into weights, which are zero outside first..last."""
     begin -= begin % LANES
     row_max = splat(MASK_VALUE)
@@ -373,7 +375,7 @@ def _softmax(scores: Floats, begin: int, end: int, first: int, last: int, summar
 
 
 @helper
-def _combine(partials: Floats, accs: Floats, q_rows: int, size: int) -> None:
+def combine_partials(partials: Floats, accs: Floats, q_rows: int, size: int) -> None:
     """A fully masked split's partial is all zeros, and changes no bit."""
     for q_row in range(q_rows):
         partial, total, last = partials + q_row * size, accs + q_row * size, size - LANES

@@ -8,7 +8,9 @@ import torch
 from numba.core import config
 from torch import Tensor
 
+from despina.kernels import encoder
 from despina.kernels.cpu import attention, latent, sampling
+from despina.kernels.cpu.encoder import QUERIES_EACH, attend_packed, layer_norm
 from despina.kernels.cpu.experts import apply_experts, route
 from despina.kernels.cpu.gemm import Epilogue, project
 from despina.kernels.cpu.launch import openmp_parallel
@@ -26,6 +28,7 @@ from despina.kernels.interface import (
     Branches,
     ExpertWeights,
     Int32Array,
+    LayerNorm,
     Norm,
     PerLayerTable,
     Projection,
@@ -228,6 +231,25 @@ class CpuBackend:
         apply_experts(stream.normed, routes, experts, shared, stream.values)
         rms_norm(stream.values, norm, stream.normed)
         return stream
+
+    def packed_work(self, lengths: Int32Array) -> Int32Array:
+        return encoder.plan(lengths, QUERIES_EACH)
+
+    def attend_packed(
+        self, x: Tensor, qkv: Projection, params: AttentionParams, work: Tensor
+    ) -> Tensor:
+        projected = project(x, qkv, scratch("qkv", len(x), qkv.out_features), Epilogue.STORE)
+        out = scratch("attended", len(x), params.query_width)
+        return attend_packed(projected, params, work, out)
+
+    def project_gelu(self, x: Tensor, projection: Projection) -> Tensor:
+        out = scratch("inner", len(x), projection.out_features)
+        return project(x, projection, out, Epilogue.GELU)
+
+    def project_norm(
+        self, x: Tensor, projection: Projection, residual: Tensor, norm: LayerNorm, out: Tensor
+    ) -> Tensor:
+        return layer_norm(project(x, projection, residual, Epilogue.ADD), norm, out)
 
     def pick(self, stream: Residual, x: Tensor, rows: Tensor) -> tuple[Residual, Tensor]:
         return picked(stream, x, rows)

@@ -24,9 +24,11 @@ from despina.kernels.cpu.vectors import (
     Floats,
     Ints,
     Pointer,
+    Vector,
     claim,
     even_lanes,
     exp,
+    fma,
     is_null,
     load,
     load_first,
@@ -51,6 +53,7 @@ class Epilogue(IntEnum):
     STORE = 0
     ADD = 1  # To what the output holds.
     GLU = 2
+    GELU = 3
 
 
 def project(
@@ -267,10 +270,22 @@ def _epilogue(job: GemmJob, sums: Floats, row: int, column: int, expert: int) ->
         out = job.out + at
         if job.relu2:
             low, high = maximum(0.0, low) * low, maximum(0.0, high) * high
+        elif job.epilogue == Epilogue.GELU:
+            low, high = _gelu(low), _gelu(high)
         elif job.epilogue == Epilogue.ADD:
             low, high = low + load_first(out, count), high + load_first(out + LANES, count - LANES)
         store_first(out, count, low)
         store_first(out + LANES, count - LANES, high)
+
+
+@helper
+def _gelu(x: Vector) -> Vector:
+    """The normal distribution's tail is good to 1e-7 (Abramowitz and Stegun, 26.2.17)."""
+    t = 1.0 / fma(maximum(x, 0.0 - x), 0.2316419, 1.0)
+    series = fma(fma(t, 1.330274429, -1.821255978), t, 1.781477937)
+    series = fma(fma(series, t, -0.356563782), t, 0.319381530) * t
+    tail = exp(x * x * -0.5) * 0.3989422804014327 * series
+    return x * where(x >= 0.0, 1.0 - tail, tail)
 
 
 _GEMM_KERNELS = {name: _gemm_kernel(name) for name in FORMATS}

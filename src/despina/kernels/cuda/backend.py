@@ -8,13 +8,16 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
+from despina.kernels import encoder
 from despina.kernels.cuda import epilogues
 from despina.kernels.cuda.attention import latent, paged_attention, work
+from despina.kernels.cuda.attention.packed_attention import QUERIES_EACH, attend_packed
 from despina.kernels.cuda.epilogues import Epilogue, HeadNorms, RopeCache
 from despina.kernels.cuda.experts import routing
 from despina.kernels.cuda.experts import tiles as expert_tiles
 from despina.kernels.cuda.experts.mixture import apply_experts
 from despina.kernels.cuda.launch import Card, Launcher
+from despina.kernels.cuda.layer_norm import add_layer_norm
 from despina.kernels.cuda.linear import fp8, gemm, gemm_hopper, tiles, tiles_hopper
 from despina.kernels.cuda.linear.packed import PANEL, Packed, pack, unpack
 from despina.kernels.cuda.linear.tiles_hopper import HopperTile
@@ -31,6 +34,7 @@ from despina.kernels.interface import (
     Branches,
     ExpertWeights,
     Int32Array,
+    LayerNorm,
     Norm,
     PerLayerTable,
     Projection,
@@ -257,6 +261,29 @@ class CudaBackend:
         epilogue = epilogues.residual_add(stream, norm)
         apply_experts(self._launch, stream, routes, experts, shared, epilogue)
         return stream.after(norm)
+
+    def packed_work(self, lengths: Int32Array) -> Int32Array:
+        return encoder.plan(lengths, QUERIES_EACH)
+
+    def attend_packed(
+        self, x: Tensor, qkv: Projection, params: AttentionParams, work: Tensor
+    ) -> Tensor:
+        if isinstance(qkv, Packed) or tiles.choose_tile(self._card, len(x), *qkv.weight.shape):
+            projected = self.project(x, qkv)
+        else:  # cuBLAS adds the bias for nothing.
+            projected = torch.nn.functional.linear(x, qkv.weight, qkv.bias)
+        return attend_packed(self._launch, projected, params, work)
+
+    def project_gelu(self, x: Tensor, projection: Projection) -> Tensor:
+        out = x.new_empty(len(x), projection.out_features)
+        self._project(x, None, projection, epilogues.gelu(out))
+        return out
+
+    def project_norm(
+        self, x: Tensor, projection: Projection, residual: Tensor, norm: LayerNorm, out: Tensor
+    ) -> Tensor:
+        update = self._gemm(x, projection, torch.empty_like(residual))
+        return add_layer_norm(self._launch, update, projection.bias, residual, norm, out)
 
     def pick(self, stream: Residual, x: Tensor, rows: Tensor) -> tuple[Residual, Tensor]:
         assert isinstance(stream, FusedResidual)

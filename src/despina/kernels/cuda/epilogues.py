@@ -89,6 +89,15 @@ def _softcap(x: tl.tensor, at: TileCoords, arguments: tl.tuple, preloaded: int) 
     tl.store(out + offsets(at), cap * (2 * tl.sigmoid(x * (2 / cap)) - 1), tile_mask(at))
 
 
+def gelu(out: Tensor) -> Epilogue:
+    return Epilogue(_preload_nothing, _gelu, out)
+
+
+@triton.jit
+def _gelu(x: tl.tensor, at: TileCoords, out: tl.tensor, preloaded: int) -> None:
+    tl.store(out + offsets(at), 0.5 * x * (1 + tl.erf(x * 0.7071067811865476)), tile_mask(at))
+
+
 class Glu(NamedTuple):
     out: Tensor
     SLOPE: tl.constexpr  # These four are from an `Activation`.

@@ -1,6 +1,7 @@
 """The families that despina runs on its own kernels, by config.json's `model_type`."""
 
 from despina.models.families.base import Family
+from despina.models.families.bert import Bert, Roberta
 from despina.models.families.deepseek import DeepseekV3, Glm4Moe, Glm4MoeLite
 from despina.models.families.gemma import Gemma3
 from despina.models.families.gemma4 import Gemma4, Gemma4Unified
@@ -12,6 +13,7 @@ from despina.models.families.nemotron import NemotronH
 from despina.models.families.qwen import Qwen2, Qwen3, Qwen3Moe
 from despina.models.families.qwen_hybrid import Qwen3Next, Qwen35, Qwen35Moe
 
+ENCODERS: dict[str, type[Family]] = {"bert": Bert, "roberta": Roberta, "xlm-roberta": Roberta}
 FAMILIES: dict[str, type[Family]] = {
     "deepseek_v3": DeepseekV3,
     "gemma3": Gemma3,

@@ -12,7 +12,7 @@ import numpy as np
 import safetensors
 
 from despina.errors import InvalidRequest, StartupError
-from despina.models.config import read_json
+from despina.models.files import read_json
 from despina.protocol.attachments import MAX_LORA_RANK, Adapter, FloatType, LoraPair
 from despina.protocol.generation import EngineInfo
 from despina.protocol.tensors import DTYPES, Array, as_floats

@@ -11,6 +11,7 @@ from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 
+from despina.models.specs.pooling import EncoderSpec, PoolingSpec
 from despina.models.weights.quantization_config import QuantizationConfig
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
@@ -187,6 +188,8 @@ class ModelSpec:
     residual_scale: float = 1.0  # Of what each block adds to the stream.
     logit_scale: float = 1.0
     logit_cap: float | None = None  # A logit becomes cap * tanh(logit / cap).
+    pooling: PoolingSpec | None = None  # If it gives embeddings or scores, and no tokens.
+    encoder: EncoderSpec | None = None
     warnings: tuple[str, ...] = ()
     quantization: QuantizationConfig | None = None  # If the checkpoint is quantised.
     # A model that runs through `transformers` has layers here only for estimates of its size.

@@ -20,13 +20,13 @@ _GENERATING = "ForCausalLM", "LMHeadModel", "ForConditionalGeneration"
 def cannot_run(path: Path, reason: str) -> StartupError:
     return StartupError(
         f"{path} describes a model that despina cannot run: {reason}. Serve a decoder-only "
-        "language model whose layers are attention and feed-forward."
+        "language model whose layers are attention and feed-forward, or a text encoder."
     )
 
 
-def pretrained_config(path: Path, config_json: dict[str, Any]) -> Any:
+def pretrained_config(path: Path, config_json: dict[str, Any], *, pools: bool = False) -> Any:
     kind, named = config_json.get("model_type"), config_json.get("architectures")
-    has_code = own_class_of(config_json)
+    has_code = config_json.get("auto_map") if pools else own_class_of(config_json)
     is_known = isinstance(kind, str) and kind in CONFIG_MAPPING
     if has_code and trust.trusts_remote_code():
         # A copy of the class that `transformers` has is likely the older of the two.
@@ -37,7 +37,11 @@ def pretrained_config(path: Path, config_json: dict[str, Any]) -> Any:
             raise StartupError(f"{path} describes a model with code of its own. {trust.ADVICE}.")
         raise cannot_run(path, f"this version of transformers knows no model_type {quoted(kind)}")
     is_for_text = not named or any(each in f"{named}" for each in _GENERATING)
-    if is_known and (kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or not is_for_text):
+    if (
+        is_known
+        and not pools
+        and (kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or not is_for_text)
+    ):
         name = named[0] if named and isinstance(named, list) else kind
         raise cannot_run(path, f"the architecture {name} is not a causal language model")
     try:
@@ -52,23 +56,27 @@ def pretrained_config(path: Path, config_json: dict[str, Any]) -> Any:
     except Exception as error:  # Each model's class checks its fields in its own way.
         raise StartupError(f"{path} is not valid: {error}. Correct it.") from None
     if getattr(config, "is_encoder_decoder", False):
-        raise cannot_run(path, f"{kind} has an encoder")
+        raise cannot_run(path, f"{kind} has an encoder and a decoder")
     if others := set(getattr(config.get_text_config(), "layer_types", None) or ()) - _LAYER_TYPES:
         raise cannot_run(path, f"{kind} has layers of the type {min(others)}")
     return config
 
 
-def common_fields(path: Path, config_json: dict[str, Any]) -> dict[str, Any]:
+def common_fields(path: Path, config_json: dict[str, Any], *, pools: bool) -> dict[str, Any]:
     """As Llama's config names them."""
-    text = pretrained_config(path, config_json).get_text_config()
+    text = pretrained_config(path, config_json, pools=pools).get_text_config()
+    if not getattr(text, "vocab_size", None):
+        raise cannot_run(path, f"{config_json['model_type']} reads no text")
     if _HEAD_FIELDS & set(getattr(text, "per_layer_attributes", None) or ()):
         raise cannot_run(path, f"this {config_json['model_type']} has layers with different heads")
     if not getattr(text, "num_attention_heads", None):
         raise cannot_run(path, f"{config_json['model_type']} has no attention")
     names = """vocab_size hidden_size num_hidden_layers num_attention_heads num_key_value_heads
         head_dim tie_word_embeddings max_position_embeddings"""
-    fields = {name: getattr(text, name, None) for name in names.split()}
+    fields: dict[str, Any] = {name: getattr(text, name, None) for name in names.split()}
     fields["max_position_embeddings"] = fields["max_position_embeddings"] or 2048
+    if pools and fields["max_position_embeddings"] % 8 == 2:  # As in RoBERTa, two are not used.
+        fields["max_position_embeddings"] -= 2
     rope = getattr(text, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":  # Past this, a row's angles depend on its neighbours.
         fields["max_position_embeddings"] = rope["original_max_position_embeddings"]

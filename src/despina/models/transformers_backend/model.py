@@ -15,12 +15,13 @@ from torch import Tensor
 
 from despina.errors import StartupError
 from despina.kernels.interface import AttentionParams, Backend, Batch, Residual, Spans
-from despina.models.config import read_json
 from despina.models.decoder import Decoder, Hidden, LayerCache, PagedCache
+from despina.models.files import read_json
 from despina.models.group import Group
 from despina.models.overrides import overridden
-from despina.models.specs import MAX_HEAD_DIM
+from despina.models.specs import MAX_HEAD_DIM, ModelSpec
 from despina.models.transformers_backend.config import cannot_run, pretrained_config
+from despina.models.transformers_backend.encoder import TransformersEncoder
 from despina.models.weights.rope import rope_table
 from despina.system.trust import trusts_remote_code
 
@@ -37,8 +38,9 @@ class Unfit(Exception):
     """Its message says why."""
 
 
-def load_decoder(
+def load_model(
     folder: Path,
+    spec: ModelSpec,
     backend: Backend,
     dtype: torch.dtype,
     max_seq_len: int,
@@ -46,12 +48,18 @@ def load_decoder(
     *,
     dummy: bool,
     overrides: dict[str, Any] | None = None,
-) -> "TransformersDecoder":
-    path = folder / "config.json"
-    config = pretrained_config(path, overridden(read_json(path), overrides))
+) -> Decoder:
+    path, pooling = folder / "config.json", spec.pooling
+    config = pretrained_config(path, overridden(read_json(path), overrides), pools=bool(pooling))
     build: Any = transformers.AutoModelForCausalLM
-    options: dict[str, Any] = {"dtype": dtype, "attn_implementation": "eager"}
-    options["trust_remote_code"] = trusts_remote_code()
+    options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": trusts_remote_code()}
+    if pooling:
+        is_scored = pooling.info.scoring
+        build = (
+            transformers.AutoModelForSequenceClassification if is_scored else transformers.AutoModel
+        )
+    else:
+        options["attn_implementation"] = "eager"
     transformers.logging.disable_progress_bar()
     try:
         if dummy:
@@ -61,12 +69,15 @@ def load_decoder(
             model, report = build.from_pretrained(
                 folder, config=config, use_safetensors=True, output_loading_info=True, **options
             )
-            if missing := report["missing_keys"]:
+            # An embedder has no use for the pooler of its architecture.
+            if missing := [x for x in report["missing_keys"] if not x.startswith("pooler.")]:
                 raise StartupError(
                     f"The weights in {folder} lack {min(missing)}. Check that they match "
                     "config.json."
                 )
         model = model.to(backend.device).eval().requires_grad_(False)
+        if pooling:
+            return TransformersEncoder(model, backend, spec)
         return TransformersDecoder(model, backend, max_seq_len, rows)
     except (StartupError, torch.OutOfMemoryError):
         raise

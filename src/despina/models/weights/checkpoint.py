@@ -7,7 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from despina.errors import StartupError
-from despina.models.config import read_config, read_json, tensorrt_folder
+from despina.models.config import read_config, tensorrt_folder
+from despina.models.files import read_json
 from despina.models.sharding import check_divisible
 from despina.models.specs import ModelSpec
 from despina.models.weights import hub
@@ -18,7 +19,9 @@ from despina.system.trust import trusts_remote_code
 INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
 TEMPLATES_FOLDER = "additional_chat_templates"
-_SMALL_FILES = ["*.json", "*.jinja", f"{TEMPLATES_FOLDER}/*.jinja", "tokenizer.model", "merges.txt"]
+_SMALL_FILES = ["*.json", "*.jinja", f"{TEMPLATES_FOLDER}/*.jinja", "tokenizer.model"]
+_SMALL_FILES += ["merges.txt", "vocab.txt"]
+_DENSE_MODULES = "[0-9]_Dense/model.safetensors"  # Of sentence-transformers.
 _SAMPLES, _SAMPLE_BYTES = 256, 256
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _DEFAULTS = EngineSettings()
@@ -39,9 +42,8 @@ def locate(
 
     folder = Path(model).expanduser()
     if not is_local(model):
-        folder = hub.fetch(
-            model, ["config.json", *_small_files()], settings.revision, weights_in, on_progress
-        )
+        patterns = ["config.json", *_small_files(), _DENSE_MODULES]
+        folder = hub.fetch(model, patterns, settings.revision, weights_in, on_progress)
     _check_kind(model, folder, settings)
     if with_weights:
         weight_files(folder)
@@ -61,13 +63,13 @@ def _check_kind(model: str, folder: Path, settings: EngineSettings) -> None:
             f"{model} has no config.json. Give a Hugging Face checkpoint: config.json, "
             "tokenizer files and safetensors weights."
         )
-    read_config(folder, settings.hf_overrides)
+    read_config(folder, settings.hf_overrides, settings.runner)
 
 
 def config_of(model: str, settings: EngineSettings = _DEFAULTS) -> ModelSpec:
     """Checked for the number of ranks, without downloading any weights."""
     folder = locate(model, settings, with_weights=False, on_progress=lambda _: None)
-    config = read_config(folder, settings.hf_overrides)
+    config = read_config(folder, settings.hf_overrides, settings.runner)
     check_divisible(config, settings)
     return config
 

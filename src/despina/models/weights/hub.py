@@ -11,7 +11,8 @@ from despina.protocol.messages import Progress
 
 logger = logging.getLogger(__name__)
 
-_NESTED_FILES = ["*/*.json", "*/*.py"]  # In the hub's patterns, a star matches slashes too.
+# In the hub's patterns, a star matches slashes too. sentence-transformers numbers its modules.
+_NESTED_FILES = ["[!0-9]*/*.json", "*/*.py"]
 
 
 def fetch(

@@ -29,7 +29,8 @@ RUNTIMES = {
         "INTRA_OP_THREAD_COUNT INTER_OP_THREAD_COUNT INFERENCE_MODE DISABLE_OPTIMIZED_EXECUTION",
     ),
 }
-ENGINE_FILES = {"vllm": "model.json", "llmapi": "model.yaml"}  # In each version's folder.
+# In each version's folder.
+ENGINE_FILES = {"vllm": "model.json", "pooling": "model.json", "llmapi": "model.yaml"}
 LLM_BACKENDS = "tensorrtllm", *ENGINE_FILES
 
 _KNOWN = RUNTIMES | {"tensorrt": Runtime("model.plan", "tensorrt_plan")}

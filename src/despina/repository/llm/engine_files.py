@@ -7,7 +7,7 @@ from typing import Any
 from despina.cluster.config.options import read_engine_options, take_number, take_setting, take_text
 from despina.cluster.config.tables import Table, read_table
 from despina.errors import StartupError
-from despina.models.config import read_json
+from despina.models.files import read_json
 from despina.protocol import vllm_flags
 from despina.protocol.settings import NO_SUCH_PARSER, SETTINGS, is_unknown_parser
 from despina.repository.config import parameters_of
@@ -35,7 +35,7 @@ def read_llm_options(source: Source) -> LlmOptions:
         source.fault("An LLM serves one version at a time. Choose one.", "version_policy")
     table = read_table(source.folder / str(versions[-1]) / ENGINE_FILES[source.kind])
     is_readable = not table.diagnostics
-    options = (_read_vllm if source.kind == "vllm" else _read_llmapi)(source, table)
+    options = (_read_llmapi if source.kind == "llmapi" else _read_vllm)(source, table)
     if not options.checkpoint and is_readable:
         table.fault("", "model is not set. Give a Hugging Face checkpoint, by folder or hub name.")
     elif options.checkpoint and (fault := checkpoint_fault(options.checkpoint, options.engine)):
@@ -45,10 +45,14 @@ def read_llm_options(source: Source) -> LlmOptions:
 
 
 def _read_vllm(source: Source, table: Table) -> LlmOptions:
-    _complete(source, signatures.VLLM_INPUTS, signatures.VLLM_OUTPUTS, decoupled=True)
+    engine: dict[str, Any] = {}
+    if source.kind == "pooling":
+        signatures.declare_pooling(source.config)
+        engine["runner"] = "pooling"
+    else:
+        _complete(source, signatures.VLLM_INPUTS, signatures.VLLM_OUTPUTS, decoupled=True)
     model, tokenizer = take_text(table, "model"), take_text(table, "tokenizer")
     replicas = _count(source) * take_number(table, "data_parallel_size", 1, range(1, 1025))
-    engine: dict[str, Any] = {}
     if take_setting(table, "enable_lora") and (adapters := _adapters(table)):
         engine["lora_modules"] = adapters
     for key in table.unread():

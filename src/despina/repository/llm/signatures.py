@@ -155,6 +155,18 @@ def model_config(name: str, inputs: dict[str, str], outputs: dict[str, str]) -> 
     )
 
 
+def declare_pooling(config: ModelConfig) -> ModelConfig:
+    """Its tensors are fixed, whatever the config says."""
+    optional = {"query": "BYTES", "truncate": "BOOL"}
+    inputs = [declaration(*each) | {"optional": True} for each in optional.items()]
+    outputs = [declaration("embedding", "FP32 -1 -1"), declaration("score", "FP32 -1")]
+    for field in ("input", "output", "max_batch_size", "model_transaction_policy"):
+        config.ClearField(field)
+    inputs.insert(0, declaration("text_input", "BYTES -1"))
+    config.MergeFrom(ModelConfig(input=inputs, output=outputs))
+    return config
+
+
 def declaration(name: str, form: str) -> dict[str, object]:
     datatype, *dims = form.split()
     return {"name": name, "data_type": CONFIG_TYPES[datatype], "dims": [*map(int, dims or ["1"])]}
