@@ -70,7 +70,7 @@ def call(call_id, name="now", **arguments):
 
 
 def render(tokenizer, messages, **options):
-    return asyncio.run(Chat(tokenizer, options).render(messages))
+    return asyncio.run(Chat(tokenizer, options).render(messages))[0]
 
 
 def check_round_trip(source, calls_format, end_of_turn):

@@ -48,7 +48,9 @@ def of_checkpoint(
         f"{elapsed_s:.1f} s.\nUp to {info.max_seq_len:,} tokens a sequence and "
         f"{info.max_batch_size:,} sequences at once"
     )
-    heading += "." if info.is_encoder else f", in a KV cache of {info.kv_cache_tokens:,} tokens."
+    heading += (
+        "." if info.is_bidirectional else f", in a KV cache of {info.kv_cache_tokens:,} tokens."
+    )
     if len(workers) > 1 or workers[0].url:
         heading += "\n"
         for each in workers:
@@ -67,7 +69,9 @@ def of_repository(repository: "Repository", elapsed_s: float) -> Banner:
             notes += ["decoupled"] * model.needs_stream
             if model.engine:
                 info = model.engine.info
-                size = "an encoder" if info.is_encoder else f"{info.kv_cache_tokens:,} KV tokens"
+                size = (
+                    "an encoder" if info.is_bidirectional else f"{info.kv_cache_tokens:,} KV tokens"
+                )
                 notes.append(f"{size} on {info.device}")
             detail = ", ".join(notes)
         rows.append((each.name, each.version, detail))

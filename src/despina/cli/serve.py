@@ -29,9 +29,6 @@ class ModelOptions(msgspec.Struct, frozen=True, kw_only=True):
     tokenizer: Annotated[str | None, Option(
         "A tokenizer's folder or hub name.", unset="the checkpoint's", group="Model",
     )] = None
-    language_model_only: Annotated[bool, Option(
-        "Take text alone, as every model does here.", group="Model",
-    )] = False
     enable_auto_tool_choice: Annotated[bool, Option(
         "Changes nothing: tool calls are always recognised.", group="Chat",
     )] = False

@@ -16,6 +16,7 @@ from despina.protocol.settings import EngineSettings
 _CONTEXT_BYTES = GIB  # What a process takes of a GPU beside its tensors.
 _STATES_SHARE = 0.3  # Of the memory beside the weights, unless --max-batch-size is given.
 _SPARE_BYTES = 2 * GIB  # The most that gpu_memory_utilization keeps back for graphs and adapters.
+_LARGEST_WHOLE_IMAGE = 1280  # Tokens.
 _CPU_CACHE_BYTES = GIB
 _CPU_CACHE_TOKENS = 4096  # At least, if half of the free memory holds them.
 
@@ -42,6 +43,8 @@ def choose_limits(spec: ModelSpec, settings: EngineSettings, device: torch.devic
     if device.type == "cuda":
         large = torch.cuda.get_device_properties(device).total_memory > 30 * GIB
         batch, tokens = (512, 8192) if large else (128, 2048)
+    if spec.has_bidirectional_images:  # An image is read in one step.
+        tokens = max(tokens, _LARGEST_WHOLE_IMAGE)
     if state := state_bytes(spec, settings):  # Each slot has room for one, used or not.
         spare = free_memory(device, settings) - weight_bytes(spec, settings)
         batch = min(batch, max(int(spare * _STATES_SHARE) // state, 1))

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -30,8 +31,16 @@ from despina.models.lora.weights import column_bytes
 from despina.models.native import NativeDecoder
 from despina.models.pooling import Pooler
 from despina.models.sharding import check_divisible, expert_groups, split_heads, split_layers
-from despina.models.sizes import quantization_of, state_bytes, token_bytes, weight_bytes
+from despina.models.sizes import (
+    encoder_info,
+    media_bytes,
+    quantization_of,
+    state_bytes,
+    token_bytes,
+    weight_bytes,
+)
 from despina.models.updates import WeightUpdater
+from despina.models.vision import load_tower
 from despina.models.weights.checkpoint import weights_digest
 from despina.models.weights.loader import Loader
 from despina.models.weights.sources import DummyWeights, StoredWeights, Weights, spread_over_experts
@@ -56,6 +65,7 @@ class Startup:
         self.spec = read_config(
             checkpoint, settings.hf_overrides, settings.runner, own_code=not needs_family
         )
+        self.spec = self.spec if settings.max_images else replace(self.spec, vision=None)
         check_divisible(self.spec, settings)
         self._expert_groups = expert_groups(self.spec, settings)
         if settings.speculate and self.spec.is_recurrent:
@@ -99,7 +109,7 @@ class Startup:
     def engine(self, runner: Launcher) -> Engine:
         info, settings = self._info(self._memory.layout.blocks), self._settings
         if info.pooling:  # No stream is kept waiting, so steps are as large as they can be.
-            reuses = settings.reuse_prefixes and not info.is_encoder
+            reuses = settings.reuse_prefixes and not info.is_bidirectional
             scheduler = Scheduler(info, NO_COST, self._groups, reuse_prefixes=reuses)
             warm_up_pooling(Engine(info, Scheduler(info, NO_COST, self._groups), runner))
             return Engine(info, scheduler, runner)
@@ -272,10 +282,21 @@ class Startup:
                     f"The checkpoint's KV scales reach {scale:.3g}, so values will saturate in "
                     "an fp8 cache, which has no scales. Leave --kv-cache-dtype out."
                 )
-        sizes = self._limits.max_seq_len, self._expert_groups
-        loader = Loader(spec, weights, backend, self._group, rounding, *sizes, self._stages)
+        sizes = (
+            self._limits.max_seq_len,
+            self._expert_groups,
+            self._stages,
+            self._limits.max_num_tokens,
+        )
+        loader = Loader(spec, weights, backend, self._group, rounding, *sizes)
         model = BertEncoder(loader, report) if spec.encoder else NativeDecoder(loader, report)
-        if not spec.pooling:
+        if spec.vision and not self._stages.rank:
+            self._load_tower(model, loader)
+        if self.spec.vision:
+            self._updater = (
+                "A vision tower's weights cannot be replaced. Use --language-model-only."
+            )
+        elif not spec.pooling:
             self._updater = WeightUpdater(loader, self._settings, self._dtype)
         if unused := loader.unused():
             self._warnings.append(
@@ -291,6 +312,14 @@ class Startup:
             )
         return model
 
+    def _load_tower(self, model: Decoder, loader: Loader) -> None:
+        """Some checkpoints are published with their text model alone."""
+        try:
+            model.encode_media = load_tower(loader).encode
+        except StartupError as error:
+            self._warnings.append(f"It takes no images. {error}")
+            self.spec = replace(self.spec, vision=None)
+
     def _weights_in(self, subfolder: str) -> Weights:
         if self._settings.load_format == "dummy":
             return DummyWeights(self.device, self._dtype)
@@ -299,7 +328,10 @@ class Startup:
     def _num_blocks(self) -> int:
         settings, device = self._settings, self.device
         block_bytes = self._stages.most(self._layout.block_bytes)
-        free = self._least(sizing.free_memory(device, settings))
+        for_media = media_bytes(
+            self.spec, self._limits.max_seq_len, self._model.backend.dtype.itemsize
+        )
+        free = self._least(sizing.free_memory(device, settings) - for_media)
         return sizing.size_cache(settings, self._limits, device, self._groups, block_bytes, free)
 
     def _info(self, num_blocks: int) -> EngineInfo:
@@ -319,7 +351,8 @@ class Startup:
             num_blocks=num_blocks,
             num_cache_groups=len(self._groups.windows),
             num_stages=self._stages.size,
-            is_encoder=bool(self.spec.encoder),
+            is_bidirectional=bool(self.spec.encoder),
+            encoder=encoder_info(self.spec),
             pooling=pooling,
             is_recurrent=self.spec.is_recurrent,
             hidden_size=self._model.embedding_size,

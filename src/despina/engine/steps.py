@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from despina.kernels.interface import Int32Array, Spans
 from despina.protocol.attachments import Adapter
 from despina.protocol.generation import Logprob, Sampling
+from despina.protocol.media import Media, Placement
 
 # A sample's index, and a bit for each token that it may be. They are worked out as they are read.
 Masks = Iterable[tuple[int, NDArray[np.uint8]]]
@@ -34,6 +35,15 @@ class Arrival(NamedTuple):
     tokens: Int32Array
     tables: list[list[int]]  # Its blocks, by group.
     adapter: int  # The number under which it was loaded, or 0.
+    media: Sequence[Placement] = ()  # Without their values.
+
+
+class Encode(NamedTuple):
+    """Bring the encoder to this share of its work."""
+
+    media: Media | None  # To begin on. None goes on with the last.
+    share: float
+    evicted: list[bytes]  # The digests of results to drop.
 
 
 class AdapterLoad(NamedTuple):
@@ -84,6 +94,7 @@ class Changes:
     rules: dict[int, Rules] = field(default_factory=dict)  # The samples of a request share theirs.
     adapters: list[AdapterLoad] = field(default_factory=list)
     prompt_embeddings: list[PromptEmbeddings] = field(default_factory=list)
+    encodes: list[Encode] = field(default_factory=list)
 
 
 @dataclass(slots=True)

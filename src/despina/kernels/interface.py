@@ -7,7 +7,7 @@ RoPE rotates the pairs (0, 1), (2, 3), ... of a head, and gate/up rows alternate
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
@@ -218,6 +218,15 @@ class Spans(NamedTuple):
     counts: Int32Array
 
 
+class MediaRows(NamedTuple):
+    """Some rows of a step that stand for one image or sound."""
+
+    rows: slice
+    slot: int
+    span: tuple[int, int]  # Their first position, and the one after their last.
+    levels: Tensor | None  # Its encoder's results for them, if this rank has the encoder.
+
+
 @dataclass(frozen=True, slots=True)
 class Batch:
     """Where each row of a step belongs. All tensors are int32 and on the device."""
@@ -229,6 +238,8 @@ class Batch:
     tokens: Tensor  # [slot, position]
     block_tables: Tensor  # [slot, position // block_size]
     prompt_embeddings: Tensor | None = None  # Floats, for each row whose id is past the table.
+    rope_positions: Tensor | None = None  # [rows], if RoPE does not go by `positions`.
+    media: Sequence[MediaRows] = ()  # A step that has any is not replayed.
 
 
 class Backend(Protocol):
@@ -301,6 +312,9 @@ class Backend(Protocol):
 
         sinks: fp32 [num_heads], each the score of one more position, whose value is zero.
         """
+
+    def keys_and_values(self, pages: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+        """From a sequence's blocks of a cache, two of [KV head, position, dim]."""
 
     def recurrent_state(self, params: RecurrentParams) -> StateShapes:
         """What `recur` keeps for each slot."""

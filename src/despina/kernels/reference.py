@@ -103,7 +103,8 @@ class ReferenceBackend:
         qk_norms: tuple[Norm, Norm] | None = None,
     ) -> Tensor:
         q, gates = _queries_and_gates(projected[:, : params.query_width], params)
-        turn, rest = rope[batch.positions, None], projected[:, params.query_width :]
+        positions = batch.positions if batch.rope_positions is None else batch.rope_positions
+        turn, rest = rope[positions, None], projected[:, params.query_width :]
         q = _rotate(_rms_norm(q, qk_norms[0]) if qk_norms else q, turn)
         if rest.numel():
             k, v = rest.unflatten(1, (2, -1, params.head_dim)).unbind(1)
@@ -155,6 +156,9 @@ class ReferenceBackend:
                 attended *= (scores.logsumexp(-1, keepdim=True) - by_head).sigmoid()
             results.append(attended.permute(2, 0, 1, 3).flatten(1))
         return torch.cat(results) * (gates.flatten(1).sigmoid() if params.gated else 1)
+
+    def keys_and_values(self, pages: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+        return by_position(pages[:, 0], dim), by_position(pages[:, 1], dim)
 
     def recurrent_state(self, params: RecurrentParams) -> StateShapes:
         return recurrent.state_shapes(params, self.dtype)
@@ -294,6 +298,11 @@ def activated(gate_up: Tensor, activation: Activation) -> Tensor:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
     weight = (gate * (activation.slope + activation.cubic * gate * gate)).sigmoid()
     return gate * weight * (up + activation.shift)
+
+
+def by_position(pages: Tensor, dim: int) -> Tensor:
+    """From [block, head, token * dim], [head, position, dim]."""
+    return pages.transpose(0, 1).reshape(pages.shape[1], -1, dim)
 
 
 def layer_normed(x: Tensor, norm: LayerNorm) -> Tensor:

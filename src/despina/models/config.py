@@ -15,6 +15,7 @@ from despina.models.overrides import overridden
 from despina.models.pooling_config import is_classifier, is_for_pooling, read_pooling
 from despina.models.specs import ModelSpec
 from despina.models.specs.pooling import EncoderSpec
+from despina.models.specs.vision import vision_of
 from despina.models.weights.quantization_config import QuantizationConfig, read_quantization_config
 from despina.protocol.settings import Runner
 from despina.system import trust
@@ -52,7 +53,9 @@ def read_config(
         return _pooling_model(path, config, quantization)
     try:
         family = _family_of(config)
-        spec = replace(_described(path, family, config), quantization=quantization)
+        spec = _with_vision(
+            replace(_described(path, family, config), quantization=quantization), config
+        )
         if not (own_class := own_class_of(config)) or family.is_published_with_code:
             return spec
         if own_code and trust.trusts_remote_code() and not quantization:
@@ -61,6 +64,15 @@ def read_config(
     except Unsupported as missing:
         reason = f"despina has no code for {missing}"
     return _through_transformers(path, config, reason, quantization)
+
+
+def _with_vision(spec: ModelSpec, config: dict[str, Any]) -> ModelSpec:
+    try:
+        return replace(spec, vision=vision_of(config))
+    except (ValueError, TypeError, ArithmeticError, msgspec.ValidationError) as error:
+        return replace(
+            spec, warnings=(f"It takes no images, since in its vision_config: {error}.",)
+        )
 
 
 def _pooling_model(

@@ -1,13 +1,14 @@
 """What the engine asks of a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Generator, Hashable, Sequence
 from typing import Any, NamedTuple, Self
 
 from torch import Tensor
 
 from despina.kernels.interface import Backend, Batch, Int32Array, Residual, Spans, StateShapes
 from despina.models.group import Group
+from despina.models.layers.multimodal_rope import MultimodalRope
 from despina.models.pooling import Pooler
 from despina.models.weights.linear import Linear
 
@@ -48,6 +49,9 @@ Keeps = PagedCache | StateCache | SharedCache
 LayerCache = tuple[Tensor, ...]  # Only the first dimension of each may have gaps.
 # A function from spans to `Batch.work`, and its other argument. Equal planners share a plan.
 Planner = tuple[Callable[[Spans, Any], Int32Array], Hashable]
+# It pauses with the share of its work that is done, and ends with [level, token, hidden]. The first
+# level is the prompt embeddings, and the others are DeepStack's.
+Encoding = Generator[float, None, Tensor]
 
 
 class Decoder(ABC):
@@ -60,6 +64,8 @@ class Decoder(ABC):
     planners: list[Planner]
     embedding_size: int
     pooler: Pooler | None = None
+    encode_media: Callable[[Tensor], Encoding] | None = None
+    multimodal_rope: MultimodalRope | None = None
     input_scale = 1.0  # Prompt embeddings are to be multiplied by it.
     replayable: bool  # Whether a step can be recorded or captured.
 

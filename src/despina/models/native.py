@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from despina.kernels.interface import Batch, LowRank, Norm, Residual
+from despina.kernels.interface import Batch, LowRank, MediaRows, Norm, Residual
 from despina.models.decoder import Decoder, Hidden, LayerCache, Unfinished
 from despina.models.layers.attention import Attention
 from despina.models.layers.block import Block, FeedForward, Mixer
@@ -15,6 +15,7 @@ from despina.models.layers.experts import Experts
 from despina.models.layers.gemma import ExpertsBesideMlp, PerLayerInput, input_projection
 from despina.models.layers.latent import LatentAttention
 from despina.models.layers.mlp import Mlp
+from despina.models.layers.multimodal_rope import MultimodalRope
 from despina.models.layers.recurrent import DeltaNet, Mamba
 from despina.models.specs import AttentionSpec, BlockSpec, MlpSpec
 from despina.models.specs.experts import ExpertsSpec
@@ -77,6 +78,10 @@ class NativeDecoder(Decoder):
         self.replayable = self.backend.name == "cuda" or all(x.replayable for x in self.blocks)
         self.keeps = [layer.mixer.keeps for layer in self.layers]
         self.planners = [layer.mixer.planner for layer in self.layers]
+        if spec.vision and (section := spec.vision.mrope_section):
+            attention = next(x for x in spec.blocks if isinstance(x, AttentionSpec))
+            table = load.rope_table(attention.rope, attention.head_dim)
+            self.multimodal_rope = MultimodalRope(table, section, load.max_seq_len)
         self._running = [*range(len(self.layers))]  # The layers that `forward` runs.
 
     @property
@@ -103,7 +108,8 @@ class NativeDecoder(Decoder):
         stream = self.backend.embed(batches[0], self._embedding, self._first_norm, scale)
         if self._input_projection:
             inputs = self.backend.project(stream.values, self._input_projection)
-        keeps_rows = batches[0].decode_only or self.adapted or self._input_projection
+        keeps_rows = batches[0].decode_only or self.adapted or bool(self._input_projection)
+        keeps_rows = keeps_rows or bool(batches[0].media)
         for index in self._running:
             layer, batch = self.layers[index], batches[index]
             mixed = layer.mixer.mix(stream, batch, caches[index])
@@ -112,7 +118,19 @@ class NativeDecoder(Decoder):
             stream = layer.finish(stream, mixed)
             if layer.per_layer_input:
                 stream = layer.per_layer_input.forward(stream, inputs, batch)
+            if batch.media:
+                stream = self._with_deepstack(stream, batch.media, index)
         return stream
+
+    def _with_deepstack(self, stream: Residual, media: Sequence[MediaRows], index: int) -> Residual:
+        """After each of the first layers, an image's rows gain one more level of its tower's."""
+        added = torch.zeros_like(stream.values)
+        for rows, _, _, levels in media:
+            if levels is None or index + 1 >= len(levels):
+                return stream
+            added[rows] = levels[index + 1]
+        *_, last = filter(None, self.layers[index])
+        return self.backend.add(added, stream, last.next_norm)
 
     def logits(self, hidden: Hidden, rows: Tensor) -> Tensor:
         if isinstance(hidden, Unfinished):

@@ -35,6 +35,13 @@ def _check_stages(spec: ModelSpec, stages: int) -> None:
                 "This model's layers read the embeddings or each other's KV, so they cannot be "
                 "divided among stages. Use a pipeline-parallel size of 1."
             )
+    if spec.vision and len(spec.vision.deepstack_visual_indexes) > len(
+        split_layers(spec, 0, stages)
+    ):
+        raise StartupError(
+            "The first stage must have all the layers that read images. Lower the "
+            "pipeline-parallel size."
+        )
     for stage in range(stages):
         if not any(
             spec.layers[x].mixer.cached_values(1) for x in split_layers(spec, stage, stages)

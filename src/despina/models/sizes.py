@@ -3,9 +3,13 @@
 from despina.models.specs import ModelSpec
 from despina.models.specs.experts import mixtures_of
 from despina.models.weights.quantization_config import QuantizationConfig
+from despina.protocol.media import MAX_IMAGE_TOKENS, EncoderInfo
 from despina.protocol.settings import EngineSettings
 
 GIB = 2**30
+
+_ENCODED_TOKENS = 8192  # Whose embeddings are kept.
+_TOWER_COPIES = 16  # Of an image's patches, that a tower's layer holds at once.
 
 
 def quantization_of(spec: ModelSpec, settings: EngineSettings) -> QuantizationConfig | None:
@@ -45,6 +49,32 @@ def token_bytes(spec: ModelSpec, settings: EngineSettings, itemsize: int = 2) ->
 def state_bytes(spec: ModelSpec, settings: EngineSettings) -> int:
     """Of one sequence's recurrent states."""
     return sum(each.state_bytes(settings.tp_size) for each in spec.blocks) // settings.pp_size
+
+
+def encoder_info(spec: ModelSpec) -> EncoderInfo | None:
+    if not (vision := spec.vision):
+        return None
+    row_products = sum(each.num_active for each in spec.blocks)
+    return EncoderInfo(
+        cache_tokens=_ENCODED_TOKENS,
+        token_rows=vision.token_products / row_products,
+        pair_rows=vision.pair_products / row_products,
+        bidirectional=spec.has_bidirectional_images,
+        token_side=vision.token_side,
+        image_side=vision.image_size,
+    )
+
+
+def media_bytes(spec: ModelSpec, max_seq_len: int, itemsize: int) -> int:
+    """For the encoder's results, and for its work on the largest image."""
+    if not (vision := spec.vision):
+        return 0
+    largest = (vision.image_size // vision.token_side) ** 2 or min(max_seq_len, MAX_IMAGE_TOKENS)
+    levels = 1 + len(vision.deepstack_visual_indexes)
+    results = (_ENCODED_TOKENS + largest) * levels * spec.hidden_size
+    return (
+        results + largest * vision.merge_size**2 * vision.hidden_size * _TOWER_COPIES
+    ) * itemsize
 
 
 def in_gib(num_bytes: int) -> str:

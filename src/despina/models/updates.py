@@ -35,13 +35,8 @@ class WeightUpdater:
         self._spec, self._backend, self._kept = first.spec, first.backend, first.kept
         self._overrides, self._dtype = settings.hf_overrides, dtype
         rounding = None if first.spec.quantization else quantization_of(first.spec, settings)
-        self._arguments = (
-            first.group,
-            rounding,
-            first.max_seq_len,
-            first.expert_groups,
-            first.stages,
-        )
+        sizes = first.max_seq_len, first.expert_groups, first.stages, first.max_num_tokens
+        self._arguments = first.group, rounding, *sizes
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -61,7 +56,9 @@ class WeightUpdater:
 
     def _check_config(self, folder: Path) -> None:
         spec = replace(read_config(folder, self._overrides, "generate"), dtype=self._spec.dtype)
-        ours, theirs = (dict(_leaves(replace(x, warnings=()), "")) for x in (self._spec, spec))
+        ours, theirs = (
+            dict(_leaves(replace(x, warnings=(), vision=None), "")) for x in (self._spec, spec)
+        )
         if differing := [x for x in ours | theirs if ours.get(x) != theirs.get(x)]:
             raise InvalidRequest(
                 f"The config.json in {folder} describes another model, which differs in "

@@ -7,6 +7,7 @@ import msgspec
 from despina.protocol.attachments import Adapter, Beams, Embeddings, TokenizerSpec
 from despina.protocol.control import Command
 from despina.protocol.latency import Latencies
+from despina.protocol.media import EncoderInfo, Placement
 from despina.protocol.options import FRACTION, Limit, Option, at_least, between
 
 # "end": one of `end_token_ids` was sampled. "stop": the output ends with a stop sequence, or
@@ -97,13 +98,14 @@ class GenerateRequest(msgspec.Struct, frozen=True):
     embeddings: Embeddings | None = None
     # The output is as many of these as the model agrees with, and one token more.
     draft: list[int] | None = None
+    media: list[Placement] = []  # In the order of the prompt.
     pools: bool = False  # It gives one delta, with a vector and no token.
     priority: int = 0  # Lower starts sooner, and is preempted later.
     cache_salt: bytes = b""  # A digest. Only requests with the same one share cached prefixes.
 
     @property
     def cache_key(self) -> bytes:
-        """With the prompt, this settles the KV, and who may reuse it."""
+        """With the prompt and its media, this settles the KV, and who may reuse it."""
         digests = (each.digest for each in (self.adapter, self.embeddings) if each)
         return b"".join(digests) + self.cache_salt
 
@@ -176,7 +178,8 @@ class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
     num_cache_groups: int = 1  # Each has its own block for a position, while it keeps that.
     num_stages: int = 1
     is_recurrent: bool = False
-    is_encoder: bool = False  # A prompt cannot be cut into chunks.
+    is_bidirectional: bool = False  # As BERT is, so a prompt cannot be cut into chunks.
+    encoder: EncoderInfo | None = None  # Of the media that it takes.
     pooling: PoolingInfo | None = None
     hidden_size: int = 0
     num_layers: int = 0

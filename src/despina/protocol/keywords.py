@@ -20,6 +20,11 @@ class SettingKeywords(TypedDict, total=False):
     default_chat_template_kwargs: dict[str, Any] | None
     tool_call_parser: Optional[Literal['hermes', 'qwen3_coder', 'qwen3_xml', 'llama3_json', 'llama4_json', 'mistral', 'gemma4', 'openai', 'glm45', 'glm47', 'deepseek_v3', 'deepseek_v31', 'deepseek_v32', 'deepseek_v4']]
     reasoning_parser: Optional[Literal['qwen3', 'deepseek_r1', 'deepseek_v3', 'glm45', 'mistral', 'gemma4', 'openai_gptoss', 'none']]
+    language_model_only: bool
+    limit_mm_per_prompt: dict[str, Any] | None
+    mm_processor_kwargs: dict[str, Any] | None
+    allowed_media_domains: tuple[str, ...]
+    allowed_local_media_path: str | None
     max_seq_len: int | None
     max_batch_size: int | None
     max_num_tokens: int | None

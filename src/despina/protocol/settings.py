@@ -29,9 +29,17 @@ ReasoningParser = Literal[
 MAX_RANKS = 4096
 NO_SUCH_PARSER = "despina has no such parser, so the chat template settles the format."
 
+_MAX_IMAGES = 256
 _STORED_FORMATS = """awq auto_awq awq_marlin gptq auto_gptq gptq_marlin compressed-tensors moe_wna16
     mxfp4 modelopt modelopt_fp4 modelopt_mixed"""
 _SAFETENSORS_READERS = "fastsafetensors", "instanttensor", "runai_streamer"
+
+
+def _max_images(limits: Mapping[str, Any] | None) -> int | None:
+    """vLLM takes a number, or an object with a count. None if it is neither."""
+    given = (limits or {}).get("image", _MAX_IMAGES)
+    count = given.get("count", _MAX_IMAGES) if isinstance(given, dict) else given
+    return count if type(count) is int and count >= 0 else None
 
 
 def _adapters(modules: Sequence[str]) -> dict[str, str]:
@@ -102,6 +110,27 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     reasoning_parser: Annotated[ReasoningParser | None, Option(
         "How the model marks its reasoning.", unset="by its template", group="Chat",
         trtllm_serve="--reasoning_parser", synonyms={"deepseek-r1": "deepseek_r1", "auto": None},
+    )] = None
+
+    language_model_only: Annotated[bool, Option(
+        "Take no images, and do not load the vision tower.", group="Images",
+    )] = False
+    # The server process applies these four too.
+    limit_mm_per_prompt: Annotated[dict[str, Any] | None, Option(
+        'Most images in a prompt, as {"image": 4}.',
+        Limit('such as {"image": 4}', lambda given: _max_images(given) is not None),
+        unset=f"{_MAX_IMAGES} images", group="Images", metavar="JSON",
+    )] = None
+    mm_processor_kwargs: Annotated[dict[str, Any] | None, Option(
+        "Settings that replace those of the checkpoint's image processor.", group="Images",
+        metavar="JSON",
+    )] = None
+    allowed_media_domains: Annotated[tuple[str, ...], Option(
+        "Fetch images from this host. * matches any characters. Repeat it for more.", unset="none",
+        group="Images", metavar="HOST",
+    )] = ()
+    allowed_local_media_path: Annotated[str | None, Option(
+        "Read file: URLs under this folder.", unset="none", group="Images", metavar="DIR",
     )] = None
 
     max_seq_len: Annotated[int | None, Option(
@@ -208,6 +237,10 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
     def num_ranks(self) -> int:
         """Those of the first stage come first."""
         return self.tp_size * self.pp_size
+
+    @property
+    def max_images(self) -> int:
+        return 0 if self.language_model_only else _max_images(self.limit_mm_per_prompt) or 0
 
     @property
     def adapters(self) -> dict[str, str]:

@@ -7,6 +7,7 @@ from itertools import chain
 from despina.errors import InvalidRequest, PromptTooLong
 from despina.protocol.attachments import MAX_BEAM_WIDTH, Beams
 from despina.protocol.generation import EngineInfo, GenerateRequest, Sampling
+from despina.protocol.media import MAX_IMAGE_TOKENS
 from despina.protocol.options import options_of
 
 MAX_SAMPLES = 1024
@@ -55,6 +56,17 @@ def validate(request: GenerateRequest, info: EngineInfo) -> None:
     check_ids("draft", request.draft or (), info.vocab_size)
     if request.draft and info.is_recurrent:
         raise InvalidRequest("cannot be verified by recurrent layers. Leave it out.", param="draft")
+    longest = max((each.media.num_tokens for each in request.media), default=0)
+    if longest > MAX_IMAGE_TOKENS:
+        raise InvalidRequest(
+            f"has an image of {longest} tokens; the limit is {MAX_IMAGE_TOKENS}.", param="prompt"
+        )
+    if info.encoder and info.encoder.bidirectional and longest > info.max_num_tokens:
+        raise InvalidRequest(
+            f"has an image of {longest} tokens, which this model reads in one step, but a step "
+            f"holds {info.max_num_tokens}. Raise --max-num-tokens.",
+            param="prompt",
+        )
     if request.beams:
         _check_beams(request, request.beams)
     if sampling.logits or sampling.prompt_logits:

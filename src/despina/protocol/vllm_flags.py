@@ -38,8 +38,8 @@ _HARMLESS = """
     enable-chunked-prefill watermark prefill-* enable-prefill-hold cache-aware-* async-scheduling*
     stream-interval num-scheduler-steps use-v2-block-manager
 
-    limit-mm-per-prompt mm-* *-mm-input enable-mm-embeds skip-mm-profiling interleave-mm-strings
-    disable-mm-preprocessor-cache media-io-kwargs allowed-*media-* video-pruning-*
+    mm-* *-mm-input enable-mm-embeds skip-mm-profiling interleave-mm-strings
+    disable-mm-preprocessor-cache media-io-kwargs video-pruning-*
     encoder-cache-size trust-request-*
 
     enable-lora* max-*loras max-*lora-* lora-dtype lora-split-k-reduction fully-sharded-loras

@@ -16,6 +16,7 @@ from despina.text import grammars
 from despina.text.batch import Batch, naming_row
 from despina.text.chat.prompting import Chat
 from despina.text.generator import TextDelta, TextGeneration, TextGenerator, TextOptions
+from despina.text.media.prompt import media_of
 from despina.text.options import Options, beams_of, sampling_fields, scheduling_fields
 
 Outcome = Literal["stop", "length", "tool_calls"]
@@ -102,6 +103,7 @@ async def start(
             beams=beams,
             adapter=context.adapter,
             embeddings=context.embeddings,
+            media=media_of(prompt),
             **scheduling,
         )
         requests.append(context.phase(request) if context.phase else request)

@@ -1,16 +1,24 @@
 """Starting a plan's workers and loading their tokenizer, side by side."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from despina.cluster.config.plan import Plan
 from despina.cluster.deployment import Deployment
 from despina.cluster.routing.pool import WorkerPool
+from despina.errors import StartupError
 from despina.text.adapters import read_adapter
 from despina.text.defaults import Defaults
 from despina.text.generator import TextGenerator
 from despina.text.tokenizer import Tokenizer, has_tokenizer
+
+if TYPE_CHECKING:
+    from despina.text.media.images import ImageReader
+
+logger = logging.getLogger(__name__)
 
 
 async def start_with_tokenizer(
@@ -49,10 +57,25 @@ async def text_generator(tokenizer: Tokenizer, pool: WorkerPool, checkpoint: Pat
     defaults = Defaults.read(checkpoint, pool.plan.workers[0].settings)
     llm = TextGenerator(tokenizer, pool, defaults)
     llm.checkpoint_names = _checkpoint_names(pool.plan)
+    if pool.info.encoder:
+        llm.images = await asyncio.to_thread(_image_reader, checkpoint, llm, pool)
     paths = {name: x for each in pool.plan.workers for name, x in each.settings.adapters.items()}
     for name, path in paths.items():
         llm.adapters[name] = await read_adapter(name, path, pool.info)
     return llm
+
+
+def _image_reader(checkpoint: Path, llm: TextGenerator, pool: WorkerPool) -> "ImageReader | None":
+    from despina.text.media.images import ImageReader
+
+    settings = pool.plan.workers[0].settings
+    try:
+        return ImageReader(checkpoint, llm.tokenizer, pool.info, settings)
+    except Exception as error:  # Each processor checks its settings in its own way.
+        if settings.mm_processor_kwargs:
+            raise StartupError(f"--mm-processor-kwargs cannot be used: {error}") from None
+        logger.warning("The model takes no images, since its processor fails: %r", error)
+        return None
 
 
 def _checkpoint_names(plan: Plan) -> set[str]:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from functools import partial
-from typing import Self
+from typing import TYPE_CHECKING, Any, Self
 
 import msgspec
 
@@ -19,7 +19,7 @@ from despina.protocol.generation import (
     TokenDelta,
     TokenGenerator,
 )
-from despina.text.chat.conversation import ToolCall
+from despina.text.chat.conversation import ToolCall, no_images
 from despina.text.chat.events import CallEnd, Event, Reasoning, Text
 from despina.text.chat.formats import PLAIN_REPLY, ReplyFormat
 from despina.text.chat.parsing.logprobs import ContentLogprobs
@@ -28,6 +28,9 @@ from despina.text.defaults import Defaults
 from despina.text.detokenizer import Detokenizer
 from despina.text.stops import StopStrings
 from despina.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from despina.text.media.images import ImageReader
 
 MAX_BAD_WORDS = 4096
 MAX_BAD_WORD_CHARS = 65536
@@ -88,6 +91,7 @@ class TextGenerator:
         self.tokenizer = tokenizer
         self.tokens = tokens
         self.adapters: dict[str, Adapter] = {}
+        self.images: ImageReader | None = None
         self.has_had_adapters = False
         self.checkpoint_names: set[str] = set()  # Its path or hub name, which clients may send.
 
@@ -97,11 +101,18 @@ class TextGenerator:
         vocab_size = self.tokens.info.vocab_size
         return [token for token in self.tokenizer.eos_token_ids if token < vocab_size]
 
-    async def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+    async def encode(
+        self, text: str, images: Sequence[Any] = (), *, add_special_tokens: bool = True
+    ) -> list[int]:
         """Tokenise a prompt, giving up early on one that is far too long."""
-        return await self.tokenizer.encode(
-            text, add_special_tokens=add_special_tokens, max_seq_len=self.tokens.info.max_seq_len
-        )
+        longest = self.tokens.info.max_seq_len
+        if not images:
+            return await self.tokenizer.encode(
+                text, add_special_tokens=add_special_tokens, max_seq_len=longest
+            )
+        if not self.images:
+            raise no_images()
+        return await self.images.prompt(text, images, add_special_tokens, longest)
 
     async def encode_bad_words(self, words: Sequence[str]) -> list[list[int]]:
         """`Sampling.bad_sequences` for the words, with and without a space before them."""

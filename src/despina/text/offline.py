@@ -25,7 +25,7 @@ from despina.text.prompts import encode_chats, encode_prompts, split_chats, spli
 PerPrompt = Sequence[Mapping[str, Any]] | None
 
 
-class GenerateKeywords(Options, total=False):
+class _Keywords(Options, total=False):
     logprobs: int | None
     prompt_logprobs: int | None
     logits: bool | None
@@ -34,7 +34,11 @@ class GenerateKeywords(Options, total=False):
     prompt_embedding_table: Any
 
 
-class ChatKeywords(GenerateKeywords, ChatOptions, total=False):
+class GenerateKeywords(_Keywords, total=False):
+    images: list[Any] | None
+
+
+class ChatKeywords(_Keywords, ChatOptions, total=False):
     pass
 
 
@@ -55,13 +59,13 @@ class Completion:
     tool_calls: list[ToolCall]
 
 
-_Started = tuple[Batch[TextDelta], GenerateKeywords]
+_Started = tuple[Batch[TextDelta], _Keywords]
 
 
 class Call:
     """It has one batch for all of its prompts, or one for each. `options` are by prompt."""
 
-    def __init__(self, batches: list[Batch[TextDelta]], options: list[GenerateKeywords]) -> None:
+    def __init__(self, batches: list[Batch[TextDelta]], options: list[_Keywords]) -> None:
         self._batches, self._options = Batch(len(batches), batches.__getitem__), options
         self._first_indices = [*accumulate(map(completion.num_samples, options), initial=0)]
 
@@ -111,7 +115,8 @@ async def generate(
 ) -> Call:
     async def start(prompts: list[Any], fields: Mapping[str, Any]) -> _Started:
         options = checked(fields, GenerateKeywords)
-        return await _start(llm, await encode_prompts(llm, prompts, options), options), options
+        encoded = await encode_prompts(llm, prompts, options, options.get("images") or ())
+        return await _start(llm, encoded, options), options
 
     return await _call(start, split_prompts(given), shared, per_prompt)
 
@@ -163,7 +168,7 @@ async def _call(
 async def _start(
     llm: TextGenerator,
     prompts: list[list[int]],
-    options: GenerateKeywords,
+    options: _Keywords,
     chat: Chat | None = None,
 ) -> Batch[TextDelta]:
     name, embeddings = options.get("adapter"), None

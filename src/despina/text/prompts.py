@@ -35,24 +35,31 @@ def split_chats(given: Any) -> list[list[Any]]:
 
 
 async def encode_prompts(
-    llm: TextGenerator, prompts: Sequence[Prompt], options: Options
+    llm: TextGenerator, prompts: Sequence[Prompt], options: Options, images: Sequence[Any] = ()
 ) -> list[list[int]]:
-    return await _encode_all(llm, prompts, options, options.get("add_special_tokens") is not False)
+    """Each prompt gets the `images`."""
+    adds = options.get("add_special_tokens") is not False
+    return await _encode_all(llm, [(each, images) for each in prompts], options, adds)
 
 
 async def encode_chats(
     llm: TextGenerator, chat: Chat, conversations: Sequence[Sequence[Any]], options: Options
 ) -> list[list[int]]:
     """Templates write the special tokens themselves, so by default none are added."""
-    texts = [await chat.render(messages) for messages in conversations]
+    texts = [await chat.render(each, takes_images=bool(llm.images)) for each in conversations]
     return await _encode_all(llm, texts, options, bool(options.get("add_special_tokens")))
 
 
 async def _encode_all(
-    llm: TextGenerator, prompts: Sequence[Prompt], options: Options, add_special_tokens: bool
+    llm: TextGenerator,
+    prompts: Sequence[tuple[Prompt, Sequence[Any]]],
+    options: Options,
+    add_special_tokens: bool,
 ) -> list[list[int]]:
     encoded, most = [], _most_tokens(llm, options)
-    for row, prompt in enumerate(prompts):
+    for row, (prompt, images) in enumerate(prompts):
+        if images and (most or not isinstance(prompt, str)):
+            raise InvalidRequest("Images need a prompt as text, with no truncate_prompt_tokens.")
         if isinstance(prompt, str):
             if row:
                 await asyncio.sleep(0)  # Many short texts must not hold up the streams either.
@@ -60,7 +67,7 @@ async def _encode_all(
                 if most:
                     prompt = await llm.tokenizer.encode_end(prompt, most, add_special_tokens)
                 else:
-                    prompt = await llm.encode(prompt, add_special_tokens=add_special_tokens)
+                    prompt = await llm.encode(prompt, images, add_special_tokens=add_special_tokens)
         encoded.append(prompt[-most:] if most else prompt)
     return encoded
 

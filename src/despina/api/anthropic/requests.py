@@ -1,6 +1,6 @@
 """From a Messages request to a conversation and its options."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal, Required
 
 import msgspec
@@ -8,7 +8,16 @@ import msgspec
 from despina.api.llms.fields import warn_ignored
 from despina.errors import InvalidRequest
 from despina.system.spelling import quoted
-from despina.text.chat.conversation import Message, ToolCall, as_json, check_length, naming_index
+from despina.text.chat.conversation import (
+    ImagePart,
+    Message,
+    Part,
+    ToolCall,
+    as_json,
+    check_length,
+    naming_index,
+    with_parts,
+)
 from despina.text.chat.tools import unsupported_tool
 from despina.text.options import ChatOptions
 
@@ -84,7 +93,7 @@ def _read_message(given: Any) -> Iterator[Message]:
                 x for x in blocks if not isinstance(x, dict) or x.get("type") != "tool_result"
             ]
             if others or not results:
-                yield Message(role, "\n".join(map(_text_of, others)))
+                yield with_parts(Message(role), map(_part_of, others))
         case _:
             raise InvalidRequest(
                 "needs a role of user or assistant, and text or blocks as content."
@@ -112,8 +121,19 @@ def _read_result(block: dict[str, Any]) -> Message:
     call_id, content = block.get("tool_use_id"), block.get("content") or ""
     if not (isinstance(call_id, str) and isinstance(content, str | list)):
         raise InvalidRequest("needs a tool_use_id in each tool_result, and text as its content.")
-    text = content if isinstance(content, str) else "\n".join(map(_text_of, content))
-    return Message("tool", text, tool_call_id=call_id)
+    parts: Iterable[Part] = [content] if isinstance(content, str) else map(_part_of, content)
+    return with_parts(Message("tool", tool_call_id=call_id), parts)
+
+
+def _part_of(block: Any) -> Part:
+    match block:
+        case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
+            return ImagePart(f"data:;base64,{data}")
+        case {"type": "image", "source": {"type": "url", "url": str(url)}}:
+            return ImagePart(url)
+        case {"type": "image"}:
+            raise InvalidRequest("needs each image's source as base64 data, or as a url.")
+    return _text_of(block)
 
 
 def _text_of(block: Any) -> str:

@@ -46,9 +46,13 @@ class Model(NamedTuple):
         return prompt, batch
 
     async def tokenize_chat(self, messages: Sequence[Any], options: ChatOptions) -> list[int]:
-        text = await Chat(self.llm.tokenizer, options).render(messages)
+        llm, add_special_tokens = self.llm, bool(options.get("add_special_tokens"))
         with naming_fields({"prompt": "messages"}):
-            return await self.tokenize(text, bool(options.get("add_special_tokens")))
+            chat = Chat(llm.tokenizer, options)
+            text, images = await chat.render(messages, takes_images=bool(llm.images))
+            if images:
+                return await llm.encode(text, images, add_special_tokens=add_special_tokens)
+            return await self.tokenize(text, add_special_tokens)
 
     async def tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         """It may be longer than the model can read, since that is what clients want to learn."""

@@ -76,7 +76,7 @@ class EngineClient(asyncio.Protocol):
         # steps, so if they were written it would work through them all before it saw a cancel.
         self._unsent: OrderedDict[int, GenerateRequest] = OrderedDict()
         self._is_full = False
-        self.open_prompt_tokens = 0  # Counted for each open sequence.
+        self.open_prompt_tokens = self.open_media_bytes = 0  # Counted for each open sequence.
         self.hung = False
         self.watchdog = Watchdog(
             watchdog_s,
@@ -125,6 +125,8 @@ class EngineClient(asyncio.Protocol):
             generation.end_lease = partial(self._end_lease, first, request.lease_s)
         self._generations.update(dict.fromkeys(ids, generation))
         self.open_prompt_tokens += len(request.prompt) * len(ids)
+        generation.media_bytes = sum(each.media.num_bytes for each in request.media) // len(ids)
+        self.open_media_bytes += generation.media_bytes * len(ids)
         self._unsent[first] = request
         self._submit_unsent()
         self.watchdog.wake()
@@ -214,6 +216,7 @@ class EngineClient(asyncio.Protocol):
     def _forget(self, sequence_id: int) -> "_Generation | None":
         if generation := self._generations.pop(sequence_id, None):
             self.open_prompt_tokens -= generation.prompt_len
+            self.open_media_bytes -= generation.media_bytes
         return generation
 
     def _have_kept(self, attachment: Attachment) -> None:
@@ -279,7 +282,7 @@ class EngineClient(asyncio.Protocol):
 
 class _Generation:
     def __init__(self, ids: range, prompt_len: int, cancel: Callable[[range], None]) -> None:
-        self.prompt_len, self.cached_tokens = prompt_len, 0
+        self.prompt_len, self.cached_tokens, self.media_bytes = prompt_len, 0, 0
         self.adapter = ""
         self.lengths = [0] * len(ids)  # The tokens that have been read, by sample.
         self.count: Callable[[int, Ending], None] | None = None

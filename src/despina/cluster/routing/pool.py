@@ -27,6 +27,7 @@ from despina.protocol.latency import Latencies
 from despina.protocol.validation import validate
 
 MAX_OPEN_PROMPT_TOKENS = 2**25
+MAX_OPEN_MEDIA_BYTES = 2**32
 
 
 class WorkerPool:
@@ -113,6 +114,10 @@ class WorkerPool:
         if sum(each.open_prompt_tokens for each in clients) > MAX_OPEN_PROMPT_TOKENS:
             raise Overloaded(
                 f"Prompts of over {MAX_OPEN_PROMPT_TOKENS} tokens are waiting. Try again later."
+            )
+        if request.media and sum(each.open_media_bytes for each in clients) > MAX_OPEN_MEDIA_BYTES:
+            raise Overloaded(
+                f"Over {MAX_OPEN_MEDIA_BYTES} bytes of media are open. Try again later."
             )
 
     def route(self, request: GenerateRequest, tried: Collection[Worker]) -> tuple[Worker, bool]:
@@ -219,6 +224,7 @@ class _RoutedGeneration:
                 context_only=True,
                 adapter=request.adapter,
                 embeddings=request.embeddings,
+                media=request.media,
                 priority=request.priority,
                 cache_salt=request.cache_salt,
             )

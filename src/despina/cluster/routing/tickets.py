@@ -68,4 +68,5 @@ def _unseal(sealed: bytes, request: GenerateRequest, param: str) -> Ticket:
 
 
 def _signature(body: bytes, request: GenerateRequest) -> bytes:
-    return sign(b"ticket", body, array("q", request.prompt).tobytes(), request.cache_key)
+    prompt, digests = array("q", request.prompt), (each.media.digest for each in request.media)
+    return sign(b"ticket", body, prompt.tobytes(), request.cache_key, *digests)

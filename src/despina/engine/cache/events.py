@@ -41,7 +41,7 @@ Event = BlockStored | BlockRemoved | AllBlocksCleared
 class EventLog:
     """A router knows a prompt by its tokens and its adapter's name.
 
-    So blocks with any other salt are left out, as it would take them for hits that they are not.
+    So blocks with any other salt, or after an image, are left out. It would take them for hits.
     """
 
     def __init__(self) -> None:
@@ -55,7 +55,8 @@ class EventLog:
 
     def stored(self, keys: BlockKeys, prefix: Int32Array, names: dict[int, bytes]) -> None:
         """Some of the prefix's full blocks, by their index, have these names in the pool."""
-        names = {index: name for index, name in names.items() if name not in self._stored}
+        end = min(keys.media, default=len(prefix)) // keys.block_size
+        names = {at: name for at, name in names.items() if at < end and name not in self._stored}
         if not names or keys.salt not in self._lora_names:
             return
         full, size = keys.full(prefix), keys.block_size

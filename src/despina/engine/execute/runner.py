@@ -1,6 +1,6 @@
 """Carries out steps on the device, without waiting for them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -9,9 +9,10 @@ from torch import Tensor
 from despina.engine.cache.layout import CacheLayout
 from despina.engine.execute.graphs import Eager, Key
 from despina.engine.execute.logprobs import Logprobs, Reporting, pick_logprobs
+from despina.engine.execute.media import MediaRunner
 from despina.engine.execute.slot_state import DeviceSlotState, upload
 from despina.engine.steps import Changes, Masks, Scoring, Step, StepResult
-from despina.kernels.interface import Batch, Int32Array, Residual, Spans
+from despina.kernels.interface import Batch, Int32Array, MediaRows, Residual, Spans
 from despina.models.decoder import Decoder, Hidden, Unfinished
 from despina.models.encoder import Encoder
 from despina.models.lora.weights import LoraWeights
@@ -25,7 +26,7 @@ class Runner:
     """A step's plan goes to the device in one copy. It holds, each at a fixed place:
 
     - for each span that samples, its last row, its slot and the position of the new token
-    - for each row, its slot and its position
+    - for each row, its slot and its position, and with multimodal RoPE its entry in that table
     - the work of the first layer's mixer
 
     Mixers that divide their work differently have a plan each, in a copy of its own.
@@ -49,6 +50,7 @@ class Runner:
         shape = info.max_num_tokens, info.hidden_size
         self._prompt_embeddings = torch.empty(shape, dtype=model.backend.dtype, device=device)
         self._lora = LoraWeights(model, info.max_num_tokens)
+        self._media = MediaRunner(model, info) if info.encoder else None
         self._bits = (1 << torch.arange(8, device=device)).to(torch.uint8)
         self._max_batch_size = info.max_batch_size
         self._stride = _aligned(info.max_batch_size)
@@ -67,7 +69,8 @@ class Runner:
         decode_only = num_rows == len(step.spans.slots)
         rows = self._mode.padded(num_rows, one_each=decode_only)
         key = Key("forward", rows, decode_only, step.adapted)
-        plan, hidden = self._forward(step.spans, step.sampled, key)
+        media = self._media.rows(step.spans) if self._media else []
+        plan, hidden = self._forward(step.spans, step.sampled, key, media)
         if not stages.is_last:
             assert isinstance(hidden, Residual)
             return self._pass_on(hidden.values[:num_rows])
@@ -76,7 +79,12 @@ class Runner:
         scores = [self._score(hidden, scoring) for scoring in step.scorings]
         token_ids, reporting = plan[:0], None
         if num_sampled:
-            logits = self._logits(plan, hidden, self._mode.padded(num_sampled, one_each=True))
+            size = self._mode.padded(num_sampled, one_each=True)
+            logits = (
+                self._model.logits(hidden, plan[:size])
+                if media
+                else self._logits(plan, hidden, size)
+            )
             if step.reports:  # Before masks and sampling edit the logits.
                 reporting = Reporting(step, logits, self._slots)
             self._restrict(logits, masks)
@@ -132,6 +140,8 @@ class Runner:
 
     def _apply(self, changes: Changes) -> None:
         self._slots.apply(changes)
+        if self._media:
+            self._media.apply(changes)
         pool, states = self._pool, self._states
         for slot, blocks in changes.saves:
             pool.index_copy_(1, upload(np.array(blocks), self._device), states[slot])
@@ -155,7 +165,9 @@ class Runner:
                 self._prompt_embeddings.dtype
             )
 
-    def _forward(self, spans: Spans, sampled: Int32Array, key: Key) -> tuple[Tensor, Hidden]:
+    def _forward(
+        self, spans: Spans, sampled: Int32Array, key: Key, media: Sequence[MediaRows] = ()
+    ) -> tuple[Tensor, Hidden]:
         rows, samples = key.rows, np.zeros((3, self._stride), np.int32)
         samples[1] = -1
         samples[:, : len(sampled)] = (
@@ -164,25 +176,34 @@ class Runner:
             (spans.starts + spans.counts)[sampled],
         )
         places = _row_places(spans, _aligned(rows))
+        if self._media and self._model.multimodal_rope:
+            places = np.vstack([places, self._media.rope_positions(spans, places[1])])
+        for each in media:
+            if each.levels is not None:
+                self._prompt_embeddings[each.rows] = each.levels[0]
         work, *others = (planner(spans, params) for planner, params in self._planners)
         other_plans = [self._mode.place(each, index) for index, each in enumerate(others, 1)]
         plan = self._mode.place(np.concatenate([samples.ravel(), places.ravel(), work]))
 
         def forward() -> Hidden:
-            slots, positions = plan[samples.size :][: places.size].view(2, -1)[:, :rows]
+            slots, positions, *rope = plan[samples.size :][: places.size].view(places.shape)[
+                :, :rows
+            ]
             works, state = [plan[samples.size + places.size :], *other_plans], self._slots
             batches = {
                 (work, group): Batch(
                     *(slots, positions, works[work], key.decode_only, state.tokens),
                     state.block_tables[group],
                     self._prompt_embeddings,
+                    rope[0] if rope else None,
+                    media,
                 )
                 for work, group in set(self._sources)
             }
             model = self._lora.applied(state.adapters[slots]) if key.adapted else self._model
             return model.forward([batches[each] for each in self._sources], self._layer_caches)
 
-        return plan, self._mode.run(key, forward)
+        return plan, forward() if media else self._mode.run(key, forward)
 
     def _logits(self, plan: Tensor, hidden: Hidden, size: int) -> Tensor:
         key = Key("finish and head" if isinstance(hidden, Unfinished) else "head", size)

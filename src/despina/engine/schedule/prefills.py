@@ -52,9 +52,9 @@ class PrefillQueue:
             self._is_overtaking = prefill is not oldest
             yield sequence
 
-    def advance(self, sequence: Sequence, num_tokens: int) -> None:
-        """So many more of its tokens are in the step."""
-        earned = -num_tokens if self._is_overtaking else num_tokens
+    def advance(self, sequence: Sequence, num_tokens: int, encoding_rows: int = 0) -> None:
+        """So many more of its tokens are in the step, and so many rows' worth of its media."""
+        earned = (num_tokens + encoding_rows) * (-1 if self._is_overtaking else 1)
         self._credit = min(self._credit + earned, self._most_credit)
         prefill = self.begun[sequence]
         prefill.num_tokens -= num_tokens

@@ -1,11 +1,13 @@
 """What a step needs for a piece of a prompt, besides its tokens."""
 
 import numpy as np
+from msgspec.structs import replace
 
 from despina.engine.schedule.sequences import Sequence
 from despina.engine.steps import PromptEmbeddings, Scoring
 from despina.kernels.interface import Int32Array
 from despina.protocol.attachments import Embeddings
+from despina.protocol.media import Placement
 
 
 def take_scoring(
@@ -23,6 +25,15 @@ def take_scoring(
         request.sampling.prompt_logprobs or 0,
         request.sampling.prompt_logits,
     )
+
+
+def arriving(sequence: Sequence, vocab_size: int) -> tuple[Int32Array, list[Placement]]:
+    """What the device is told of it. An id past the table marks a row of media."""
+    tokens, placements = sequence.tokens, sequence.request.media
+    tokens = tokens.copy() if placements else tokens
+    for each in placements:
+        tokens[each.start : each.end] = vocab_size
+    return tokens, [Placement(x.start, replace(x.media, values=b"")) for x in placements]
 
 
 def embedded_rows(

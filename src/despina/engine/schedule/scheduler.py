@@ -26,10 +26,11 @@ from despina.engine.cache.manager import CacheManager
 from despina.engine.cache.prefixes import PrefixHit
 from despina.engine.schedule.grammar import GrammarMatcher
 from despina.engine.schedule.lora_slots import LoraSlots
+from despina.engine.schedule.media import EncoderCache
 from despina.engine.schedule.outputs import OutputProcessor
 from despina.engine.schedule.pacing import StepCost
 from despina.engine.schedule.prefills import PrefillQueue
-from despina.engine.schedule.prompts import embedded_rows, take_scoring
+from despina.engine.schedule.prompts import arriving, embedded_rows, take_scoring
 from despina.engine.schedule.sequences import Request, Sequence, new_sequences
 from despina.engine.schedule.slot_state import HostSlotState
 from despina.engine.schedule.speculation import Draft, Speculator
@@ -78,6 +79,7 @@ class Scheduler:
         self._num_groups = len(groups.windows)
         self._speculator = Speculator(self._slots, cost, self._stats, looks_up=speculate)
         self._lora_slots = LoraSlots(info.max_lora_rank)
+        self._encoder = EncoderCache(info.encoder) if info.encoder else None
         self._fetches: dict[Fetch, list[Sequence]] = {}  # Each has a claim on a slot.
         self._new_fetches: list[Fetch] = []
         self._prefix_hits: list[tuple[Request, int]] = []  # In tokens, until they are reported.
@@ -115,7 +117,8 @@ class Scheduler:
         matcher: GrammarMatcher | None = None,
     ) -> list[Sequence]:
         salt = b"" if self._reuse_prefixes else secrets.token_bytes(32)
-        keys = BlockKeys(self._info.block_size, salt + request.cache_key)
+        digests = {each.start: each.media.digest for each in request.media}
+        keys = BlockKeys(self._info.block_size, salt + request.cache_key, digests)
         sequences = new_sequences(client, first_id, request, self._info.max_seq_len, keys, matcher)
         hit = self.cache.find(sequences[0].allocation, sequences[0].reusable)
         for sequence in sequences:
@@ -169,7 +172,9 @@ class Scheduler:
         spans = Spans(streams, table.computed[streams], np.ones(len(streams), np.int32))
         if self._prefills.begun or (self._waiting and preemptions == stats.preemptions):
             spans = self._with_prompts(spans, prompts)
-        if not ((count := len(spans.slots)) or self.cache.changes.saves):
+        changes = self.cache.changes
+        changes.encodes = self._encoder.take_orders() if self._encoder else []
+        if not ((count := len(spans.slots)) or changes.saves or changes.encodes):
             return None
         table.computed[spans.slots] += spans.counts
         stats.steps += count > 0
@@ -181,7 +186,7 @@ class Scheduler:
         masks = table.masks(slots)
 
         drafts = self._propose(spans, slots) if table.constrained or self.needs_outputs else []
-        changes = self.cache.take_changes()
+        self.cache.take_changes()
         if is_pipeline:
             positions = spans.starts[: len(streams)]
             changes.sampled = streams, positions, table.tokens[streams, positions]
@@ -273,8 +278,15 @@ class Scheduler:
             if sequence.request.unscored and len(streams.slots):
                 end_row = min(end_row, row + self._cost.scored_rows)
             end = min(len(tokens), start + end_row - row)
-            if end < len(tokens) and self._info.is_encoder:
+            if end < len(tokens) and self._info.is_bidirectional:
                 break
+            if self._encoder and sequence.request.media:
+                rows = end_row - row, self._info.max_num_tokens - row
+                end, spent = self._encoder.chunk(sequence.request, range(start, end), *rows)
+                end_row -= spent
+                if end == start:
+                    self._prefills.advance(sequence, 0, spent)
+                    continue
             end = self.cache.prefill(sequence.allocation, tokens, start, end)
             self._prefills.advance(sequence, end - start)
             if end == len(tokens):
@@ -294,6 +306,8 @@ class Scheduler:
         computed = (int(self._slots.computed[each.slot]) for each in self._prefills.begun)
         context, position = int(streams.starts.sum()), max(computed, default=0)
         backlog, waiting = self._prefills.backlog, min(len(self._waiting), len(self._slots.free))
+        if self._encoder and not len(streams.slots):  # Encoding takes more than its tokens' rows.
+            backlog = self._info.max_num_tokens
         beside = len(streams.slots) or int(self._slots.decoding.any())  # Or in a later stage.
         return self._cost.prompt_rows(beside, context, backlog, position, waiting)
 
@@ -354,7 +368,8 @@ class Scheduler:
             allocation, slot, hit, len(sequence.tokens), hands_off=request.context_only
         )
         adapter = self._lora_slots.take(request.adapter, changes.adapters)
-        state = sequence.seed, sequence.tokens, [[*each] for each in allocation.tables], adapter
+        tokens, media = arriving(sequence, self._info.vocab_size)
+        state = sequence.seed, tokens, [[*each] for each in allocation.tables], adapter, media
         key = None
         if request.rules:
             changes.rules[key := id(request.rules)] = request.rules

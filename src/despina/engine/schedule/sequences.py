@@ -22,6 +22,7 @@ from despina.protocol.generation import (
     Sampling,
     Ticket,
 )
+from despina.protocol.media import Placement
 
 
 @dataclass(eq=False, slots=True)
@@ -44,6 +45,7 @@ class Request:
     embeddings: Embeddings | None
     draft: list[int] | None
     priority: int
+    media: list[Placement]
     is_beam: bool = False  # It gives one token's best choices, and others go on from its blocks.
     granted: Ticket | None = None
     has_begun: bool = False  # From then on, what the cache holds may be its own work.
@@ -110,6 +112,7 @@ def new_sequences(
         embeddings=given.embeddings,
         draft=given.draft,
         priority=given.priority,
+        media=given.media,
         has_begun=given.ticket is not None,
     )
     end_token_ids = np.array(sampling.end_token_ids, np.int32)

@@ -42,7 +42,7 @@ from despina.kernels.interface import (
 )
 from despina.kernels.quantised import Matrix
 from despina.kernels.recurrent import state_shapes
-from despina.kernels.reference import capped, embedded, picked
+from despina.kernels.reference import by_position, capped, embedded, picked
 from despina.kernels.sampling import SamplingState
 
 
@@ -141,6 +141,10 @@ class CpuBackend:
         out = scratch("attended", len(queries), params.num_heads * params.value_dim)
         perform(lambda: attention.attend(queries, params, cache, batch, sinks, out))
         return out
+
+    def keys_and_values(self, pages: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+        keys = pages[:, 0].unflatten(2, (dim, -1)).mT.flatten(2)
+        return by_position(keys, dim), by_position(pages[:, 1], dim)
 
     def recurrent_state(self, params: RecurrentParams) -> StateShapes:
         return state_shapes(params, self.dtype)

@@ -103,6 +103,7 @@ def rope_and_cache(
         rope.data_ptr(),
         batch.slots.data_ptr(),
         batch.positions.data_ptr(),
+        (batch.positions if batch.rope_positions is None else batch.rope_positions).data_ptr(),
         batch.block_tables.data_ptr(),
         batch.block_tables.stride(0),
         rows,
@@ -129,6 +130,7 @@ class RopeJob(NamedTuple):
     rope: Floats
     slots: Ints
     positions: Ints
+    rope_positions: Ints
     block_tables: Ints
     table_stride: int
     rows: int
@@ -159,7 +161,7 @@ def _rope_and_cache(shared: Pointer[RopeJob]) -> None:
         first, head = item // job.num_kv * ITEM_ROWS, item % job.num_kv
         for row in range(first, min(first + ITEM_ROWS, job.rows)):
             position = job.positions[row]
-            cos_sin = job.rope + position * job.rotated
+            cos_sin = job.rope + job.rope_positions[row] * job.rotated
             source = job.projected + row * job.row_stride
             for query in range(head * group, (head + 1) * group):
                 given = source + query * query_size

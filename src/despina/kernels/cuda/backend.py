@@ -47,6 +47,7 @@ from despina.kernels.interface import (
     StateShapes,
 )
 from despina.kernels.quantised import Matrix, padded_stack
+from despina.kernels.reference import by_position
 from despina.kernels.sampling import SamplingState
 
 
@@ -165,6 +166,9 @@ class CudaBackend:
         out = self._launch.buffer("attended", queries.dtype, self._max_rows, width)[:rows]
         paged_attention.attend(self._launch, queries, params, cache, batch, sinks, out)
         return out
+
+    def keys_and_values(self, pages: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+        return by_position(pages[:, 0], dim), by_position(pages[:, 1], dim)
 
     def recurrent_state(self, params: RecurrentParams) -> StateShapes:
         return state_shapes(params, self.dtype)
@@ -338,7 +342,9 @@ class CudaBackend:
         )
         sizes = map(tl.constexpr, (*heads, 2 * rope.shape[1], self.block_size, cache.stride(0)))
         pointers = queries, cache, rope, batch.slots, batch.positions, tables, tables.stride(0)
-        return queries, epilogues.rope_and_cache(RopeCache(*pointers, norms, *sizes))
+        return queries, epilogues.rope_and_cache(
+            RopeCache(*pointers, batch.rope_positions, norms, *sizes)
+        )
 
     def _project(
         self, x: Tensor, scale: RowScale | None, projection: Projection, epilogue: Epilogue

@@ -191,6 +191,7 @@ class RopeCache(NamedTuple):
     positions: Tensor
     block_tables: Tensor
     table_stride: int
+    rope_positions: Tensor | None
     norms: HeadNorms | None  # With QK norm, a tile must be one whole head.
     NUM_QUERY: tl.constexpr
     NUM_KV: tl.constexpr
@@ -214,7 +215,10 @@ def _preload_rope(at: TileCoords, to: RopeCache) -> tl.tuple:
     entries = to.block_tables + slots * to.table_stride + positions // to.BLOCK_SIZE
     blocks = tl.load(entries, slots >= 0, -1)
     within = (at.n % to.DIM)[None, :]
-    turns = to.rope + positions[:, None] * to.ROTATED + within
+    entry = positions
+    if to.rope_positions is not None:
+        entry = tl.load(to.rope_positions + at.m, at.m < at.M, 0)
+    turns = to.rope + entry[:, None] * to.ROTATED + within
     cos_sin = tl.load(turns) if to.ROTATED == to.DIM else tl.load(turns, within < to.ROTATED, 0.0)
     return blocks, positions % to.BLOCK_SIZE, cos_sin
 

@@ -7,10 +7,10 @@ from despina.models.families.gemma import Gemma3
 from despina.models.families.gemma4 import Gemma4, Gemma4Unified
 from despina.models.families.gpt_oss import GptOss
 from despina.models.families.granite import Granite, GraniteHybrid, GraniteMoe
-from despina.models.families.llama import Llama, Mistral
+from despina.models.families.llama import Llama, Mistral, SmolVlm
 from despina.models.families.mixtral import Mixtral
 from despina.models.families.nemotron import NemotronH
-from despina.models.families.qwen import Qwen2, Qwen3, Qwen3Moe
+from despina.models.families.qwen import Qwen2, Qwen3, Qwen3Moe, Qwen3Vl, Qwen3VlMoe
 from despina.models.families.qwen_hybrid import Qwen3Next, Qwen35, Qwen35Moe
 
 ENCODERS: dict[str, type[Family]] = {"bert": Bert, "roberta": Roberta, "xlm-roberta": Roberta}
@@ -28,6 +28,7 @@ FAMILIES: dict[str, type[Family]] = {
     "granite": Granite,
     "granitemoe": GraniteMoe,
     "granitemoehybrid": GraniteHybrid,
+    "idefics3": SmolVlm,
     "llama": Llama,
     "ministral": Mistral,
     "mistral": Mistral,
@@ -41,4 +42,7 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen3_5_text": Qwen35,
     "qwen3_moe": Qwen3Moe,
     "qwen3_next": Qwen3Next,
+    "qwen3_vl": Qwen3Vl,
+    "qwen3_vl_moe": Qwen3VlMoe,
+    "smolvlm": SmolVlm,
 }

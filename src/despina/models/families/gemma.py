@@ -47,6 +47,7 @@ class Gemma3(Family, kw_only=True):
             qkv_bias=self.attention_bias,
             out_bias=self.attention_bias,
             qk_norm=True,
+            bidirectional=True,
         )
 
     def feed_forward(self, index: int) -> BlockSpec:

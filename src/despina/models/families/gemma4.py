@@ -84,6 +84,7 @@ class Gemma4(Family, kw_only=True):
             out_bias=self.attention_bias,
             qk_norm=True,
             value_norm=True,
+            bidirectional=slides and self.use_bidirectional_attention == "vision",
             keys_as_values=self.attention_k_eq_v and not slides,
             kv_layer=self.kv_layer(index),
             **self.heads(index),

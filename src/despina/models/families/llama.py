@@ -1,6 +1,8 @@
-"""Llama 2 and 3, and Mistral, which adds a sliding window."""
+"""Llama 2 and 3, SmolVLM's text model, and Mistral, which adds a sliding window."""
 
-from despina.models.families.base import Family
+from typing import Any, Self
+
+from despina.models.families.base import Family, Unsupported
 from despina.models.specs import BlockSpec, Size
 
 
@@ -13,6 +15,14 @@ class Llama(Family, kw_only=True):
 
     def feed_forward(self, index: int) -> BlockSpec:
         return self.mlp(index, bias=self.mlp_bias)
+
+
+class SmolVlm(Llama, kw_only=True):
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        if (kind := (config.get("text_config") or {}).get("model_type", "llama")) != "llama":
+            raise Unsupported(f"{config['model_type']} over {kind}")
+        return super().from_config(config)
 
 
 class Mistral(Family, kw_only=True):

@@ -1,7 +1,7 @@
 """Qwen2 and Qwen2.5, whose QKV projection has a bias, and Qwen3, which norms queries and keys."""
 
 from despina.models.families.base import Family
-from despina.models.specs import BlockSpec, Size
+from despina.models.specs import BlockSpec, Positive, Size
 
 
 class Qwen2(Family, kw_only=True):
@@ -53,3 +53,16 @@ class Qwen3Moe(Qwen3, kw_only=True):
             width=self.moe_intermediate_size,
             renormalise=self.norm_topk_prob,
         )
+
+
+class Qwen3Vl(Qwen3, kw_only=True):
+    max_position_embeddings: Size = 128000
+    rope_theta: Positive = 500000.0
+
+
+class Qwen3VlMoe(Qwen3Moe, kw_only=True):
+    max_position_embeddings: Size = 128000
+    rope_theta: Positive = 500000.0
+
+    def __post_init__(self) -> None:
+        self.norm_topk_prob = True  # Whatever its config says.

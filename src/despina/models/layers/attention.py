@@ -5,6 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from despina.kernels.bidirectional import attend_both_ways
 from despina.kernels.interface import AttentionParams, Batch, Norm, Residual
 from despina.models.decoder import LayerCache, PagedCache, SharedCache
 from despina.models.layers.block import Mixer
@@ -33,6 +34,7 @@ class Attention(Mixer):
         if spec.kv_layer is not None:
             self.keeps = SharedCache(spec.kv_layer)
         self._rope, self._qk_norms, self._sinks = load.rope_table(spec.rope, dim), None, None
+        self._bidirectional = spec.bidirectional
         if spec.qk_norm:
             norm = partial(load.norm, size=dim, change=partial(paired, spec.rotary_dim, dim))
             query_norm = norm(f"{at}.q_norm")
@@ -47,7 +49,10 @@ class Attention(Mixer):
     def mix(self, stream: Residual, batch: Batch, cache: LayerCache) -> Tensor:
         qkv, params, (pages,) = self.projections["qkv"], self.params, cache
         queries = self.ops.qkv(stream, qkv, self._qk_norms, params, self._rope, pages, batch)
-        return self.ops.attend(queries, params, pages, batch, self._sinks)
+        attended = self.ops.attend(queries, params, pages, batch, self._sinks)
+        for media in batch.media if self._bidirectional else ():
+            attended[media.rows] = attend_both_ways(self.ops, queries, params, pages, batch, media)
+        return attended
 
 
 def _qkv(spec: AttentionSpec, heads: Axis, kv_heads: Axis) -> Linear:

@@ -7,12 +7,15 @@ feed-forward. Both are *blocks*: they read the normed residual stream, and add t
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Annotated, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
 
 import msgspec
 
 from despina.models.specs.pooling import EncoderSpec, PoolingSpec
 from despina.models.weights.quantization_config import QuantizationConfig
+
+if TYPE_CHECKING:
+    from despina.models.specs.vision import VisionSpec
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
 Count = Annotated[int, msgspec.Meta(ge=0)]
@@ -103,6 +106,7 @@ class AttentionSpec(BlockSpec):
     output_gate: bool = False  # `q_proj` gives each head's query, and then a gate for its output.
     value_norm: bool = False  # With `qk_norm`, values get a norm too, which has no weight.
     keys_as_values: bool = False  # `k_proj` also stands for `v_proj`.
+    bidirectional: bool = False  # The tokens of an image all attend to each other.
     kv_layer: int | None = None  # An earlier layer, whose keys and values it reads.
 
     def __post_init__(self) -> None:
@@ -190,6 +194,7 @@ class ModelSpec:
     logit_cap: float | None = None  # A logit becomes cap * tanh(logit / cap).
     pooling: PoolingSpec | None = None  # If it gives embeddings or scores, and no tokens.
     encoder: EncoderSpec | None = None
+    vision: "VisionSpec | None" = None
     warnings: tuple[str, ...] = ()
     quantization: QuantizationConfig | None = None  # If the checkpoint is quantised.
     # A model that runs through `transformers` has layers here only for estimates of its size.
@@ -203,6 +208,10 @@ class ModelSpec:
     @property
     def ropes(self) -> set[Rope]:
         return {rope for block in self.blocks if (rope := getattr(block, "rope", None))}
+
+    @property
+    def has_bidirectional_images(self) -> bool:
+        return bool(self.vision) and any(getattr(x, "bidirectional", False) for x in self.blocks)
 
     @property
     def is_recurrent(self) -> bool:

@@ -34,17 +34,19 @@ class Loader:
         max_seq_len: int,
         expert_groups: int,
         stages: Group,
+        max_num_tokens: int = 0,
     ) -> None:
         self.spec, self.backend, self.group, self.stages = spec, backend, group, stages
         self.layers = split_layers(spec, stages.rank, stages.size)
         self.weights, self._rounding = weights, rounding
-        self.max_seq_len = max_seq_len
+        self.max_seq_len, self.max_num_tokens = max_seq_len, max_num_tokens
         self.expert_groups = expert_groups  # The experts are divided among so many sets of ranks.
         self.dequantised: list[str] = []  # Quantised modules that had to be kept in 16 bits.
         self.kept: list[object] = []
         self._table, self._head = weights.tables(spec.embedding, tied=spec.tie_word_embeddings)
         # Layers with the same RoPE share its table.
-        self.rope_table = cache(partial(rope_table, positions=max_seq_len, device=backend.device))
+        entries = max_seq_len + (max_num_tokens if spec.vision and spec.vision.mrope_section else 0)
+        self.rope_table = cache(partial(rope_table, positions=entries, device=backend.device))
 
     def keep(self, name: str, part: Part) -> Part:
         """Each part of a model that holds weights passes through here, so that it can be updated.

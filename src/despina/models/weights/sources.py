@@ -19,7 +19,7 @@ from despina.models.weights.quantised_formats import read_quantised
 Shape = tuple[int, ...]
 Part = tuple[range, ...]
 
-_TEXT_MODEL = re.compile(r"^(model\.)?(language_model\.)?(model\.|backbone\.)?")
+_TEXT_MODEL = re.compile(r"^(model\.)?(language_model\.|text_model\.)?(model\.|backbone\.)?")
 # What tools store beside the weights, and no result here depends on.
 _UNNEEDED = re.compile(
     r".*\.(inv_freq|weight_shape|g_idx|(input|output|q|k|v|kv)_(global_scale|scale|zero_point))"

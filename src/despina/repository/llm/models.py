@@ -18,6 +18,8 @@ from despina.repository.llm.rows import TEXT_NAMES, TOKEN_NAMES, Row, rows_of
 from despina.repository.model import InferRequest, InferResponse, Model, Responses
 from despina.text.batch import Batch
 from despina.text.generator import MAX_BAD_WORDS, TextGenerator, TextOptions
+from despina.text.media.prompt import media_of
+from despina.text.media.sources import is_url
 
 
 class TokenModel(Model):
@@ -170,11 +172,14 @@ class TextModel(Model):
 
     async def _read(self, row: Row) -> GenerateRequest:
         (text,) = row.texts("text_input")
+        files = filter(None, row.array("image").tolist())  # A batch pads with empty strings.
+        images = [each.decode(errors="replace") if is_url(each) else each for each in files]
+        prompt = await self._llm.encode(text, images)
         return row.request(
-            await self._llm.encode(text),
+            prompt,
             signatures.TEXT_SAMPLING,
             self._llm.eos_token_ids,
-            await self._features.read(row),
+            await self._features.read(row) | {"media": media_of(prompt)},
             logit_bias=await self._bias(row),
             bad_sequences=await self._llm.encode_bad_words(row.texts("bad_words")),
         )

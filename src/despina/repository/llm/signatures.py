@@ -62,6 +62,7 @@ TEXT_INPUTS = {
     "bad_words": "BYTES -1",
     "embedding_bias_words": "BYTES -1",
     "embedding_bias_weights": "FP32 -1",
+    "image": "BYTES -1",
     **_COMMON,
 }
 _REQUIRED = {"input_ids", "request_output_len", "text_input"}
@@ -108,7 +109,7 @@ _OTHER_OUTPUTS = {
     "acceptance_rate": "FP32",
 }
 
-VLLM_LACKING = {"image": "BYTES -1", "embedding_request": "BYTES"}
+VLLM_LACKING = {"embedding_request": "BYTES"}
 VLLM_OUTPUTS = {
     **dict.fromkeys(["text_output", "finish_reason", "logprobs"], "BYTES -1"),
     "cumulative_logprob": "FP32 -1",
@@ -119,6 +120,7 @@ VLLM_INPUTS = {
     **dict.fromkeys(["text_input", "sampling_parameters"], "BYTES"),
     **dict.fromkeys(["stream", "exclude_input_in_output"], "BOOL"),
     **{f"return_{name}": "BOOL" for name in VLLM_OUTPUTS if name != "text_output"},
+    "image": "BYTES -1",
     **VLLM_LACKING,
 }
 

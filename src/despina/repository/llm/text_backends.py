@@ -78,7 +78,8 @@ class _TextBackend(Model):
         if len(texts := row.texts("text_input")) != 1:
             raise InvalidRequest("must hold exactly one prompt.", param="text_input")
         with naming_fields({"prompt": "text_input"}):
-            prompts = await encode_prompts(self._llm, texts, asked.options)
+            images = [f"data:;base64,{each}" for each in row.texts("image")]
+            prompts = await encode_prompts(self._llm, texts, asked.options, images)
             _, batch = await start(self._llm, prompts, asked.options, asked.context)
         samples = [_Sample(texts[0] * asked.echoes) for _ in range(num_samples(asked.options))]
         self._running[batch], num_open = request.id, len(samples)

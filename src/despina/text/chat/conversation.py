@@ -3,16 +3,18 @@
 import json
 import secrets
 import string
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import msgspec
 
 from despina.errors import InvalidRequest
 
 MAX_MESSAGES = 16384
+IMAGE = f"<image {secrets.token_hex(16)}>"  # It marks one's place in a text. No client can know it.
 
 _ID_CHARS = string.ascii_letters + string.digits
 _OWN_KEYS = {"role", "content", "reasoning", "reasoning_content", "tool_calls", "tool_call_id"}
@@ -34,6 +36,32 @@ class Message(msgspec.Struct, frozen=True):
     tool_calls: Sequence[ToolCall] = ()
     tool_call_id: str = ""  # Of the call that a tool's message answers.
     other_keys: Mapping[str, Any] = {}  # For the template, as they were sent.
+    images: Sequence[Any] = ()  # One for each `IMAGE` in the content.
+
+
+class ImagePart(NamedTuple):
+    source: Any  # A URL, or from Python the bytes of a file or a Pillow image.
+
+
+Part = str | ImagePart
+
+
+def with_parts(message: Message, parts: Iterable[Part]) -> Message:
+    """Texts that follow one another each get a line."""
+    pieces, images = [], list[Any]()
+    for is_text, run in groupby(parts, lambda each: isinstance(each, str)):
+        listed: list[Any] = [*run]
+        pieces.append("\n".join(listed) if is_text else IMAGE * len(listed))
+        images += [] if is_text else [each.source for each in listed]
+    return msgspec.structs.replace(message, content="".join(pieces), images=images or ())
+
+
+def no_images() -> InvalidRequest:
+    return InvalidRequest(
+        "has an image, but this model takes none here. Send text alone, or see the warnings in "
+        "the server's log.",
+        param="prompt",
+    )
 
 
 def new_call_id() -> str:
@@ -56,6 +84,7 @@ def joined(messages: Sequence[Message], separator: str = "\n\n") -> Message:
         content=separator.join(each.content for each in messages if each.content),
         reasoning=separator.join(each.reasoning for each in messages if each.reasoning),
         tool_calls=[call for each in messages for call in each.tool_calls],
+        images=tuple(image for each in messages for image in each.images),
     )
 
 
@@ -95,34 +124,38 @@ def _read_message(given: Any) -> Message:
     role, content, calls = given.get("role"), given.get("content"), given.get("tool_calls") or []
     if not role or not isinstance(role, str):
         raise InvalidRequest("needs a role, such as system, user or assistant.")
-    if isinstance(content, list):
-        content = "\n".join(map(_read_part, content))
-    elif content is None and role in ("assistant", "tool"):
+    if content is None and role in ("assistant", "tool"):
         content = ""
-    elif not isinstance(content, str):
-        raise InvalidRequest("needs content: a string, or a list of text parts.")
+    elif not isinstance(content, str | list):
+        raise InvalidRequest("needs content: a string, or a list of parts.")
     if not isinstance(calls, list):
         raise InvalidRequest("needs a list as tool_calls.")
     reasoning = given.get("reasoning_content") or given.get("reasoning")
-    return Message(
+    message = Message(
         "system" if role == "developer" else role,
-        content,
+        content if isinstance(content, str) else "",
         reasoning if isinstance(reasoning, str) else "",
         list(map(_read_call, calls)),
         str(given.get("tool_call_id") or ""),
         # Clients send back whole replies, with null in every unused field; templates test for keys.
         {key: value for key, value in given.items() if key not in _OWN_KEYS and value is not None},
     )
+    return message if isinstance(content, str) else with_parts(message, map(_read_part, content))
 
 
-def _read_part(part: Any) -> str:
+def _read_part(part: Any) -> Part:
     match part:
         case str(text) | {"type": "text", "text": str(text)}:
             return text
         case {"type": "refusal", "refusal": str(text)}:
             return text
+        case {"type": "image_url", "image_url": str(url) | {"url": str(url)}}:
+            return ImagePart(url)
+        case {"type": "image", "image": source} | {"type": "image", "url": source}:
+            return ImagePart(source)
     raise InvalidRequest(
-        'has a part that is not text. Only {"type": "text", "text": ...} is supported.'
+        'has a part that is not text or an image. Use {"type": "text", "text": ...} or '
+        '{"type": "image_url", "image_url": {"url": ...}}.'
     )
 
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from despina.errors import InvalidRequest
 from despina.text import grammars
-from despina.text.chat.conversation import Message, read_messages
+from despina.text.chat.conversation import Message, no_images, read_messages
 from despina.text.chat.formats import Opening, ReplyFormat
 from despina.text.chat.tools import Tool, Tools
 from despina.text.grammars import Constraint
@@ -30,13 +30,20 @@ class Chat:
                 param="continue_final_message",
             )
 
-    async def render(self, messages: Sequence[Message | Any]) -> str:
-        """Each message may still be a mapping, as `read_messages` takes it."""
+    async def render(
+        self, messages: Sequence[Message | Any], *, takes_images: bool = False
+    ) -> tuple[str, list[Any]]:
+        """The prompt and its images. Each message may still be as `read_messages` takes it."""
         offered = self._tools.offered if self._tools else ()
         variables = self._variables()
-        return await asyncio.to_thread(
-            lambda: self._template.render(read_messages(messages), offered, variables)
-        )
+
+        def render() -> tuple[str, list[Any]]:
+            read, template = read_messages(messages), self._template
+            if not takes_images and any(each.images for each in read):
+                raise no_images()
+            return template.render(read, offered, variables), template.images_of(read)
+
+        return await asyncio.to_thread(render)
 
     def reply_format(self, prompt: list[int]) -> ReplyFormat | None:
         """None if the reply can only be plain content."""

@@ -58,7 +58,8 @@ def with_instructions(messages: list[Message], text: str) -> list[Message]:
 
 
 def _as_user(result: Message) -> Message:
-    return Message("user", f"<tool_response>\n{result.content}\n</tool_response>")
+    content = f"<tool_response>\n{result.content}\n</tool_response>"
+    return Message("user", content, images=result.images)
 
 
 def _short_ids(messages: list[Message]) -> list[Message]:

@@ -10,13 +10,14 @@ from msgspec.structs import replace
 from despina.errors import InvalidRequest
 from despina.protocol.settings import ReasoningParser, ToolCallParser
 from despina.text.chat import formats, rewrites
-from despina.text.chat.conversation import Message, arguments_of, as_json
+from despina.text.chat.conversation import IMAGE, Message, arguments_of, as_json
 from despina.text.chat.formats import CallFormat, ReasoningFormat
 from despina.text.chat.rewrites import CALL_PROBE, PROBE_CALL
 from despina.text.chat.tools import Tool
 
 _INSTRUCTIONS = "You can call these tools:\n{tools}\n\nTo call one, answer in this form:\n{call}"
 _EFFORTS = "none", "minimal", "low", "medium", "high", "xhigh", "max"
+_AROUND_IMAGES = re.compile(f"({IMAGE})")
 _PROBE_WORDS = re.compile(rewrites.PROBE_WORD + r"\w+")
 _PROBE_SCHEMA = {
     "type": "object",
@@ -38,7 +39,9 @@ class ChatTemplate:
         tool_call_parser: ToolCallParser | None = None,
         reasoning_parser: ReasoningParser | None = None,
     ) -> None:
-        self._apply, self._arguments_as_text = apply, False
+        self._apply, self._arguments_as_text, self._text_as_parts = apply, False, False
+        self._text_as_parts = not self._shows(_QUESTION)
+        self._text_as_parts &= self._shows(_QUESTION)  # If that helps.
         if not self._shows(CALL_PROBE):
             self._arguments_as_text = True
         shown = self._try(CALL_PROBE, [_PROBE_TOOL]) if self._shows(CALL_PROBE) else ""
@@ -76,6 +79,13 @@ class ChatTemplate:
         if tools:
             paired = rewrites.with_instructions(paired, self._instructions(tools))
         return self._render(self._rewritten(paired), (), variables)
+
+    def images_of(self, messages: Sequence[Message]) -> list[Any]:
+        """In the order in which `render` places them."""
+        if not any(each.images for each in messages):
+            return []
+        rewritten = self._rewritten(rewrites.with_paired_ids(list(messages)))
+        return [image for each in rewritten for image in each.images]
 
     @cached_property
     def _rewrites(self) -> list[Callable[[list[Message]], list[Message]]]:
@@ -141,6 +151,12 @@ class ChatTemplate:
 
     def _plain(self, message: Message) -> dict[str, Any]:
         plain = {**message.other_keys, "role": message.role, "content": message.content}
+        if message.images or self._text_as_parts:
+            plain["content"] = [
+                {"type": "image"} if each == IMAGE else {"type": "text", "text": each}
+                for each in _AROUND_IMAGES.split(message.content)
+                if each or not message.content
+            ]
         if message.reasoning:  # Templates know it by three names.
             plain |= dict.fromkeys(
                 ["reasoning_content", "reasoning", "thinking"], message.reasoning

@@ -8,7 +8,15 @@ import msgspec
 from despina.api.llms.fields import warn_ignored
 from despina.errors import InvalidRequest
 from despina.system.spelling import quoted
-from despina.text.chat.conversation import Message, ToolCall, joined, naming_index
+from despina.text.chat.conversation import (
+    ImagePart,
+    Message,
+    Part,
+    ToolCall,
+    joined,
+    naming_index,
+    with_parts,
+)
 from despina.text.chat.tools import unsupported_tool
 from despina.text.options import ChatOptions
 
@@ -73,32 +81,35 @@ def _read_item(item: Any) -> Message:
             call = ToolCall(call_id, name, arguments if isinstance(arguments, str) else "")
             return Message("assistant", tool_calls=[call])
         case {"type": "function_call_output", "call_id": str(call_id), "output": output}:
-            return Message("tool", _text_of(output), tool_call_id=call_id)
+            return with_parts(Message("tool", tool_call_id=call_id), _parts_of(output))
         case {"type": "function_call" | "function_call_output" as kind}:
             needed = "name" if kind == "function_call" else "output"
             raise InvalidRequest(f"is a {kind} that lacks its call_id or its {needed}.")
         case {"type": "reasoning"}:
             parts = item.get("content") or item.get("summary") or ""
-            return Message("assistant", reasoning=_text_of(parts))
+            texts = (each for each in _parts_of(parts) if isinstance(each, str))
+            return Message("assistant", reasoning="\n".join(texts))
         case {"type": str(kind)} if kind != "message":
             raise InvalidRequest(f"is an item of type {quoted(kind)}, which is not supported.")
         case {"role": str(role), "content": content} if role in _ROLES:
-            return Message(_ROLES[role], _text_of(content))
+            return with_parts(Message(_ROLES[role]), _parts_of(content))
     raise InvalidRequest(f"needs content, and a role of {', '.join(_ROLES)}.")
 
 
-def _text_of(content: Any) -> str:
+def _parts_of(content: Any) -> list[Part]:
     if isinstance(content, str):
-        return content
-    return "\n".join(map(_read_part, content if isinstance(content, list) else [None]))
+        return [content]
+    return [*map(_read_part, content if isinstance(content, list) else [None])]
 
 
-def _read_part(part: Any) -> str:
+def _read_part(part: Any) -> Part:
     match part:
+        case {"type": "input_image", "image_url": str(url)}:
+            return ImagePart(url)
         case {"text": str(text)} | {"refusal": str(text)}:
             return text
         case {"type": str(kind)} if not kind.endswith("text"):
-            raise InvalidRequest(f"has a part of type {quoted(kind)}. Only text is supported.")
+            raise InvalidRequest(f"has a part of type {quoted(kind)}. Send text, or an image_url.")
     raise InvalidRequest('needs a string, or parts such as {"type": "input_text", "text": ...}.')
 
 
