@@ -7,9 +7,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+import aiohttp
 import msgspec
 import numpy as np
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from despina.api.errors import BodyTooLarge
 from despina.api.limits import Reservation
@@ -19,6 +21,7 @@ from despina.errors import InvalidRequest
 MAX_JSON_DEPTH = 128
 MAX_JSON_PARTS = 2**21  # Arrays, objects and strings. Each takes far more memory than its text.
 MAX_JSON_VALUES = 2**22  # Decoded at once. The numbers of KServe's tensors never are.
+MAX_FORM_PARTS = 32
 
 SETTINGS = web.AppKey("settings", ApiSettings)
 RESERVATION = web.RequestKey("reservation", Reservation)
@@ -60,6 +63,28 @@ async def read_body(request: web.Request) -> bytes:
     plain = await asyncio.to_thread(decompress, body, coding, limit)
     reservation.add(len(plain))
     return plain
+
+
+async def read_form(request: web.Request) -> list[tuple[str, bytes]]:
+    """The names and values of multipart/form-data."""
+    if request.content_type != "multipart/form-data":
+        raise InvalidRequest("must be multipart/form-data, as `curl -F` sends.", param="The body")
+    body, parts = await read_body(request), list[tuple[str, bytes]]()
+    stream = aiohttp.StreamReader(request.protocol, len(body) + 1, loop=asyncio.get_running_loop())
+    stream.feed_data(body)
+    stream.feed_eof()
+    try:
+        async for part in aiohttp.MultipartReader(request.headers, stream):
+            if not isinstance(part, aiohttp.BodyPartReader) or len(parts) == MAX_FORM_PARTS:
+                raise ValueError(f"it may have {MAX_FORM_PARTS} parts, with none inside another")
+            value = bytearray()
+            while not part.at_eof():
+                value += await part.read_chunk(_WRITE_BYTES)
+                await asyncio.sleep(0)
+            parts.append((part.name or "", bytes(value)))
+    except (ValueError, HttpProcessingError) as error:
+        raise InvalidRequest(f"The form cannot be read: {str(error)[:200]}.") from None
+    return parts
 
 
 def decompress(body: bytes | bytearray, coding: str, limit: int) -> bytes:

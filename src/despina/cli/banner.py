@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 class Banner(NamedTuple):
     heading: str
     route: str  # Of a request to try.
-    body: dict[str, object]
+    body: dict[str, object] | None  # Or else it uploads a file.
 
 
 def say(message: str, style: str | None = None) -> None:
@@ -83,9 +83,11 @@ def of_repository(repository: "Repository", elapsed_s: float) -> Banner:
     return Banner(heading, "v2/repository/index", {})
 
 
-def _openai_request(name: str, llm: "TextGenerator") -> tuple[str, dict[str, object]]:
+def _openai_request(name: str, llm: "TextGenerator") -> tuple[str, dict[str, object] | None]:
     if (pooling := llm.tokens.info.pooling) and pooling.scoring:
         return "rerank", {"model": name, "query": "A pet", "documents": ["A car", "A cat"]}
+    if llm.speech:
+        return "v1/audio/transcriptions", None
     if pooling:
         return "v1/embeddings", {"model": name, "input": "Hello!"}
     if llm.tokenizer.chat_template:
@@ -111,9 +113,11 @@ def show(banner: Banner, ports: "Ports", api_settings: "ApiSettings") -> None:
     if ports.http:
         address = ports.http.address.replace("0.0.0.0:", "127.0.0.1:").replace("[::]:", "[::1]:")
         url = shlex.quote(f"{scheme}://{address}/{banner.route}")
-        lines += ["", "Try it:", "", f"  curl {url} -H 'Content-Type: application/json' \\"]
+        header = " -H 'Content-Type: application/json'" * (banner.body is not None)
+        lines += ["", "Try it:", "", f"  curl {url}{header} \\"]
         lines += ['    -H "Authorization: Bearer $DESPINA_API_KEY" \\'] * bool(api_settings.api_key)
-        lines.append(f"    -d {shlex.quote(json.dumps(banner.body))}")
+        data = f"-d {shlex.quote(json.dumps(banner.body))}" if header else "-F file=@speech.wav"
+        lines.append(f"    {data}")
     print(
         *lines[: None if any(ports) else -1], "", "Ctrl-C stops the server.", sep="\n", flush=True
     )

@@ -11,7 +11,7 @@ from despina.models.specs import ModelSpec
 from despina.models.specs.experts import mixtures_of
 from despina.protocol.generation import EngineInfo, GenerateRequest, Sampling
 
-NO_COST = StepCost(least_s=1, row_s=1, pair_s=0, context_s=0)  # For steps with no streams.
+UNPACED = StepCost(least_s=1, row_s=1e-6, pair_s=0, context_s=0)  # Rows seem free, so steps fill.
 
 _DECODE_STEPS = 4
 _GPU_ROW_MULTIPLE = 256  # GEMMs cost least for each row at multiples of this.
@@ -40,7 +40,7 @@ def calibrate(
     """
 
     def seconds(prompt_len: int, sampling: Sampling, num_samples: int = 1) -> float:
-        engine = Engine(info, Scheduler(info, NO_COST, groups), runner)
+        engine = Engine(info, Scheduler(info, UNPACED, groups), runner)
         prompt = [token % info.vocab_size for token in range(min(prompt_len, info.max_seq_len - 1))]
         engine.submit(0, 0, GenerateRequest(prompt, sampling, num_samples))
         began = time.perf_counter()
@@ -81,9 +81,17 @@ def calibrate(
     )
 
 
-def warm_up_pooling(engine: Engine) -> None:
-    for number, length in enumerate((1, min(32, engine.info.max_seq_len))):
-        engine.submit(0, number, GenerateRequest([0] * length, Sampling(max_tokens=1), pools=True))
+def warm_up(engine: Engine) -> None:
+    """For a model that pools, or takes speech."""
+    if speech := engine.info.speech:
+        window = speech.window(b"silence", bytes(speech.num_mel_bins * speech.num_frames * 4))
+        prompt = [0] * (speech.num_tokens + 2)
+        requests = [GenerateRequest(prompt, Sampling(max_tokens=2, logprobs=0), media=window)]
+    else:
+        lengths = 1, min(32, engine.info.max_seq_len)
+        requests = [GenerateRequest([0] * n, Sampling(max_tokens=1), pools=True) for n in lengths]
+    for number, request in enumerate(requests):
+        engine.submit(0, number, request)
         while engine.advance() is not None:
             pass
 

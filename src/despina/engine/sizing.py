@@ -53,6 +53,7 @@ def choose_limits(spec: ModelSpec, settings: EngineSettings, device: torch.devic
     length = settings.max_seq_len or min(
         trained, (spec.pooling and spec.pooling.max_seq_len) or trained
     )
+    length += spec.speech.info.num_tokens if spec.speech else 0  # A window of sound comes first.
     tokens = max(tokens, length) if spec.encoder else tokens  # It reads an input in one step.
     limits = Limits(length, min(batch, tokens), tokens)
     if settings.max_batch_size and batch > tokens:

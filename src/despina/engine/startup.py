@@ -13,7 +13,7 @@ from despina.engine.cache.groups import CacheGroups
 from despina.engine.cache.handoff.memory import CacheMemory, GpuMemory, HostMemory
 from despina.engine.cache.handoff.site import Site
 from despina.engine.cache.layout import CacheLayout
-from despina.engine.calibration import NO_COST, calibrate, warm_up_pooling
+from despina.engine.calibration import UNPACED, calibrate, warm_up
 from despina.engine.control.memory import Memory, SleepableMemory
 from despina.engine.control.ranks import RankControl
 from despina.engine.engine import Engine, Launcher
@@ -44,6 +44,7 @@ from despina.models.vision import load_tower
 from despina.models.weights.checkpoint import weights_digest
 from despina.models.weights.loader import Loader
 from despina.models.weights.sources import DummyWeights, StoredWeights, Weights, spread_over_experts
+from despina.models.whisper import WhisperDecoder
 from despina.protocol.attachments import MAX_LORA_RANK
 from despina.protocol.generation import EngineInfo
 from despina.protocol.messages import Progress
@@ -73,6 +74,8 @@ class Startup:
                 "--speculate does not work with recurrent layers, whose state cannot take back a "
                 "rejected draft. Leave it out."
             )
+        if settings.speculate and self.spec.speech:
+            raise StartupError("--speculate does not work with a speech model. Leave it out.")
         self._warnings = [*self.spec.warnings]
         self.device = devices.take_device(settings, self._warnings)
         self._dtype = devices.choose_dtype(self.spec, settings, self.device)
@@ -108,10 +111,10 @@ class Startup:
 
     def engine(self, runner: Launcher) -> Engine:
         info, settings = self._info(self._memory.layout.blocks), self._settings
-        if info.pooling:  # No stream is kept waiting, so steps are as large as they can be.
+        if info.pooling or info.speech:  # Nobody reads along, so steps are as large as they can be.
             reuses = settings.reuse_prefixes and not info.is_bidirectional
-            scheduler = Scheduler(info, NO_COST, self._groups, reuse_prefixes=reuses)
-            warm_up_pooling(Engine(info, Scheduler(info, NO_COST, self._groups), runner))
+            scheduler = Scheduler(info, UNPACED, self._groups, reuse_prefixes=reuses)
+            warm_up(Engine(info, Scheduler(info, UNPACED, self._groups), runner))
             return Engine(info, scheduler, runner)
         itemsize = self._model.backend.dtype.itemsize
         read = weight_bytes(self.spec, settings, self._dtype.itemsize)
@@ -289,14 +292,15 @@ class Startup:
             self._limits.max_num_tokens,
         )
         loader = Loader(spec, weights, backend, self._group, rounding, *sizes)
-        model = BertEncoder(loader, report) if spec.encoder else NativeDecoder(loader, report)
+        kind = BertEncoder if spec.encoder else WhisperDecoder if spec.speech else NativeDecoder
+        model: Decoder = kind(loader, report)
         if spec.vision and not self._stages.rank:
             self._load_tower(model, loader)
         if self.spec.vision:
             self._updater = (
                 "A vision tower's weights cannot be replaced. Use --language-model-only."
             )
-        elif not spec.pooling:
+        elif not (spec.pooling or spec.speech):
             self._updater = WeightUpdater(loader, self._settings, self._dtype)
         if unused := loader.unused():
             self._warnings.append(
@@ -353,6 +357,7 @@ class Startup:
             num_stages=self._stages.size,
             is_bidirectional=bool(self.spec.encoder),
             encoder=encoder_info(self.spec),
+            speech=self.spec.speech.info if self.spec.speech else None,
             pooling=pooling,
             is_recurrent=self.spec.is_recurrent,
             hidden_size=self._model.embedding_size,

@@ -10,6 +10,7 @@ import msgspec
 from despina.errors import StartupError
 from despina.models.families import ENCODERS, FAMILIES
 from despina.models.families.base import Family, Unsupported
+from despina.models.families.whisper import read_whisper
 from despina.models.files import read_json
 from despina.models.overrides import overridden
 from despina.models.pooling_config import is_classifier, is_for_pooling, read_pooling
@@ -49,6 +50,8 @@ def read_config(
             f"{path} has a quantization_config that despina cannot load: {error}. Serve the 16-bit "
             "checkpoint that it was made from, with --quantization."
         ) from None
+    if config.get("model_type") == "whisper":
+        return replace(read_whisper(folder, config), quantization=quantization)
     if runner == "pooling" or (runner == "auto" and is_for_pooling(folder, config)):
         return _pooling_model(path, config, quantization)
     try:

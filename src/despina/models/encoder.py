@@ -54,7 +54,7 @@ class BertEncoder(Encoder):
             )
         )
         self._positions = positions[encoder.first_position :].float()
-        self._norm, self._layers = _norm(load, "embeddings"), []
+        self._norm, self._layers = load.layer_norm("embeddings.LayerNorm"), []
         for index, layer in enumerate(spec.layers):
             self._layers.append(_layer(load, f"encoder.layer.{index}", layer))
             on_layer(index + 1)
@@ -88,14 +88,8 @@ def _layer(load: Loader, at: str, spec: LayerSpec) -> _Layer:
     return _Layer(
         load.projection(Linear(parts, hidden, bias=True, fuse=lambda *rows: torch.cat(rows))),
         dense("attention.output", hidden, hidden),
-        _norm(load, f"{at}.attention.output"),
+        load.layer_norm(f"{at}.attention.output.LayerNorm"),
         dense("intermediate", hidden, inner),
         dense("output", inner, hidden),
-        _norm(load, f"{at}.output"),
+        load.layer_norm(f"{at}.output.LayerNorm"),
     )
-
-
-def _norm(load: Loader, module: str) -> LayerNorm:
-    shape, floats = (load.spec.hidden_size,), load.weights.floats
-    weight, bias = (floats(f"{module}.LayerNorm.{name}", shape) for name in ("weight", "bias"))
-    return LayerNorm(weight, bias, load.spec.norm_eps)

@@ -16,7 +16,7 @@ def check_divisible(spec: ModelSpec, settings: EngineSettings) -> None:
             f"{spec.not_native}, and so no {kind} parallelism for this model. Use a "
             f"{kind}-parallel size of 1, with replicas."
         )
-    if spec.encoder and settings.num_ranks > 1:
+    if (spec.encoder or spec.speech) and settings.num_ranks > 1:
         raise StartupError("An encoder runs on one rank. Use replicas for several GPUs.")
     if settings.pp_size > 1:
         _check_stages(spec, settings.pp_size)

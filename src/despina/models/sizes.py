@@ -52,9 +52,12 @@ def state_bytes(spec: ModelSpec, settings: EngineSettings) -> int:
 
 
 def encoder_info(spec: ModelSpec) -> EncoderInfo | None:
+    row_products = sum(each.num_active for each in spec.blocks)
+    if spec.speech:
+        token_rows = len(spec.speech.layers) / len(spec.layers)
+        return EncoderInfo(cache_tokens=_ENCODED_TOKENS, token_rows=token_rows, pair_rows=0)
     if not (vision := spec.vision):
         return None
-    row_products = sum(each.num_active for each in spec.blocks)
     return EncoderInfo(
         cache_tokens=_ENCODED_TOKENS,
         token_rows=vision.token_products / row_products,
@@ -67,6 +70,9 @@ def encoder_info(spec: ModelSpec) -> EncoderInfo | None:
 
 def media_bytes(spec: ModelSpec, max_seq_len: int, itemsize: int) -> int:
     """For the encoder's results, and for its work on the largest image."""
+    if spec.speech:
+        copies = _TOWER_COPIES * spec.speech.info.num_tokens
+        return (_ENCODED_TOKENS + copies) * spec.hidden_size * itemsize
     if not (vision := spec.vision):
         return 0
     largest = (vision.image_size // vision.token_side) ** 2 or min(max_seq_len, MAX_IMAGE_TOKENS)

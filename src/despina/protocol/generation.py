@@ -7,7 +7,7 @@ import msgspec
 from despina.protocol.attachments import Adapter, Beams, Embeddings, TokenizerSpec
 from despina.protocol.control import Command
 from despina.protocol.latency import Latencies
-from despina.protocol.media import EncoderInfo, Placement
+from despina.protocol.media import EncoderInfo, Placement, SpeechInfo
 from despina.protocol.options import FRACTION, Limit, Option, at_least, between
 
 # "end": one of `end_token_ids` was sampled. "stop": the output ends with a stop sequence, or
@@ -180,6 +180,7 @@ class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
     is_recurrent: bool = False
     is_bidirectional: bool = False  # As BERT is, so a prompt cannot be cut into chunks.
     encoder: EncoderInfo | None = None  # Of the media that it takes.
+    speech: SpeechInfo | None = None
     pooling: PoolingInfo | None = None
     hidden_size: int = 0
     num_layers: int = 0

@@ -6,6 +6,8 @@ import msgspec
 
 MAX_IMAGE_TOKENS = 16384
 
+_LARGEST_BLOCK = 64
+
 
 class Media(msgspec.Struct, frozen=True):
     """One input of an encoder. An image that its model cuts into tiles is one for each tile.
@@ -48,3 +50,42 @@ class EncoderInfo(msgspec.Struct, frozen=True, kw_only=True):
 
     def rows(self, media: Media) -> float:
         return media.num_tokens * (self.token_rows + media.num_tokens * self.pair_rows)
+
+
+class SpeechTokens(msgspec.Struct, frozen=True, kw_only=True):
+    """The fields are those of Whisper's generation_config.json."""
+
+    decoder_start_token_id: int
+    eos_token_id: int
+    no_timestamps_token_id: int  # The timestamps follow it, and "no speech" comes before it.
+    prev_sot_token_id: int | None = None
+    lang_to_id: dict[str, int] = {}  # A model for English alone has neither this nor the next.
+    task_to_id: dict[str, int] = {}
+    suppress_tokens: list[int] | None = None
+    begin_suppress_tokens: list[int] | None = None
+    max_initial_timestamp_index: int | None = None
+
+    @property
+    def first_timestamp(self) -> int:
+        return self.no_timestamps_token_id + 1
+
+
+class SpeechInfo(msgspec.Struct, frozen=True):
+    """Every prompt begins with one window of sound, which is [mel bin, frame]."""
+
+    num_mel_bins: int
+    num_positions: int  # Of the encoder.
+    tokens: SpeechTokens
+
+    @property
+    def num_tokens(self) -> int:
+        """That stand for the window. They fill whole KV blocks, on any backend."""
+        return -(-self.num_positions // _LARGEST_BLOCK) * _LARGEST_BLOCK
+
+    @property
+    def num_frames(self) -> int:
+        return 2 * self.num_positions
+
+    def window(self, digest: bytes, values: bytes) -> list[Placement]:
+        shape = self.num_mel_bins, self.num_frames
+        return [Placement(0, Media(digest, self.num_tokens, shape, "float32", values))]

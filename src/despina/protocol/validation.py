@@ -26,6 +26,8 @@ def validate(request: GenerateRequest, info: EngineInfo) -> None:
         raise InvalidRequest(
             "This model gives embeddings or scores, and no text. Use /v1/embeddings or /rerank."
         )
+    if info.speech and not request.media:
+        raise InvalidRequest("This model takes speech, and no text. Use /v1/audio/transcriptions.")
     if len(request.prompt) + (not request.pools) > info.max_seq_len:
         raise PromptTooLong(len(request.prompt), info.max_seq_len)
     embedded_rows = request.embeddings.rows if request.embeddings else 0

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,7 @@ from despina.cluster.config.plan import Plan
 from despina.cluster.deployment import Deployment
 from despina.cluster.routing.pool import WorkerPool
 from despina.errors import StartupError
+from despina.protocol.media import SpeechInfo
 from despina.text.adapters import read_adapter
 from despina.text.defaults import Defaults
 from despina.text.generator import TextGenerator
@@ -17,6 +19,7 @@ from despina.text.tokenizer import Tokenizer, has_tokenizer
 
 if TYPE_CHECKING:
     from despina.text.media.images import ImageReader
+    from despina.text.speech.transcriber import Transcriber
 
 logger = logging.getLogger(__name__)
 
@@ -57,7 +60,9 @@ async def text_generator(tokenizer: Tokenizer, pool: WorkerPool, checkpoint: Pat
     defaults = Defaults.read(checkpoint, pool.plan.workers[0].settings)
     llm = TextGenerator(tokenizer, pool, defaults)
     llm.checkpoint_names = _checkpoint_names(pool.plan)
-    if pool.info.encoder:
+    if pool.info.speech:
+        llm.speech = await asyncio.to_thread(_transcriber, llm, pool.info.speech)
+    elif pool.info.encoder:
         llm.images = await asyncio.to_thread(_image_reader, checkpoint, llm, pool)
     paths = {name: x for each in pool.plan.workers for name, x in each.settings.adapters.items()}
     for name, path in paths.items():
@@ -76,6 +81,14 @@ def _image_reader(checkpoint: Path, llm: TextGenerator, pool: WorkerPool) -> "Im
             raise StartupError(f"--mm-processor-kwargs cannot be used: {error}") from None
         logger.warning("The model takes no images, since its processor fails: %r", error)
         return None
+
+
+def _transcriber(llm: TextGenerator, info: SpeechInfo) -> "Transcriber":
+    if not find_spec("av"):
+        raise StartupError("A speech model needs PyAV. Run pip install 'despina[audio]'.")
+    from despina.text.speech.transcriber import Transcriber
+
+    return Transcriber(llm.tokenizer, llm.tokens, info)
 
 
 def _checkpoint_names(plan: Plan) -> set[str]:

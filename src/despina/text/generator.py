@@ -31,6 +31,7 @@ from despina.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from despina.text.media.images import ImageReader
+    from despina.text.speech.transcriber import Transcriber
 
 MAX_BAD_WORDS = 4096
 MAX_BAD_WORD_CHARS = 65536
@@ -92,6 +93,7 @@ class TextGenerator:
         self.tokens = tokens
         self.adapters: dict[str, Adapter] = {}
         self.images: ImageReader | None = None
+        self.speech: Transcriber | None = None
         self.has_had_adapters = False
         self.checkpoint_names: set[str] = set()  # Its path or hub name, which clients may send.
 

@@ -92,6 +92,17 @@ def option_names(schema: type) -> KeysView[str]:
     return schema.__annotations__.keys()
 
 
+class SpeechOptions(TypedDict, total=False):
+    language: str
+    prompt: str
+    temperature: float
+    top_p: float
+    top_k: int
+    seed: int
+    priority: int
+    cache_salt: str
+
+
 def checked(fields: Mapping[str, Any], schema: type[Schema]) -> Schema:
     """`fields` without the `None`s, if every one is known and of the right type."""
     given = {name: value for name, value in fields.items() if value is not None}

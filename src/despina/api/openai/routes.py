@@ -11,7 +11,7 @@ from despina.api.bodies import json_reply
 from despina.api.http_server import Api
 from despina.api.llms.fields import read_fields
 from despina.api.llms.models import Models
-from despina.api.openai import pooling_routes, responses, tokenizer_routes
+from despina.api.openai import audio_routes, pooling_routes, responses, tokenizer_routes
 from despina.api.openai.choices import ChatChoices, Choices, CompletionChoices
 from despina.api.openai.errors import error_reply
 from despina.api.openai.replies import streamed_reply, whole_reply
@@ -43,6 +43,7 @@ def api(repository: Repository, models: Models, settings: ApiSettings) -> Api:
         web.post("/v1/chat/completions", models.counted(routes.chat)),
         *responses.routes(models),
         *pooling_routes.routes(models),
+        *audio_routes.routes(models),
         *tokenizer_routes.routes(models),
         web.get("/v1/models", routes.models),
         web.get("/v1/models/{name:.+}", routes.model),

@@ -232,6 +232,8 @@ class Runner:
         def sample() -> Tensor:
             _, slots, positions = plan[: 3 * self._stride].view(3, -1)[:, :size]
             backend = self._model.backend
+            if restrict := self._model.restrict:
+                restrict(logits, state.tokens[slots], state.prompt_lens[slots], positions)
             return backend.sample(logits, slots, positions, state.tokens, state.sampling)
 
         return self._mode.run(Key("sample", size), sample)

@@ -10,6 +10,8 @@ from despina.kernels.interface import Int32Array
 from despina.kernels.sampling import SETTINGS, SETTINGS_WORDS, SamplingState
 from despina.protocol.generation import EngineInfo
 
+_PROMPT_LEN = dict(SETTINGS.fields or {})["prompt_len"][1] // 4  # Its word in a slot's settings.
+
 
 class DeviceSlotState:
     """The tables share one buffer, so that any changes take one upload and one kernel."""
@@ -24,6 +26,7 @@ class DeviceSlotState:
             part.view(count, -1) for part in self._words.split(sizes)
         )
         self.sampling = SamplingState(settings, [None] * count)
+        self.prompt_lens = settings[:, _PROMPT_LEN]
 
     def apply(self, changes: Changes) -> None:
         runs: list[tuple[int, Int32Array | list[int]]] = []  # Where words go, and the words.

@@ -15,6 +15,7 @@ from despina.models.specs.pooling import EncoderSpec, PoolingSpec
 from despina.models.weights.quantization_config import QuantizationConfig
 
 if TYPE_CHECKING:
+    from despina.models.specs.speech import SpeechSpec
     from despina.models.specs.vision import VisionSpec
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
@@ -195,6 +196,7 @@ class ModelSpec:
     pooling: PoolingSpec | None = None  # If it gives embeddings or scores, and no tokens.
     encoder: EncoderSpec | None = None
     vision: "VisionSpec | None" = None
+    speech: "SpeechSpec | None" = None
     warnings: tuple[str, ...] = ()
     quantization: QuantizationConfig | None = None  # If the checkpoint is quantised.
     # A model that runs through `transformers` has layers here only for estimates of its size.

@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch.nn.functional as F
 from torch import Tensor
 
-from despina.kernels.interface import Backend, Norm, Projection
+from despina.kernels.interface import Backend, LayerNorm, Norm, Projection
 from despina.kernels.quantised import Matrix, fused, quantise
 from despina.models.group import Group
 from despina.models.sharding import split_layers, split_vocabulary
@@ -90,6 +90,11 @@ class Loader:
     ) -> Norm:
         weight = self.weights.get(f"{module}.weight", (size,)).float() + self.spec.norm_offset
         return self.backend.norm(change(weight), self.spec.norm_eps if eps is None else eps)
+
+    def layer_norm(self, module: str) -> LayerNorm:
+        shape, floats = (self.spec.hidden_size,), self.weights.floats
+        weight, bias = (floats(f"{module}.{name}", shape) for name in ("weight", "bias"))
+        return LayerNorm(weight, bias, self.spec.norm_eps)
 
     def projection(self, linear: Linear) -> Projection:
         parts, fuse = linear.parts, linear.fuse

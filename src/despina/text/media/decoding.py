@@ -2,7 +2,7 @@
 
 import io
 
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from despina.errors import InvalidRequest
 
@@ -29,7 +29,7 @@ def decode_image(given: bytes | Image.Image) -> Image.Image:
         raise
     except Image.DecompressionBombError:
         raise InvalidRequest(_TOO_LARGE) from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise InvalidRequest(f"is in none of the formats {', '.join(_FORMATS)}.") from None
     except Exception as error:  # Each of Pillow's decoders fails in its own way.
         raise InvalidRequest(f"is damaged: {str(error)[:200]}. Save it again.") from None

@@ -25,7 +25,8 @@ _TAIL = tl.constexpr(4)  # Room for the max and the sum, in a multiple of 16 byt
 
 def partials(launch: Launcher, params: AttentionParams, batch: Batch) -> Tensor:
     """[decode item, query head, partial]"""
-    items = MOST_PER_SM * launch.card.num_sms // params.num_kv_heads + len(batch.block_tables)
+    items = MOST_PER_SM * launch.card.num_sms // params.num_kv_heads
+    items += max(len(batch.block_tables), items)  # Cross-attention has more decodes than slots.
     shape = items, params.num_heads, padded(params.value_dim) + _TAIL.value
     return launch.buffer("split-KV partials", torch.float32, *shape)
 
