@@ -95,7 +95,16 @@ def check_cache(model, folder, device="cpu"):
     prompts = [prompt_of(9 + seed, seed) for seed in range(8)]
     outputs = run(engine, [GenerateRequest(x, replace(sampling, max_tokens=150)) for x in prompts])
     assert_same_logprobs(model, prompts, outputs, engine.info.kernels)
+    check_offloading(model, folder, device)
     return engine.scheduler.stats.preemptions
+
+
+def check_offloading(model, folder, device):
+    engine = engine_for(folder, kv_cache_tokens=512, kv_offloading_size=0.1, **on(device) | LIMITS)
+    for prompt in [prompt_of(300, seed) for seed in (0, 1, 2, 0)]:
+        outputs = run(engine, [GenerateRequest(prompt, Sampling(max_tokens=2, logprobs=20))])
+    assert_same_logprobs(model, [prompt], outputs, engine.info.kernels)
+    assert engine.scheduler.stats.loaded_tokens >= 256
 
 
 def check_lora(model, folder, modules, device="cpu"):

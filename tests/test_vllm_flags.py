@@ -68,7 +68,7 @@ def test_a_usual_line(command):
     assert (read.model, read.names, len(read.workers)) == ("org/model", ["a", "b"], 3)
     assert read.workers[0].tokenizer == "org/Other" and read.server.options.api_key == "-Secret"
     assert read.server.options.allowed_origins == ("https://a.example",)
-    ignored = "--enforce-eager, --swap-space, -O3, --reasoning-parser granite, -pp, -cc"
+    ignored = "--enforce-eager, --swap-space, -O3, --reasoning-parser granite, -cc"
     assert read.output == f"Warning: these flags have no effect here: {ignored}.\n"
 
 

@@ -27,7 +27,7 @@ def test_restarts_go_on_after_any_error():
     faults = [None, RuntimeError("can't start new thread"), MemoryError(), None]
 
     class Client:
-        cause = ""
+        cause, control = "", None
 
         async def wait_closed(self):
             if not faults:

@@ -22,6 +22,7 @@ from despina.protocol.generation import EngineInfo, GenerateRequest, Logprob, Sa
 
 BLOCK, VOCAB_SIZE = 4, 5
 COST = StepCost(least_s=0.006, row_s=2e-5, pair_s=1e-9, context_s=5e-8, sizes=(16, 256, 512, 1024))
+SLOW_BUS = dataclasses.replace(COST, context_s=3e-5)  # About two blocks are loaded in a step.
 
 
 def info(**limits):
@@ -55,8 +56,13 @@ class Device:
     def __init__(self, limits, groups=None):
         self.limits, self.groups = limits, groups or groups_of(limits)
         self.cache, self.slots, self.states = defaultdict(dict), {}, {}
+        self.host = {}
+
+    def store(self, pairs):
+        self.host |= {target: dict(self.cache[source]) for source, target in pairs}
 
     def change(self, changes):
+        self.store(changes.urgent_stores)
         for each in changes.arrivals:
             self.slots[each.slot] = each.tokens.tolist(), [[*x] for x in each.tables], each.seed
         for group, slot, index, block in changes.new_blocks:
@@ -75,8 +81,16 @@ class Device:
             self.slots[slot][0][position:] = draft_ids
 
     def run(self, step):
-        assert (not step.changes.saves) <= step.spans.counts.sum() <= self.limits.max_num_tokens
-        self.change(step.changes)
+        """Copies to and from the host may come at any time in it, so the worst is taken."""
+        self.change(changes := step.changes)
+        self.cache |= {target: {} for _, target in changes.loads}
+        result = self.compute(step)
+        self.store(changes.stores)
+        self.cache |= {target: dict(self.host[source]) for source, target in changes.loads}
+        return result
+
+    def compute(self, step):
+        assert (not step.changes.are_work) <= step.spans.counts.sum() <= self.limits.max_num_tokens
         spans, prefixes = np.array(step.spans).T.tolist(), []
         for slot, start, count in spans:
             tokens, tables, _ = self.slots[slot]
@@ -190,15 +204,17 @@ events = st.one_of(
     ),
     st.just(PLAIN) | mixed_groups,
     st.booleans(),
+    st.sampled_from([0, 3, 40, 400]),
 )
 def test_no_block_or_request_is_lost(
-    script, num_blocks, max_batch_size, max_num_tokens, depth, policy, kinds, is_pipeline
+    script, num_blocks, max_batch_size, max_num_tokens, depth, policy, kinds, is_pipeline, host
 ):
     limits = info(
         max_seq_len=32,
         max_batch_size=max_batch_size,
         max_num_tokens=max_num_tokens,
         num_blocks=num_blocks,
+        num_host_blocks=host,
         max_lora_rank=4,
         num_stages=depth if is_pipeline else 1,
     )
@@ -206,7 +222,8 @@ def test_no_block_or_request_is_lost(
     if groups.snapshot_blocks:  # A recurrent state takes no drafts.
         policy = policy | {"speculate": False}
         script = [(what, replace(x, draft=None) if what == "submit" else x) for what, x in script]
-    scheduler, device = Scheduler(limits, COST, groups, **policy), Device(limits, groups)
+    cost = SLOW_BUS if host else COST
+    scheduler, device = Scheduler(limits, cost, groups, **policy), Device(limits, groups)
     lazy = SimpleNamespace(depth=depth, launch=lambda step, _: partial(device.run, step))
     engine, drafted = Engine(limits, scheduler, lazy), set()
     owed, unscored = {}, {}  # By client and id: tokens still to come; the request.
@@ -240,7 +257,7 @@ def test_no_block_or_request_is_lost(
         for _ in range(detail if kind == "step" else 0):
             advance()
     for _ in range(5000):
-        if not scheduler.idle:
+        if not scheduler.idle or (host and scheduler.stats.used_blocks):  # A load may be left.
             advance()
     stats = scheduler.stats
     assert scheduler.idle and not any(owed.values())
@@ -359,6 +376,27 @@ def test_a_conversation_reuses_its_own_output():
     prompt = [*first.prompt, *expected_output(first, 0, 64), 0, 0]
     scheduler.submit(0, 1, GenerateRequest(prompt, Sampling(max_tokens=1)))
     assert drain(scheduler, device) == [3]
+
+
+@pytest.mark.parametrize("kinds", [PLAIN, ((None, 6), 0), ((None,), 2)])
+def test_evicted_blocks_return_from_the_host_while_a_stream_goes_on(kinds):
+    sizes = {"num_blocks": 60, "num_host_blocks": 400, "max_seq_len": 128}
+    limits = info(max_batch_size=2, max_num_tokens=64, **sizes)
+    groups = groups_of(limits, *kinds)
+    scheduler, device = Scheduler(limits, SLOW_BUS, groups), Device(limits, groups)
+    for number in range(5):
+        scheduler.submit(0, number, GenerateRequest([number] * 81, Sampling(max_tokens=2)))
+        drain(scheduler, device)
+    scheduler.submit(0, 5, GenerateRequest([1], Sampling(max_tokens=30)))
+    scheduler.retire(planned := scheduler.schedule(), device.run(planned.step))
+    scheduler.submit(0, 6, GenerateRequest([0] * 80 + [1, 2], Sampling(max_tokens=1)))
+    rows = drain(scheduler, device)
+    assert sorted(rows[:29]) == [1] * 28 + [3] and rows.index(3) > 5
+    assert scheduler.stats.loaded_tokens == scheduler.stats.cached_tokens == 80
+
+    scheduler.cache.clear()
+    scheduler.submit(0, 7, GenerateRequest([1] * 50, Sampling(max_tokens=1)))
+    assert sum(drain(scheduler, device)) == 50
 
 
 def test_a_window_holds_only_its_own_blocks():

@@ -25,6 +25,7 @@ from despina.kernels.quantised import quantise
 from despina.kernels.sampling import SETTINGS_WORDS, SamplingState
 
 CARDS = {80: Card(80, 108, 166912), 89: Card(89, 128, 101376), 90: Card(90, 132, 232448)}
+CARDS |= {100: Card(100, 148, 232448), 120: Card(120, 170, 101376)}
 HIDDEN, INNER, HEADS, VOCAB_SIZE = 4096, 14336, AttentionParams(32, 8, 128), 128256
 RECURRENT = RecurrentParams(16, 32, 128, 128, 4, True), RecurrentParams(8, 64, 128, 64, 4, False)
 OTHER_HEADS = [
@@ -164,7 +165,7 @@ def main(card):
     assert {"_gemm", "_epilogue", "_paged_attention", "_sample", "_unpack", *own} <= names
     for kernel in kernels:
         print(kernel.name, kernel.metadata.shared)
-        assert kernel.metadata.shared <= card.shared_bytes
+    assert max(kernel.metadata.shared for kernel in kernels) <= card.shared_bytes
     return kernels
 
 

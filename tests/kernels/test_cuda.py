@@ -343,7 +343,7 @@ def test_a_long_context_in_many_splits(backend):
     assert_close(layer.run(backend, next_count), layer.run(REFERENCE, next_count), backend.dtype)
 
 
-@pytest.mark.parametrize("capability", [80, 89, 90])
+@pytest.mark.parametrize("capability", [80, 89, 90, 100, 120])
 def test_kernels_compile_within_the_cards_shared_memory(capability, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET", raising=False)
     script = Path(__file__).with_name("compile_for.py")

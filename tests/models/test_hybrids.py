@@ -131,6 +131,7 @@ def test_the_text_model_of_a_multimodal_checkpoint(model_type, text, tmp_path, m
     from transformers import AutoConfig, AutoModelForImageTextToText
 
     vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+    vision["out_hidden_size"] = SMALL["hidden_size"]
     rope = {"rope_type": "default", "mrope_section": [1, 1, 0], "mrope_interleaved": True}
     text = SMALL | text | {"rope_parameters": rope}
     config = AutoConfig.for_model(model_type, text_config=text, vision_config=vision)

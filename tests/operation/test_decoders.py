@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import msgspec
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
@@ -136,6 +136,7 @@ def test_json_as_people_save_it(encoding, layout):
 
 @seeded
 @given(st.integers(0, 200), st.binary(max_size=3), st.integers(0, 3))
+@example(33, b"\1", 1)  # A length that passes the end.
 def test_a_ticket_opens_only_unchanged(at, inserted, removed):
     request, ticket = GenerateRequest([1, 2], Sampling()), Ticket("host", 1, b"lease", 2)
     sealed = tickets.seal(ticket, request)

@@ -100,11 +100,8 @@ def test_flags_reach_the_engine(small):
 @pytest.mark.parametrize(
     ("config", "flags", "message"),
     [
-        (
-            {"model_type": "bert", "architectures": ["BertModel"]},
-            "",
-            "architecture BertModel is not",
-        ),
+        ({"model_type": "t5"}, "", "t5 has an encoder and a decoder"),
+        ({"model_type": "bert", "architectures": ["BertModel"]}, "", "lack embeddings."),
         ({"pretrained_config": {}, "build_config": {}}, "", "needs no engine"),
         ({"hidden_size": 2**20, "intermediate_size": 2**20}, "", "The model does not fit"),
         ({"intermediate_size": 32}, "", "config.json implies"),

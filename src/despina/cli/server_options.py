@@ -146,5 +146,7 @@ def add_to_parser(parser: Parser, other_flags: Callable[[Option], str]) -> None:
     for name, option in options_of(ServerOptions).items():
         # This one may stand before a positional argument, so it can take no value.
         details = {"action": "store_true"} if name == "trust_remote_code" else {}
+        if name == "otlp_traces_endpoint":  # The first release took it with or without a value.
+            details = {"nargs": "?"}
         flags = [option.flag, *other_flags(option).split()]
         parser.add_option(option, flags, default=option.default, **details)

@@ -136,6 +136,18 @@ def size_cache(
     return blocks
 
 
+def host_cache_bytes(settings: EngineSettings, limits: Limits) -> int:
+    """For one rank."""
+    wanted = int((settings.kv_offloading_size or 0) * GIB) or settings.host_cache_bytes or 0
+    if wanted and not settings.reuse_prefixes:
+        limits.warnings.append("KV offloading is off, since prefix reuse is.")
+        return 0
+    if wanted and wanted > (most := free_memory(torch.device("cpu"), settings) * 3 // 4):
+        limits.warnings.append(f"KV offloading gets only {in_gib(most)}: more is not free.")
+        wanted = most
+    return wanted // settings.num_ranks
+
+
 def free_memory(device: torch.device, settings: EngineSettings) -> int:
     if device.type == "cuda":
         free, total = torch.cuda.mem_get_info(device)

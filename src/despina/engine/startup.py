@@ -82,7 +82,7 @@ class Startup:
         self._limits = sizing.choose_limits(self.spec, settings, self.device)
         self._graph_sizes: list[int] = []
         self._unpacks = False
-        self._max_lora_rank = 0
+        self._max_lora_rank = self._num_host_blocks = 0
         can_unmap = settings.enable_sleep_mode and self.device.type == "cuda"
         self._allocator = SleepableMemory(self.device.index) if can_unmap else Memory()
         self._updater: WeightUpdater | str = (
@@ -336,6 +336,9 @@ class Startup:
             self.spec, self._limits.max_seq_len, self._model.backend.dtype.itemsize
         )
         free = self._least(sizing.free_memory(device, settings) - for_media)
+        if not self.spec.encoder:
+            host_bytes = self._least(sizing.host_cache_bytes(settings, self._limits))
+            self._num_host_blocks = host_bytes // block_bytes
         return sizing.size_cache(settings, self._limits, device, self._groups, block_bytes, free)
 
     def _info(self, num_blocks: int) -> EngineInfo:
@@ -353,6 +356,7 @@ class Startup:
             max_num_tokens=self._limits.max_num_tokens,
             block_size=backend.block_size,
             num_blocks=num_blocks,
+            num_host_blocks=self._num_host_blocks,
             num_cache_groups=len(self._groups.windows),
             num_stages=self._stages.size,
             is_bidirectional=bool(self.spec.encoder),

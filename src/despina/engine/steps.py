@@ -81,6 +81,8 @@ class Report(NamedTuple):
 class Changes:
     """To be made on the device before a step runs, in this order."""
 
+    # Stores that cannot go on beside the step, since it overwrites their blocks.
+    urgent_stores: list[tuple[int, int]] = field(default_factory=list)
     arrivals: list[Arrival] = field(default_factory=list)
     new_blocks: list[tuple[int, ...]] = field(default_factory=list)  # Group, slot, index, block.
     drafts: list[tuple[int, int, list[int]]] = field(default_factory=list)  # Slot, position, ids.
@@ -95,6 +97,14 @@ class Changes:
     adapters: list[AdapterLoad] = field(default_factory=list)
     prompt_embeddings: list[PromptEmbeddings] = field(default_factory=list)
     encodes: list[Encode] = field(default_factory=list)
+    # From the device's blocks to the host's, and then back. These two go on beside the step.
+    stores: list[tuple[int, int]] = field(default_factory=list)
+    loads: list[tuple[int, int]] = field(default_factory=list)
+
+    @property
+    def are_work(self) -> bool:
+        """Whether they are worth a step with no rows."""
+        return bool(self.saves or self.encodes or self.loads)
 
 
 @dataclass(slots=True)

@@ -175,6 +175,7 @@ class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
     max_num_tokens: int
     block_size: int
     num_blocks: int
+    num_host_blocks: int = 0
     num_cache_groups: int = 1  # Each has its own block for a position, while it keeps that.
     num_stages: int = 1
     is_recurrent: bool = False
@@ -215,6 +216,7 @@ class EngineStats(msgspec.Struct, array_like=True, gc=False):
     accepted_draft_tokens: int = 0
     admitted_tokens: int = 0  # Of prompts: once for a request, and not for one that is handed in.
     cached_tokens: int = 0  # Those of them that the prefix cache supplied.
+    loaded_tokens: int = 0  # Those of these that came from host memory.
 
 
 class WorkerState(NamedTuple):

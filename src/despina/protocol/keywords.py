@@ -34,6 +34,7 @@ class SettingKeywords(TypedDict, total=False):
     kv_cache_tokens: int | None
     kv_cache_memory_bytes: int | None
     gpu_memory_utilization: float | None
+    kv_offloading_size: float | None
     kv_events_config: dict[str, Any] | None
     tp_size: int
     pp_size: int

@@ -157,7 +157,7 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
         synonyms={"max_utilization": True, "guaranteed_no_evict": False},
     )] = True
     speculate: Annotated[bool, Option(
-        "Draft tokens by n-gram lookup in the prompt and the output. The text stays the same.",
+        "Draft tokens by n-gram lookup in the prompt and the output.",
         group="Scheduling",
     )] = False
 
@@ -193,6 +193,14 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
         vllm="--enable-prefix-caching",
         yaml="kv_cache_config.enable_block_reuse", pbtxt="enable_kv_cache_reuse",
     )] = True
+    kv_offloading_size: Annotated[float | None, Option(
+        "GiB of host memory for a second prefix cache, over all of a worker's ranks.",
+        between(0, 10**6), unset="none", group="KV cache",
+    )] = None
+    host_cache_bytes: Annotated[int | None, Option(
+        "The same in bytes.", at_least(0), public=False, unset="none",
+        yaml="kv_cache_config.host_cache_size", pbtxt="kv_cache_host_memory_bytes",
+    )] = None
     kv_events_config: Annotated[dict[str, Any] | None, Option(
         "Publish the prefix cache's changes to routers over ZeroMQ, as vLLM does.",
         group="KV cache", metavar="JSON",

@@ -30,7 +30,7 @@ _HARMLESS = """
     *fault-tolerance* watchdog-config api-server-count asc disable-frontend-multiprocessing
 
     block-size swap-space num-gpu-blocks-override enable-extensible-kv-cache prefix-*
-    kv-offloading-* kv-cache-dtype-skip-layers kv-sharing-fast-prefill swa-bounded-replay
+    kv-cache-dtype-skip-layers kv-sharing-fast-prefill swa-bounded-replay
     calculate-kv-scales *offload-* disable-hybrid-kv-cache-manager ec-events-config
 
     max-num-scheduled-tokens max-num-active-seqs max-num-queued-* max-*-kv-loads* long-prefill-*

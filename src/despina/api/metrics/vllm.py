@@ -18,6 +18,8 @@ def collect(llms: Mapping[str, TextGenerator]) -> Iterable[Metric]:
 
 def _of_llm(llm: TextGenerator) -> Iterator[Metric]:
     info, stats, timed = llm.tokens.info, llm.tokens.stats, llm.tokens.latencies
+    on_device = stats.cached_tokens - stats.loaded_tokens
+    looked_up_in_host = stats.admitted_tokens - on_device if info.num_host_blocks else 0
     for name, meaning, value in (
         ("num_requests_running", "Sequences in the batch", stats.running),
         ("num_requests_waiting", "Sequences that wait for a place, or for KV", stats.waiting),
@@ -28,7 +30,9 @@ def _of_llm(llm: TextGenerator) -> Iterator[Metric]:
         ("prompt_tokens", "Prompt tokens, cached or not", stats.admitted_tokens),
         ("generation_tokens", "Tokens generated", stats.generated_tokens),
         ("prefix_cache_queries", "Prompt tokens looked up in the cache", stats.admitted_tokens),
-        ("prefix_cache_hits", "Prompt tokens found there", stats.cached_tokens),
+        ("prefix_cache_hits", "Prompt tokens found there", on_device),
+        ("external_prefix_cache_queries", "The rest, with KV offloading", looked_up_in_host),
+        ("external_prefix_cache_hits", "Those found in host memory", stats.loaded_tokens),
         ("num_preemptions", "Sequences paused for lack of KV blocks", stats.preemptions),
         ("spec_decode_num_draft_tokens", "Draft tokens", stats.draft_tokens),
         ("spec_decode_num_accepted_tokens", "Those accepted", stats.accepted_draft_tokens),

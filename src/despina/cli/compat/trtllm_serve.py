@@ -65,6 +65,7 @@ def _one_worker(arguments: list[str]) -> ServerSettings:
     for setting in _ENGINE.values():
         details = {"nargs": "?"} if setting.name in _MAY_BE_BARE.split() else {}
         parser.add_option(setting, setting.trtllm_serve.split(), **details)
+    parser.set_defaults(pp_size=1)
     add = parser.group("Network").add_argument
     add("--host", default="localhost", help="Default: localhost.")
     add("--port", type=int, default=8000, metavar="N", help="Default: 8000.")

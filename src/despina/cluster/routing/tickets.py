@@ -57,8 +57,9 @@ def _unseal(sealed: bytes, request: GenerateRequest, param: str) -> Ticket:
     """Ignores trailing padding, which a batch adds."""
     start = _SIGNATURE_BYTES + LENGTH.size
     if len(sealed) > start and all(0 <= token < 2**63 for token in request.prompt):
-        body = sealed[start : start + LENGTH.unpack_from(sealed, _SIGNATURE_BYTES)[0]]
-        if hmac.compare_digest(sealed[:_SIGNATURE_BYTES], _signature(body, request)):
+        (length,) = LENGTH.unpack_from(sealed, _SIGNATURE_BYTES)
+        signature, body = sealed[:_SIGNATURE_BYTES], sealed[start : start + length]
+        if len(body) == length and hmac.compare_digest(signature, _signature(body, request)):
             return msgspec.msgpack.decode(body, type=Ticket)
     raise InvalidRequest(
         "was not issued for this prompt by this cluster. Send what the context-only request gave, "

@@ -16,6 +16,7 @@ class BlockPool:
         self._by_key: dict[bytes, int] = {}
         self._keys: dict[int, list[bytes]] = {}
         self.on_forget: Callable[[bytes], None] | None = None  # Given each key that is lost.
+        self.on_use: Callable[[bytes], None] | None = None  # And each that is new, or released.
 
     @property
     def num_free(self) -> int:
@@ -34,6 +35,8 @@ class BlockPool:
             return False
         self._by_key[key] = block
         self._keys.setdefault(block, []).append(key)
+        if self.on_use:
+            self.on_use(key)
         return True
 
     def forget(self, key: bytes) -> None:
@@ -61,6 +64,11 @@ class BlockPool:
             self._evictable.pop(block, None)
             self._holders[block] += 1
 
+    def touch(self, block: int) -> None:
+        """Make it the last to be evicted."""
+        if block in self._evictable:
+            self._evictable.move_to_end(block)
+
     def take(self, count: int) -> list[int]:
         return [self._take() for _ in range(count)]
 
@@ -81,6 +89,9 @@ class BlockPool:
         for block in reversed(blocks):
             assert self._holders[block] > 0
             self._holders[block] -= 1
+            if self.on_use:
+                for key in self._keys.get(block, ()):
+                    self.on_use(key)
             if self._holders[block]:
                 continue
             if block in self._keys:

@@ -17,7 +17,7 @@ from despina.protocol.generation import Ticket
 class Fetch:
     """Its blocks are held until the copy has ended, even if nobody waits for them any more."""
 
-    ticket: Ticket
+    ticket: Ticket | None  # Without one, it loads from host memory.
     blocks: list[int]  # One for each of the lease's.
     missing: dict[int, bytes]  # By their index: the names of the blocks that are to be copied.
     prefix: tuple[BlockKeys, Int32Array] | None = None  # What the blocks will hold.

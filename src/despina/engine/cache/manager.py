@@ -17,6 +17,7 @@ from despina.engine.cache.events import EventLog
 from despina.engine.cache.groups import CacheGroups
 from despina.engine.cache.keys import BlockKeys
 from despina.engine.cache.leases import Fetch, Leases
+from despina.engine.cache.offload import HostTier
 from despina.engine.cache.prefixes import PrefixCache, PrefixHit
 from despina.engine.steps import Changes
 from despina.kernels.interface import Int32Array
@@ -47,10 +48,18 @@ class Allocation:
 
 
 class CacheManager:
-    def __init__(self, num_blocks: int, groups: CacheGroups, *, saves_states: bool = True) -> None:
+    def __init__(
+        self,
+        num_blocks: int,
+        groups: CacheGroups,
+        *,
+        saves_states: bool = True,
+        num_host_blocks: int = 0,
+    ) -> None:
         self.groups, self.changes = groups, Changes()
         self._pool = BlockPool(num_blocks)
         self._prefixes = PrefixCache(self._pool, groups)
+        self.host = HostTier(self._pool, num_host_blocks, groups) if num_host_blocks else None
         self.leases = Leases(self._pool)
         self._size, self._is_recurrent = groups.block_size, groups.snapshot_blocks > 0
         self._windows = [(group, x) for group, x in enumerate(groups.windows) if x is not None]
@@ -73,6 +82,8 @@ class CacheManager:
 
     def begin_step(self) -> None:
         self._prefixes.pending.clear()
+        if self.host:
+            self.host.plan_stores(self.changes)
         for allocation, (computed, is_cut) in self._chunks.items():
             if is_cut:
                 self.checkpoint(allocation, computed, always=True)
@@ -82,6 +93,8 @@ class CacheManager:
 
     def take_changes(self) -> Changes:
         changes, self.changes = self.changes, Changes()
+        if self.host:
+            self.host.add_stores(changes)
         return changes
 
     def find(self, allocation: Allocation, prefix: Int32Array) -> PrefixHit | None:
@@ -184,10 +197,14 @@ class CacheManager:
 
     def evict(self, key: bytes) -> None:
         self._prefixes.evict(key)
+        if self.host:
+            self.host.prefixes.evict(key)
 
     def clear(self) -> None:
         """No block can be found any more. Their holders keep them."""
         self._pool.forget_all()
+        if self.host:
+            self.host.clear()
 
     def grant(self, client: int, first_id: int, allocation: Allocation) -> bytes:
         """A lease on all but the last of its admitted tokens, in the order of a fetch's blocks."""
@@ -197,7 +214,9 @@ class CacheManager:
             blocks += table[first : self.groups.blocks_for(position)]
         return self.leases.grant(client, first_id, blocks + allocation.snapshot)
 
-    def begin_fetch(self, ticket: Ticket, keys: BlockKeys, prefix: Int32Array) -> Fetch | None:
+    def begin_fetch(
+        self, ticket: Ticket | None, keys: BlockKeys, prefix: Int32Array
+    ) -> Fetch | None:
         """Hold the blocks that resuming the prefix takes, found or blank, if there is room."""
         pool, names = self._pool, self._prefixes.names(keys, prefix)
         found = [pool.find(name) for name in names]
@@ -209,6 +228,21 @@ class CacheManager:
         blank = iter(pool.take(len(missing)))
         blocks = [next(blank) if x is None else x for x in found]
         return Fetch(ticket, blocks, missing, (keys, prefix))
+
+    def is_offloaded(self, allocation: Allocation, prefix: Int32Array, hit: PrefixHit) -> bool:
+        """Whether host memory has more of the prefix than the hit does."""
+        return bool(self.host and self.host.match(allocation.keys, prefix) > hit.num_tokens)
+
+    def begin_load(self, allocation: Allocation, prefix: Int32Array) -> Fetch | None:
+        """A fetch of all that host memory has of the prefix."""
+        host, keys = self.host, allocation.keys
+        assert host
+        fetch = self.begin_fetch(None, keys, prefix[: host.match(keys, prefix)])
+        if fetch and fetch.missing:
+            host.begin_load(fetch)
+            return fetch
+        self._pool.release(fetch.blocks if fetch else [])
+        return None
 
     def end_fetch(self, fetch: Fetch, *, arrived: bool) -> None:
         for at, name in fetch.missing.items() if arrived else ():

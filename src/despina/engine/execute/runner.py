@@ -10,6 +10,7 @@ from despina.engine.cache.layout import CacheLayout
 from despina.engine.execute.graphs import Eager, Key
 from despina.engine.execute.logprobs import Logprobs, Reporting, pick_logprobs
 from despina.engine.execute.media import MediaRunner
+from despina.engine.execute.offload import HostBlocks
 from despina.engine.execute.slot_state import DeviceSlotState, upload
 from despina.engine.steps import Changes, Masks, Scoring, Step, StepResult
 from despina.kernels.interface import Batch, Int32Array, MediaRows, Residual, Spans
@@ -41,6 +42,7 @@ class Runner:
         states = layout.new_states(info.max_batch_size, device)
         self.caches, self._layer_caches = [pool, states], layout.views(pool, states)
         self._pool, self._states = pool.view(torch.int64), states.view(torch.int64)  # For copies.
+        self._host = HostBlocks(self._pool, info.num_host_blocks) if info.num_host_blocks else None
         self._planners = [*dict.fromkeys(model.planners)]
         # For each layer, which plan and which block table it reads.
         self._sources = [
@@ -59,18 +61,24 @@ class Runner:
     def launch(self, step: Step, masks: Masks) -> Callable[[], StepResult]:
         """Queue the step. The function that is returned waits for its result."""
         self._apply(step.changes)
+        if copying := self._host if step.changes.stores or step.changes.loads else None:
+            copying.start(step.changes)
         num_rows, num_sampled = int(step.spans.counts.sum()), len(step.sampled)
         # Even a step with no rows passes one on, so that its result follows all stages' changes.
         stages, passed = self._model.stages, self._prompt_embeddings[: max(num_rows, 1)]
         if stages.rank:
             stages.receive(passed)
         if not num_rows:
+            if copying:
+                copying.join()
             return self._finished(_NO_TOKENS, None, []) if stages.is_last else self._pass_on(passed)
         decode_only = num_rows == len(step.spans.slots)
         rows = self._mode.padded(num_rows, one_each=decode_only)
         key = Key("forward", rows, decode_only, step.adapted)
         media = self._media.rows(step.spans) if self._media else []
         plan, hidden = self._forward(step.spans, step.sampled, key, media)
+        if copying:
+            copying.join()
         if not stages.is_last:
             assert isinstance(hidden, Residual)
             return self._pass_on(hidden.values[:num_rows])
@@ -139,6 +147,8 @@ class Runner:
             self._logits(*self._forward(Spans(nothing, nothing, nothing), nothing, key), rows)
 
     def _apply(self, changes: Changes) -> None:
+        if self._host:
+            self._host.store(changes.urgent_stores)
         self._slots.apply(changes)
         if self._media:
             self._media.apply(changes)

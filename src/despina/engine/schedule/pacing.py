@@ -1,6 +1,7 @@
 """How many prompt tokens a step may carry: a budget of time, not of tokens."""
 
 import bisect
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ _STREAMS_PER_WAITING = 16  # for so many streams.
 _ROOM_FOR_ATTENTION = 1.06
 _ARITHMETIC_SHARE = 0.75
 _LEAST_CHUNK = 32  # So that prompts never starve.
+_BUS_SLOWDOWN = 80  # How much longer a block takes to come over PCIe than to be read.
 
 
 def further_experts(active_share: float, rows: int) -> float:
@@ -51,6 +53,12 @@ class StepCost:
         unread = 1 - further_experts(self.active_share, streams)
         experts_s = self.experts_s * unread * self.active_share
         return self.row_s + context / streams * self.context_s + experts_s
+
+    def loaded_tokens(self, streams: int, context: int) -> float:
+        """How many tokens' KV may come from host memory during a step."""
+        if not (streams and self.context_s):
+            return math.inf
+        return _STRETCH * self.decode_s(streams, context) / (_BUS_SLOWDOWN * self.context_s)
 
     def prompt_rows(
         self, streams: int, context: int, backlog: int, position: int, waiting: int = 1

@@ -36,7 +36,7 @@ from despina.engine.schedule.slot_state import HostSlotState
 from despina.engine.schedule.speculation import Draft, Speculator
 from despina.engine.steps import Arrival, Masks, Scoring, Step, StepResult
 from despina.kernels.interface import Int32Array, Spans
-from despina.protocol.generation import EngineInfo, EngineStats, GenerateRequest, Ticket
+from despina.protocol.generation import EngineInfo, EngineStats, GenerateRequest
 from despina.protocol.messages import StepOutput
 
 
@@ -75,7 +75,12 @@ class Scheduler:
         self._info, self._cost = info, cost
         self._reuse_prefixes, self._may_preempt = reuse_prefixes, may_preempt
         self._slots, self._stats = HostSlotState(info), EngineStats()
-        self.cache = CacheManager(info.num_blocks, groups, saves_states=reuse_prefixes)
+        self.cache = CacheManager(
+            info.num_blocks,
+            groups,
+            saves_states=reuse_prefixes,
+            num_host_blocks=info.num_host_blocks,
+        )
         self._num_groups = len(groups.windows)
         self._speculator = Speculator(self._slots, cost, self._stats, looks_up=speculate)
         self._lora_slots = LoraSlots(info.max_lora_rank)
@@ -152,7 +157,7 @@ class Scheduler:
             return
         if seconds is None:
             self._stats.failed_fetches += bool(waiting)
-        else:
+        elif fetch.ticket:
             self._stats.fetches += 1
             self._stats.fetched_blocks += len(fetch.missing)
             self._stats.fetch_s += seconds
@@ -164,17 +169,23 @@ class Scheduler:
         table, stats, prompts = self._slots, self._stats, _Prompts()
         preemptions = stats.preemptions
         self.cache.begin_step()
+        for fetch in self.cache.host.take_loaded() if self.cache.host else ():
+            self.finish_fetch(fetch, 0.0)
         is_pipeline = self._info.num_stages > 1
         due = self._micro_batch() if is_pipeline else table.decoding
-        if not self._grow_streams(due):
-            return None
-        streams = (due & table.decoding).nonzero()[0].astype(np.int32)
+        has_room = self._grow_streams(due)
+        streams = (due & table.decoding & has_room).nonzero()[0].astype(np.int32)
         spans = Spans(streams, table.computed[streams], np.ones(len(streams), np.int32))
-        if self._prefills.begun or (self._waiting and preemptions == stats.preemptions):
+        may_admit = self._waiting and preemptions == stats.preemptions
+        if has_room and (self._prefills.begun or may_admit):
             spans = self._with_prompts(spans, prompts)
         changes = self.cache.changes
         changes.encodes = self._encoder.take_orders() if self._encoder else []
-        if not ((count := len(spans.slots)) or changes.saves or changes.encodes):
+        if self.cache.host:
+            context = int(spans.starts[: len(streams)].sum())
+            tokens = self._cost.loaded_tokens(len(streams), context)
+            self.cache.host.plan_loads(changes, tokens * self._num_groups / self._info.block_size)
+        if not ((count := len(spans.slots)) or changes.are_work):
             return None
         table.computed[spans.slots] += spans.counts
         stats.steps += count > 0
@@ -326,8 +337,14 @@ class Scheduler:
         if not (hit and self.cache.fits(hit, self._length_to_fit(sequence), headroom)):
             return 0
         if request.ticket and hit.num_tokens < len(sequence.reusable):
-            if not overtakes:
-                self._begin_fetch(sequence, request.ticket)
+            keys, prefix = sequence.allocation.keys, sequence.tokens[:-1]
+            if not overtakes and (fetch := self.cache.begin_fetch(request.ticket, keys, prefix)):
+                self._await(fetch, request)
+                self._new_fetches.append(fetch)
+                request.ticket = None
+            return 0
+        is_offloaded = self.cache.is_offloaded(sequence.allocation, sequence.reusable, hit)
+        if is_offloaded and (overtakes or self._begin_load(sequence, hit, headroom)):
             return 0
         self._return_ticket(request)
         self._preempted.discard(sequence)
@@ -337,16 +354,20 @@ class Scheduler:
     def _length_to_fit(self, sequence: Sequence) -> int:
         return len(sequence.tokens) if self._may_preempt else sequence.request.limit
 
-    def _begin_fetch(self, first: Sequence, ticket: Ticket) -> None:
-        """All samples of the prompt step out of the line, until all but its last token is here."""
-        if not (fetch := self.cache.begin_fetch(ticket, first.allocation.keys, first.tokens[:-1])):
-            return
-        samples = list(takewhile(lambda each: each.request is first.request, self._waiting))
-        for sample in samples:
+    def _begin_load(self, sequence: Sequence, hit: PrefixHit, headroom: int) -> bool:
+        headroom += self.cache.groups.snapshot_blocks
+        has_room = self.cache.fits(hit, self._length_to_fit(sequence), headroom)
+        fetch = has_room and self.cache.begin_load(sequence.allocation, sequence.reusable)
+        if fetch:
+            sequence.request.on_device = hit.num_tokens
+            self._await(fetch, sequence.request)
+        return bool(fetch)
+
+    def _await(self, fetch: Fetch, request: Request) -> None:
+        """All samples of the prompt step out of the line, until the fetch has ended."""
+        self._fetches[fetch] = [*takewhile(lambda each: each.request is request, self._waiting)]
+        for sample in self._fetches[fetch]:
             self._dequeue(sample)
-        first.request.ticket = None
-        self._fetches[fetch] = samples
-        self._new_fetches.append(fetch)
 
     def _headroom(self, arriving: Request) -> int:
         """The blocks to leave free: for the streams' growth, and a hand-off's snapshot."""
@@ -379,6 +400,8 @@ class Scheduler:
         if not request.has_begun:
             self._stats.admitted_tokens += request.prompt_len
             self._stats.cached_tokens += hit.num_tokens
+            if request.on_device is not None:
+                self._stats.loaded_tokens += max(hit.num_tokens - request.on_device, 0)
             if hit.num_tokens:
                 self._prefix_hits.append((request, hit.num_tokens))
         request.has_begun = True

@@ -48,6 +48,7 @@ class Request:
     media: list[Placement]
     is_beam: bool = False  # It gives one token's best choices, and others go on from its blocks.
     granted: Ticket | None = None
+    on_device: int | None = None  # Tokens of its prefix hit, before a load from host memory.
     has_begun: bool = False  # From then on, what the cache holds may be its own work.
 
     def finish_reason(self, tokens: Int32Array, limit: int) -> FinishReason | None:

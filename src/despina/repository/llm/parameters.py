@@ -53,7 +53,7 @@ _RANK_LISTS = "gpu_device_ids", "participant_ids"
 _READ_HERE = """gpt_model_path tokenizer_dir exclude_input_in_output fold_token_ids gpu_device_ids
     participant_ids"""
 _LACKING = """max_attention_window_size sink_token_length normalize_log_probs cuda_graph_mode
-    kv_cache_host_memory_bytes encoder_model_path decoding_mode
+    encoder_model_path decoding_mode
     lora_prefetch_dir lora_cache_optimal_adapter_size lora_cache_max_adapter_size
     lora_cache_gpu_memory_fraction lora_cache_host_memory_bytes"""
 _OF_NO_EFFECT = """enable_chunked_context gpt_model_type num_nodes eagle_choices

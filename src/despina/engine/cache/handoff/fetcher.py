@@ -31,6 +31,7 @@ class Fetcher:
 
     def start(self, fetch: Fetch) -> None:
         """No step that is under way may touch the blocks that it will write."""
+        assert fetch.ticket
         source = Address(fetch.ticket.host, fetch.ticket.port)
         with self._lock:
             if source not in self._inboxes:
@@ -85,6 +86,7 @@ class _Link:
     def fetch(self, fetch: Fetch) -> str:
         """What kept it from working, if that leaves the link sound."""
         channel = self._channel or self._connect()
+        assert fetch.ticket
         channel.send(wire.Claim(fetch.ticket.lease))
         grant: wire.Grant = channel.receive(wire.Grant)
         failure = ""

@@ -165,7 +165,7 @@ def quantises_activations(card: Card, M: int) -> bool:
 @cache
 def choose_fp8_tile(card: Card, M: int, N: int, K: int) -> Tile | None:
     """For W8A8. A K block has as many bytes as it does in 16 bits."""
-    if card.hopper and 128 < M <= 256 and triton.cdiv(N, 128) > card.num_sms:
+    if card.has_wgmma and 128 < M <= 256 and triton.cdiv(N, 128) > card.num_sms:
         return Tile(256, 128, 128, warps=8, tma=True, late_trigger=True, prefetch=256)
     tile = choose_tile(card, M, N, K)
     return tile and replace(tile, block_k=min(2 * tile.block_k, 256), prefetch=2 * tile.prefetch)
