@@ -171,9 +171,30 @@ def test_latency_counts_from_when_a_request_was_due(bench, server, monkeypatch):
         time.sleep(0.3)
         yield "due at the start"
 
-    monkeypatch.setattr("despina.bench.run.random_prompts", stalling_prompts)
+    monkeypatch.setattr("despina.bench.requests.random_prompts", stalling_prompts)
     run = bench(server.url, "--requests", 1, "--rate", 1)
     assert run.report["latency_ms"]["first_token"]["p50"] >= 300
+
+
+def test_spread_lengths_after_a_shared_prefix(bench, server):
+    flags = "--prompt-tokens", 20, "--output-tokens", 10, "--shared-prefix-tokens", 50
+    run = bench(server.url, "--requests", 80, "--spread", 0.5, *flags)
+    sent = [(each["prompt"].split(), each["max_tokens"]) for each in server.bodies[1:]]
+    assert len({(*words[:50],) for words, _ in sent}) == 1 < len({words[50] for words, _ in sent})
+    assert {count for _, count in sent} == {*range(5, 16)}
+    assert {len(words) for words, _ in sent} == {*range(60, 81)}
+    assert not [each for each in run.report["warnings"] if "shorter" in each]
+
+
+def test_prompts_from_a_file(bench, server, tmp_path):
+    lines = '{"prompt": "Größe", "id": 1}\r\n\r\n{"prompt": "b", "output_tokens": 3}'
+    (path := tmp_path / "prompts.jsonl").write_text(lines, "utf-8-sig")
+    bench(server.url, *SMALL, "--prompts", path)
+    sent = [(each["prompt"], each["max_tokens"]) for each in server.bodies[1:]]
+    assert sent == [("Größe", 6), ("b", 3)] * 2
+    path.write_text('{"prompt": "a"}\n{"text": "b"}')
+    assert "line 2 of" in bench(server.url, "--prompts", path).text
+    assert "--spread must be" in bench(server.url, "--spread", 2).text
 
 
 def test_the_model_must_be_named_unless_there_is_just_one(bench, server):

@@ -1,5 +1,3 @@
-import itertools
-
 import pytest
 
 from despina.bench.prompts import random_prompts
@@ -8,7 +6,7 @@ from despina.bench.prompts import random_prompts
 @pytest.mark.parametrize("as_ids", [True, False])
 def test_a_seed_repeats_all_of_a_prompt_but_its_start(as_ids):
     def run(seed):
-        prompts = itertools.islice(random_prompts(40, as_ids=as_ids, seed=seed), 20)
+        prompts = random_prompts([40] * 20, as_ids=as_ids, seed=seed)
         return [prompt if as_ids else prompt.split() for prompt in prompts]
 
     first, again, other = run(1), run(1), run(2)

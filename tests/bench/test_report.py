@@ -29,7 +29,9 @@ TARGET = SimpleNamespace(route="chat", model="m", streaming=True, counted_by="us
 
 
 def success(start, chunk_times, end, output_tokens=5, prompt_tokens=10):
-    return Success(start, end, Reply(array("d", chunk_times), prompt_tokens, output_tokens))
+    return Success(
+        start, end, Reply(array("d", chunk_times), prompt_tokens, output_tokens), LOAD.output_tokens
+    )
 
 
 def report_of(*successes, **fields):
@@ -97,6 +99,9 @@ def test_json_format_1_keeps_its_fields_even_for_an_empty_run():
             "output_tokens": 5,
             "timeout_s": 60,
             "seed": 0,
+            "spread": 0,
+            "shared_prefix_tokens": 0,
+            "prompts": None,
         },
         "interrupted": False,
         "duration_s": 0,

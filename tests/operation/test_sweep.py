@@ -28,7 +28,7 @@ class TenAtOnce:
             start = max(arrival, free.pop(0))
             free.append(start + 1)
             reply = Reply(chunk_times=[start + 0.1, start + 1], output_tokens=2, prompt_tokens=1)
-            record.successes.append(Success(arrival, start + 1, reply))
+            record.successes.append(Success(arrival, start + 1, reply, 2))
         record.end = free[-1]
         return summarise("", self, load, record)
 

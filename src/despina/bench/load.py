@@ -19,6 +19,7 @@ class Success:
     start: float  # When the request was due, even if the client sent it late.
     end: float
     reply: Reply
+    asked_tokens: int
 
 
 @dataclass
@@ -44,20 +45,20 @@ def arrival_offsets(rate: float, seed: int) -> Iterator[float]:
 
 async def apply_load(
     target: Target,
-    prompts: Iterator[Prompt],
+    requests: Iterator[tuple[Prompt, int]],
     load: Load,
     record: Record,
     on_tick: Callable[[Record], None],
 ) -> None:
     """Fill `record`, which stays valid if this is cancelled."""
 
-    async def request(prompt: Prompt, start: float) -> None:
+    async def request(prompt: Prompt, output_tokens: int, start: float) -> None:
         record.in_flight += 1
         record.peak_in_flight = max(record.peak_in_flight, record.in_flight)
         try:
             async with asyncio.timeout(load.timeout_s):
-                reply = await target.generate(prompt, load.output_tokens)
-            record.successes.append(Success(start, time.perf_counter(), reply))
+                reply = await target.generate(prompt, output_tokens)
+            record.successes.append(Success(start, time.perf_counter(), reply, output_tokens))
         except RequestFailed as failure:
             record.failures[str(failure)] += 1
         except TimeoutError:
@@ -66,15 +67,15 @@ async def apply_load(
         record.end = time.perf_counter()
 
     async def user() -> None:
-        for prompt in unsent:
-            await request(prompt, time.perf_counter())
+        for each in unsent:
+            await request(*each, time.perf_counter())
 
     async def tick() -> None:
         while True:
             on_tick(record)
             await asyncio.sleep(_TICK_S)
 
-    unsent = itertools.islice(prompts, load.requests)
+    unsent = itertools.islice(requests, load.requests)
     record.start = record.end = time.perf_counter()
     cpu_start = time.process_time()
     ticker = asyncio.create_task(tick())
@@ -84,11 +85,11 @@ async def apply_load(
                 tasks.create_task(user())
             if load.rate is not None:
                 offsets = arrival_offsets(load.rate, load.seed)
-                for prompt, offset in zip(unsent, offsets, strict=False):
+                for each, offset in zip(unsent, offsets, strict=False):
                     due = record.start + offset
                     await asyncio.sleep(due - time.perf_counter())
                     # Timers round to a millisecond, so this may also be a little early.
-                    tasks.create_task(request(prompt, min(due, time.perf_counter())))
+                    tasks.create_task(request(*each, min(due, time.perf_counter())))
     finally:
         ticker.cancel()
         elapsed = time.perf_counter() - record.start

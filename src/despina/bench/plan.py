@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from despina.errors import DespinaError
@@ -29,6 +30,9 @@ class Load:
     output_tokens: int
     timeout_s: float
     seed: int
+    spread: float = 0.0
+    shared_prefix_tokens: int = 0
+    prompts: str | None = None  # A file, in the place of random ones.
 
 
 def plan_load(
@@ -40,6 +44,9 @@ def plan_load(
     output_tokens: int,
     timeout_s: float,
     seed: int,
+    spread: float,
+    shared_prefix_tokens: int,
+    prompts: Path | None,
 ) -> Load:
     """Check the flags against each other, and fill in those that were left out."""
     if concurrency is not None and rate is not None:
@@ -73,6 +80,9 @@ def plan_load(
         output_tokens=output_tokens,
         timeout_s=timeout_s,
         seed=seed,
+        spread=spread,
+        shared_prefix_tokens=shared_prefix_tokens,
+        prompts=str(prompts) if prompts else None,
     )
 
 

@@ -5,7 +5,8 @@ it can serve nothing from an earlier run, even of the very same command.
 """
 
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 from despina.bench.target import Prompt
 
@@ -23,14 +24,18 @@ _WORDS = """
 _IDS = range(32, 256)  # The server does not tell its vocabulary's size, but none is smaller.
 
 
-def random_prompts(num_tokens: int, *, as_ids: bool, seed: int) -> Iterator[Prompt]:
-    """Endless prompts of `num_tokens` ids, or of as many words."""
+def random_prompts(
+    lengths: Iterable[int], *, as_ids: bool, seed: int, shared: int = 0
+) -> Iterator[Prompt]:
+    """Of so many ids, or words, after a prefix of `shared` that all have."""
     fresh, seeded = random.Random(), random.Random(f"prompts {seed}")
-    num_tag = min(_TAG_TOKENS, num_tokens)
-    num_body = num_tokens - num_tag
-    while True:
-        if as_ids:
-            yield fresh.choices(_IDS, k=num_tag) + seeded.choices(_IDS, k=num_body)
-        else:
-            words = fresh.choices(_WORDS, k=num_tag) + seeded.choices(_WORDS, k=num_body)
-            yield " " + " ".join(words)
+    tokens: Sequence[Any] = _IDS if as_ids else _WORDS
+
+    def drawn(length: int) -> list[Any]:
+        tag = fresh.choices(tokens, k=min(_TAG_TOKENS, length))
+        return tag + seeded.choices(tokens, k=length - len(tag))
+
+    prefix = drawn(shared)
+    for length in lengths:
+        prompt = prefix + drawn(length)
+        yield prompt if as_ids else " " + " ".join(prompt)

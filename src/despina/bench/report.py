@@ -93,7 +93,7 @@ def summarise(url: str, target: Target, load: Load, record: Record) -> Report:
         failures=[Failure(*each) for each in record.failures.most_common()],
         warnings=list(target.warnings),
     )
-    if short := sum(reply.output_tokens < load.output_tokens for reply in replies):
+    if short := sum(x.reply.output_tokens < x.asked_tokens for x in record.successes):
         report.warnings.append(
             f"{short} of {len(replies)} replies were shorter than --output-tokens: they met the "
             "model's maximum length, or the server cannot ignore EOS. Their real lengths count."

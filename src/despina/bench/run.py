@@ -8,8 +8,8 @@ from typing import Any
 
 from despina.bench.load import Record, apply_load
 from despina.bench.plan import Address, BenchError, Load
-from despina.bench.prompts import random_prompts
 from despina.bench.report import Report, summarise
+from despina.bench.requests import requests_of
 from despina.bench.target import Prompt, RequestFailed, Target
 from despina.system.descriptors import allow_many_connections
 
@@ -30,11 +30,11 @@ async def run(
         raise BenchError("--api-key holds a character that no header can. Check how it was copied.")
     allow_many_connections()
     async with _connect(address, model, api_key, extra_body or {}) as target:
-        prompts = random_prompts(load.prompt_tokens, as_ids=target.takes_ids, seed=load.seed)
-        await _warm_up(target, next(prompts), load)
+        requests = requests_of(load, as_ids=target.takes_ids)
+        await _warm_up(target, next(requests)[0], load)
         record = Record()
         await _until_stopped(
-            asyncio.create_task(apply_load(target, prompts, load, record, on_tick)), record
+            asyncio.create_task(apply_load(target, requests, load, record, on_tick)), record
         )
     return summarise(str(address), target, load, record)
 

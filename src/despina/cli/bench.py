@@ -9,7 +9,8 @@ import msgspec
 import typer
 
 from despina.cli.flags import given_flags, with_flags
-from despina.protocol.options import Option
+from despina.errors import StartupError
+from despina.protocol.options import Option, between
 
 _STANDARD_OUTPUT = Path("-")
 
@@ -28,6 +29,16 @@ class BenchOptions(msgspec.Struct, frozen=True, kw_only=True):
     )] = None
     prompt_tokens: Annotated[int, Option("Length of each random prompt.", group="Load")] = 128
     output_tokens: Annotated[int, Option("Length of each reply.", group="Load")] = 128
+    spread: Annotated[float, Option(
+        "Vary both lengths evenly, by up to this share of them.", between(0, 1), group="Load",
+    )] = 0.0
+    shared_prefix_tokens: Annotated[int, Option(
+        "Length of a prefix that comes before every random prompt.", between(0, 2**22),
+        group="Load",
+    )] = 0
+    prompts: Annotated[Path | None, Option(
+        "Send the prompts of this JSONL file.", unset="random ones", group="Load",
+    )] = None
     extra_body: Annotated[dict[str, Any] | None, Option(
         "More fields for each OpenAI request, such as tools.", group="Load", metavar="JSON",
     )] = None
@@ -79,10 +90,6 @@ def bench(
     from despina.bench.run import run
     from despina.bench.sweep import Limits, Sweep, sweep
 
-    given = given_flags(context, values, BenchOptions)
-    flags = BenchOptions(**given)
-    json_path = flags.json
-
     async def measure(load: Load) -> Report:
         with progress_bar(stderr, load.requests) as on_tick:
             return await run(
@@ -96,7 +103,9 @@ def bench(
 
     stderr = Console(stderr=True)
     try:
-        address = parse_url(url)
+        given = given_flags(context, values, BenchOptions)
+        flags, address = BenchOptions(**given), parse_url(url)
+        json_path = flags.json
         load = plan_load(
             concurrency=given.get("concurrency"),
             rate=flags.rate,
@@ -105,7 +114,12 @@ def bench(
             output_tokens=flags.output_tokens,
             timeout_s=flags.timeout,
             seed=flags.seed,
+            spread=flags.spread,
+            shared_prefix_tokens=flags.shared_prefix_tokens,
+            prompts=flags.prompts,
         )
+        if flags.prompts and given.keys() & {"prompt_tokens", "shared_prefix_tokens"}:
+            raise BenchError("--prompts takes no --prompt-tokens or --shared-prefix-tokens.")
         if json_path not in (None, _STANDARD_OUTPUT) and not _can_write(json_path):
             raise BenchError(f"--json cannot write {json_path}. Name a file in a writable folder.")
         console = stderr if json_path == _STANDARD_OUTPUT else Console()
@@ -129,7 +143,7 @@ def bench(
                 json_path.write_bytes(document)
             except OSError as error:
                 raise BenchError(f"--json cannot write {json_path}: {error.strerror}.") from None
-    except BenchError as error:
+    except (BenchError, StartupError) as error:
         stderr.print(plain(f"Error: {error}", "red"), soft_wrap=True)
         raise typer.Exit(1) from None
     raise typer.Exit(130 if report.interrupted else int(failed))
