@@ -188,7 +188,7 @@ def test_spread_lengths_after_a_shared_prefix(bench, server):
 
 def test_prompts_from_a_file(bench, server, tmp_path):
     lines = '{"prompt": "Größe", "id": 1}\r\n\r\n{"prompt": "b", "output_tokens": 3}'
-    (path := tmp_path / "prompts.jsonl").write_text(lines, "utf-8-sig")
+    (path := tmp_path / "prompts.jsonl").write_text(lines, "utf-16")
     bench(server.url, *SMALL, "--prompts", path)
     sent = [(each["prompt"], each["max_tokens"]) for each in server.bodies[1:]]
     assert sent == [("Größe", 6), ("b", 3)] * 2

@@ -1,6 +1,7 @@
 """What a run sends: each request's prompt, and the length of its reply."""
 
 import itertools
+import json
 import random
 from collections.abc import Iterator
 from pathlib import Path
@@ -42,7 +43,8 @@ def requests_of(load: Load, *, as_ids: bool) -> Iterator[Request]:
 def _read(path: Path) -> list[_Line]:
     lines, place = [], f"{path}"
     try:
-        for number, text in enumerate(path.read_text("utf-8-sig").split("\n"), 1):
+        data = path.read_bytes()
+        for number, text in enumerate(data.decode(json.detect_encoding(data)).split("\n"), 1):
             place = f"line {number} of {path}"
             lines += [msgspec.json.decode(text, type=_Line)] if text.strip() else []
         if not lines:
