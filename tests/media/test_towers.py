@@ -87,10 +87,8 @@ def noise(width, height, seed):
 
 @pytest.fixture(scope="module", params=FAMILIES)
 def family(request, tmp_path_factory):
-    (model_type, text, rest, (kind, settings)), folder = (
-        FAMILIES[request.param],
-        tmp_path_factory.mktemp("vlm"),
-    )
+    (model_type, text, rest, (kind, settings)) = FAMILIES[request.param]
+    folder = tmp_path_factory.mktemp("vlm")
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, text_config=SMALL | text, **rest)
     model = (

@@ -119,10 +119,8 @@ class ServerOptions(msgspec.Struct, frozen=True, kw_only=True):
         key = os.environ.get(KEY_VARIABLE) if self.api_key is None else self.api_key
         if key is not None and not ((key := key.strip()) and key.isascii() and key.isprintable()):
             raise StartupError(f"--api-key or {KEY_VARIABLE} is empty, or not printable ASCII.")
-        flags, files = (
-            "--tls-cert, --tls-key and --tls-client-ca",
-            (self.tls_key, self.tls_client_ca),
-        )
+        flags = "--tls-cert, --tls-key and --tls-client-ca"
+        files = (self.tls_key, self.tls_client_ca)
         http_tls, grpc_tls = (
             tls_context(protocol, self.tls_cert, *files, flags) if self.tls_cert else None
             for protocol in ("http/1.1", "h2")

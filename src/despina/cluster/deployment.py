@@ -167,10 +167,8 @@ class Deployment:
                 index: [placement.with_task_placement(plan.workers[index].settings, config, task)]
                 for index, config in configs.items()
             }
-        local_ranks, firsts = (
-            placement.local_ranks_of(plan, list(configs.values())),
-            plan.first_ranks,
-        )
+        local_ranks = placement.local_ranks_of(plan, list(configs.values()))
+        firsts = plan.first_ranks
         return {
             index: [
                 placement.with_placement(

@@ -76,10 +76,8 @@ class Signature:
         return self._count_rows(request.inputs) if self.max_batch_size and request.inputs else 1
 
     def _spec(self, tensor: ModelInput | ModelOutput, *, inner: bool = False) -> TensorSpec:
-        batch, dims = (
-            [-1] if self.max_batch_size else [],
-            tensor.reshape.shape if inner else tensor.dims,
-        )
+        batch = [-1] if self.max_batch_size else []
+        dims = tensor.reshape.shape if inner else tensor.dims
         return TensorSpec(tensor.name, WIRE_TYPES.get(tensor.data_type, "INVALID"), (*batch, *dims))
 
     def _check_input(self, name: str, tensor: Array) -> None:

@@ -38,10 +38,8 @@ class Defaults:
         options = {}
         for key, value in (stored | overrides).items():
             if key in _OPTIONS and value is not None:
-                name, place = (
-                    _OPTIONS[key],
-                    "override_generation_config" if key in overrides else path,
-                )
+                name = _OPTIONS[key]
+                place = "override_generation_config" if key in overrides else path
                 options[name] = value
                 value = sampling_fields({name: value}).get(name, value)
                 if fault := _DECLARED[name].fault(value, f"{key} in {place}"):

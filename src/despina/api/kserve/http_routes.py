@@ -57,11 +57,9 @@ def api(service: Service) -> Api:
 
 class _Routes:
     def __init__(self, service: Service) -> None:
-        self._service, self._repository, self._regions = (
-            service,
-            service.repository,
-            service.regions,
-        )
+        self._service = service
+        self._repository = service.repository
+        self._regions = service.regions
 
     async def server(self, _: web.Request) -> web.Response:
         return json_reply(self._service.metadata())

@@ -142,10 +142,8 @@ class _Events:
         self._around_text: dict[tuple[int, int], list[bytes]] = {}  # By choice and kind of text.
 
     def opening(self) -> bytes:
-        head, events = (
-            _event_head(self._heading | self._choices.beside_choices(None)),
-            list[bytes](),
-        )
+        head = _event_head(self._heading | self._choices.beside_choices(None))
+        events = list[bytes]()
         for choice in self._choices.opening():
             events += self._head if events else head, encode_json(choice), self._tail()
         return b"".join(events)

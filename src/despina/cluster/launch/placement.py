@@ -59,10 +59,8 @@ def with_placement(
 
 def with_task_placement(settings: EngineSettings, config: ModelSpec, task: Task) -> EngineSettings:
     """Assumes that the machine's other tasks need as much memory as this one."""
-    worker, size = (
-        WorkerPlan(name="", model=None, settings=settings),
-        weight_bytes(config, settings),
-    )
+    worker = WorkerPlan(name="", model=None, settings=settings)
+    size = weight_bytes(config, settings)
     here = [LocalRank(gpu_of(worker, 0, rank), size) for rank in range(task.local_size)]
     own = here[task.local_rank % len(here)]
     if own.gpu is None and len(os.sched_getaffinity(0)) < (os.cpu_count() or 1):

@@ -47,10 +47,8 @@ class Reporting:
         self._reports = reports = sorted(step.reports, key=lambda each: not each.logits)
         self._samples = upload(np.array([each.sample for each in reports]), logits.device)
         rows, with_logits = logits[self._samples], sum(each.logits for each in reports)
-        self._table, self._logits = (
-            rows.log_softmax(-1),
-            rows[:with_logits] if with_logits else None,
-        )
+        self._table = rows.log_softmax(-1)
+        self._logits = rows[:with_logits] if with_logits else None
         if edited := [(row, each) for row, each in enumerate(reports) if each.edited]:
             settings = slots.sampling.settings.cpu().numpy().view(SETTINGS)
             for row, report in edited:

@@ -39,10 +39,8 @@ class MediaRunner:
             for each in self._placements[slot]:
                 start, end = max(each.start, chunk.start), min(each.end, chunk.stop)
                 if start < end:
-                    row, result = (
-                        first_row + start - chunk.start,
-                        self._results.get(each.media.digest),
-                    )
+                    row = first_row + start - chunk.start
+                    result = self._results.get(each.media.digest)
                     levels = (
                         None if result is None else result[:, start - each.start : end - each.start]
                     )

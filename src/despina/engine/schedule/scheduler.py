@@ -328,10 +328,8 @@ class Scheduler:
         has_slot = len(self._slots.free) > len(self._fetches) + overtakes
         if not (has_slot and self._lora_slots.has_room(request.adapter)):
             return 0
-        hit, headroom = (
-            self.cache.find(sequence.allocation, sequence.reusable),
-            self._headroom(request),
-        )
+        hit = self.cache.find(sequence.allocation, sequence.reusable)
+        headroom = self._headroom(request)
         if overtakes:
             headroom += self.cache.groups.growth(0, self._length_to_fit(first))
         if not (hit and self.cache.fits(hit, self._length_to_fit(sequence), headroom)):

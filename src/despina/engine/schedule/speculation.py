@@ -113,10 +113,8 @@ class Speculator:
             return
         context = int(table.confirmed[table.decoding].sum())
         step_s = cost.decode_s(streams, context)
-        self._token_s, self._row_s = (
-            step_s / streams,
-            cost.draft_s(streams, context),
-        )
+        self._token_s = step_s / streams
+        self._row_s = cost.draft_s(streams, context)
         most_s = _MOST_CREDIT_STEPS * (step_s + cost.pause_s)
         self._credit_s = min(self._credit_s + _ALLOWANCE * step_s, most_s)
         if self._credit_s < 0 and not has_paid:

@@ -79,10 +79,8 @@ def _attend_packed(shared: Pointer[PackedJob]) -> None:
         task = claim(shared)
         if task >= job.work[0] * job.num_heads:
             return
-        item, column = (
-            job.work + (1 + task // job.num_heads * ITEM_WORDS),
-            task % job.num_heads * dim,
-        )
+        item = job.work + (1 + task // job.num_heads * ITEM_WORDS)
+        column = task % job.num_heads * dim
         first_row, length, first_query = item[0], item[1], item[2]
         own = job.projected + (first_row * 3 * hidden + column)
         num_queries = min(length - first_query, QUERIES_EACH)

@@ -76,11 +76,9 @@ def project(
     if projection.order is not None:
         original, x = x, scratch("reordered", rows, K)
         perform(partial(torch.index_select, original, 1, projection.order, out=x))
-    weight, w_scales, columns = (
-        projection.weight,
-        projection.w_scales,
-        projection.out_features,
-    )
+    weight = projection.weight
+    w_scales = projection.w_scales
+    columns = projection.out_features
     kernels = _GEMV_KERNELS if is_gemv else _GEMM_KERNELS
     kernels[projection.format].launch(
         x.data_ptr(),

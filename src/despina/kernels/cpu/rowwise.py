@@ -174,10 +174,8 @@ def _rope_and_cache(shared: Pointer[RopeJob]) -> None:
             _rope(given, job.key_norm, job.key_eps, cos_sin, key, job)
 
             block = job.block_tables[job.slots[row] * job.table_stride + position // BLOCK_SIZE]
-            keys, token = (
-                job.cache + (block * job.block_stride + head * page),
-                position % BLOCK_SIZE,
-            )
+            keys = job.cache + (block * job.block_stride + head * page)
+            token = position % BLOCK_SIZE
             for at in range(dim):
                 keys[at * BLOCK_SIZE + token] = key[at]
             value, out = given + job.num_kv * dim, keys + (job.num_kv * page + token * dim)

@@ -99,10 +99,8 @@ class NemotronH(Family, kw_only=True):
     def mixture(self, index: int, names: dict[str, Any]) -> BlockSpec:
         if self.moe_latent_size:
             raise Unsupported("a moe_latent_size")
-        module, width = (
-            f"{names['module']}.shared_experts",
-            self.moe_shared_expert_intermediate_size,
-        )
+        module = f"{names['module']}.shared_experts"
+        width = self.moe_shared_expert_intermediate_size
         return self.experts(
             index,
             self.n_routed_experts,

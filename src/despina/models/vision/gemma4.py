@@ -11,12 +11,10 @@ from despina.models.vision.tower import Function, Grid, Tower, TowerWeights, gel
 
 class _Layer:
     def __init__(self, spec: Gemma4Vision, load: TowerWeights, at: str) -> None:
-        self._spec, width, inner, dim = (
-            spec,
-            spec.hidden_size,
-            spec.intermediate_size,
-            spec.head_dim,
-        )
+        self._spec = spec
+        width = spec.hidden_size
+        inner = spec.intermediate_size
+        dim = spec.head_dim
         heads, kv_heads = spec.num_attention_heads, spec.num_key_value_heads
         linear = partial(_clipped_linear, load, spec.use_clipped_linears)
         self._input_norm, self._out_norm, self._mlp_norm, self._down_norm = (

@@ -12,11 +12,9 @@ from despina.models.vision.tower import Function, Grid, Tower, TowerWeights, gel
 
 class _Layer:
     def __init__(self, spec: QwenVision, load: TowerWeights, at: str) -> None:
-        width, inner, self._heads = (
-            spec.hidden_size,
-            spec.intermediate_size,
-            spec.num_attention_heads,
-        )
+        width = spec.hidden_size
+        inner = spec.intermediate_size
+        self._heads = spec.num_attention_heads
         self._norms = [load.layer_norm(f"{at}.norm{number}", width) for number in "12"]
         self._qkv = load.linear(f"{at}.attn.qkv", width, 3 * width)
         self._out = load.linear(f"{at}.attn.proj", width, width)

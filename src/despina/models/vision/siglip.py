@@ -11,11 +11,9 @@ from despina.models.vision.tower import Grid, Tower, TowerWeights, gelu_tanh
 
 class _Layer:
     def __init__(self, spec: VisionSpec, load: TowerWeights, at: str) -> None:
-        width, inner, self._heads = (
-            spec.hidden_size,
-            spec.intermediate_size,
-            spec.num_attention_heads,
-        )
+        width = spec.hidden_size
+        inner = spec.intermediate_size
+        self._heads = spec.num_attention_heads
         self._norms = [load.layer_norm(f"{at}.layer_norm{number}", width) for number in "12"]
         *self._qkv, self._out = (
             load.linear(f"{at}.self_attn.{name}_proj", width, width) for name in (*"qkv", "out")

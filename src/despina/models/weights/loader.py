@@ -100,11 +100,9 @@ class Loader:
         parts, fuse = linear.parts, linear.fuse
         matrices = {name: self.matrix(name, x, linear.inputs) for name, x in parts.items()}
         weight = self.rounded(self.joined(fuse, matrices))
-        is_reduced, get, bias = (
-            linear.row_parallel and not self.group.alone,
-            self.weights.get,
-            None,
-        )
+        is_reduced = linear.row_parallel and not self.group.alone
+        get = self.weights.get
+        bias = None
         if linear.bias and not (is_reduced and self.group.rank):  # A sum takes it only once.
             bias = fuse(*(get(f"{name}.bias", (x.size,), (x.ours,)) for name, x in parts.items()))
         projection = self.backend.projection(weight, bias)

@@ -69,10 +69,8 @@ class Calls:
         self._running[number].add_done_callback(finish)
 
     async def _call(self, message: wire.Call, request: InferRequest) -> None:
-        served, number = (
-            self._repository.find(message.model, message.version),
-            message.request.number,
-        )
+        served = self._repository.find(message.model, message.version)
+        number = message.request.number
         if message.decoupled:
             async with aclosing(served.infer(request)) as responses:
                 async for response in responses:

@@ -37,10 +37,8 @@ class ImageReader:
             folder, tokenizer.pretrained, info.encoder, settings.mm_processor_kwargs or {}
         )
         processor.process(Image.new("RGB", (64, 64)))
-        self.placeholder, self._token_id = (
-            processor.placeholder,
-            tokenizer.vocabulary.added_ids[processor.token],
-        )
+        self.placeholder = processor.placeholder
+        self._token_id = tokenizer.vocabulary.added_ids[processor.token]
         self._tokenizer, self._max_images = tokenizer, settings.max_images
         self._sources = MediaSources(
             settings.allowed_media_domains, settings.allowed_local_media_path

@@ -175,10 +175,8 @@ def _consumer(
     for wave in range(num_waves(work.tasks)):
         head, row, _slot, _first, position, tokens, kv_len = _load_task(work, wave, shape)
         q_row = WARPGROUP * BM + gl.arange(0, BM, gl.SliceLayout(1, BLOCKED))[:, None]
-        d, is_real = (
-            gl.arange(0, DIM, gl.SliceLayout(0, BLOCKED))[None, :],
-            q_row < tokens * shape.GROUP,
-        )
+        d = gl.arange(0, DIM, gl.SliceLayout(0, BLOCKED))[None, :]
+        is_real = q_row < tokens * shape.GROUP
         first_head = (row.to(gl.int64) * shape.NUM_KV + head) * shape.GROUP
         own_queries = queries + first_head * shape.QUERY_DIM
         offsets = query_heads(q_row, shape) * shape.QUERY_DIM + d

@@ -239,10 +239,8 @@ def _first_consumer(
         row_max = gl.full((BM,), MASK_VALUE, gl.float32, ROWS)
         row_sum = gl.zeros((BM,), gl.float32, ROWS)
         for index in range(task.end - 1, task.first - 1, -1):
-            k_low, k_high = (
-                _half(shared, it, 0).permute((1, 0)),
-                _half(shared, it, 1).permute((1, 0)),
-            )
+            k_low = _half(shared, it, 0).permute((1, 0))
+            k_high = _half(shared, it, 1).permute((1, 0))
             scores = gl.zeros((BM, BLOCK), gl.float32, SCORES)
             scores = hopper.warpgroup_mma(q.index(0), k_low, scores, use_acc=False, is_async=True)
             scores = hopper.warpgroup_mma(q.index(1), k_high, scores, is_async=True)

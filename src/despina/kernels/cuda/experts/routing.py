@@ -57,12 +57,10 @@ def route(
     launch: Launcher, stream: FusedResidual, router: Router, logits: Tensor | None, max_rows: int
 ) -> ListedRoutes:
     """The logits still lack the stream's row factors. With few rows, this works them out."""
-    x, weight, ours, lists = (
-        router_input(stream, router),
-        router.projection.weight,
-        router.ours,
-        None,
-    )
+    x = router_input(stream, router)
+    weight = router.projection.weight
+    ours = router.ours
+    lists = None
     (rows, width), count, top_k = x.shape, len(router.scales), router.top_k
     chosen = x.new_empty(rows, top_k, dtype=torch.int32)
     weights = x.new_empty(rows, top_k + len(weight) - count, dtype=torch.float32)

@@ -81,10 +81,8 @@ def matmul(
         group, slabs, panel = projection.group, projection.slabs, projection.panel
         slab_k = projection.block_k // slabs
     half, groups_each = tile.block_n // 2, 0 if groups is None else max(slabs * slab_k // group, 1)
-    slab_bytes, weight_bytes = (
-        2 * tile.block_m * slab_k,
-        tile.block_n * (2 * slab_k + 4 * groups_each),
-    )
+    slab_bytes = 2 * tile.block_m * slab_k
+    weight_bytes = tile.block_n * (2 * slab_k + 4 * groups_each)
     stages, room = _MAX_STAGES, launch.card.shared_bytes - _RESERVED_SMEM
     while stages * slab_bytes + (weight_stages := triton.cdiv(stages, slabs)) * weight_bytes > room:
         stages -= 1
@@ -154,10 +152,8 @@ def _locate(task: tl.tensor, sizes: Sizes, cfg: Config) -> tl.tuple:
     GROUP_M: tl.constexpr = _GROUP_ROWS // cfg.BM
     tile, split = task // sizes.split_k, task % sizes.split_k
     first_m, first_n = tile_origin(tile, sizes.M, sizes.N, cfg.BM, 2 * cfg.HALF, GROUP_M)
-    begin, end = (
-        sizes.k_blocks * split // sizes.split_k,
-        sizes.k_blocks * (split + 1) // sizes.split_k,
-    )
+    begin = sizes.k_blocks * split // sizes.split_k
+    end = sizes.k_blocks * (split + 1) // sizes.split_k
     return first_m, first_n, split, begin, end
 
 
