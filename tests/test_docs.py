@@ -59,8 +59,9 @@ def test_python(smollm_server, example, capsys):
     assert capsys.readouterr().out.strip()
 
 
-@pytest.mark.parametrize("line", starting("curl"))
+@pytest.mark.parametrize("line", [x for x in starting("curl") if "/audio/" not in x])
 def test_curl(smollm_server, line):
+    """tests/media runs the one for speech."""
     command = [*shlex.split(pointed_at(smollm_server, line)), "--fail"]
     assert json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
 

@@ -4,6 +4,8 @@
 
 import io
 import json
+import re
+import subprocess
 import wave
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,6 +19,7 @@ import transformers
 from checkpoints import downloaded
 from clients import openai_client
 from huggingface_hub import hf_hub_download
+from repositories import ROOT
 from servers import running_server, web
 
 from despina.text.speech.sound import decode_sound, spectrogram
@@ -152,6 +155,14 @@ def test_a_long_sound_in_each_format(server, whisper, processor, long_sound):
 )
 def test_sounds_as_people_save_them(server, sentences, saving):
     assert WORDS in transcribe(server, encoded(sentences[0], 22050, *saving)).text.lower()
+
+
+def test_the_manuals_example(server, sentences, tmp_path):
+    (tmp_path / "speech.wav").write_bytes(encoded(sentences[0]))
+    (line,) = re.findall("^curl .*", (ROOT / "docs/speech.md").read_text(), re.M)
+    command = line.replace("127.0.0.1:8000", server.http).split()
+    subtitles = subprocess.check_output(command, cwd=tmp_path, text=True)
+    assert subtitles.startswith("1\n00:00:00,000 --> ") and WORDS in subtitles.lower()
 
 
 def test_silence_is_marked(server):

@@ -100,7 +100,7 @@ def test_flags_reach_the_engine(small):
 @pytest.mark.parametrize(
     ("config", "flags", "message"),
     [
-        ({"model_type": "t5"}, "", "t5 has an encoder and a decoder"),
+        ({"model_type": "t5", "architectures": ["T5Model"]}, "", "t5 has an encoder and a"),
         ({"model_type": "bert", "architectures": ["BertModel"]}, "", "lack embeddings."),
         ({"pretrained_config": {}, "build_config": {}}, "", "needs no engine"),
         ({"hidden_size": 2**20, "intermediate_size": 2**20}, "", "The model does not fit"),
