@@ -52,12 +52,12 @@ def state_bytes(spec: ModelSpec, settings: EngineSettings) -> int:
 
 
 def encoder_info(spec: ModelSpec) -> EncoderInfo | None:
-    row_products = sum(each.num_active for each in spec.blocks)
     if spec.speech:
         token_rows = len(spec.speech.layers) / len(spec.layers)
         return EncoderInfo(cache_tokens=_ENCODED_TOKENS, token_rows=token_rows, pair_rows=0)
     if not (vision := spec.vision):
         return None
+    row_products = sum(each.num_active for each in spec.blocks)
     return EncoderInfo(
         cache_tokens=_ENCODED_TOKENS,
         token_rows=vision.token_products / row_products,

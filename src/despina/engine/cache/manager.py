@@ -229,17 +229,12 @@ class CacheManager:
         blocks = [next(blank) if x is None else x for x in found]
         return Fetch(ticket, blocks, missing, (keys, prefix))
 
-    def is_offloaded(self, allocation: Allocation, prefix: Int32Array, hit: PrefixHit) -> bool:
-        """Whether host memory has more of the prefix than the hit does."""
-        return bool(self.host and self.host.match(allocation.keys, prefix) > hit.num_tokens)
-
-    def begin_load(self, allocation: Allocation, prefix: Int32Array) -> Fetch | None:
-        """A fetch of all that host memory has of the prefix."""
-        host, keys = self.host, allocation.keys
-        assert host
-        fetch = self.begin_fetch(None, keys, prefix[: host.match(keys, prefix)])
+    def begin_load(self, keys: BlockKeys, prefix: Int32Array) -> Fetch | None:
+        """A fetch of a prefix that host memory has."""
+        assert self.host
+        fetch = self.begin_fetch(None, keys, prefix)
         if fetch and fetch.missing:
-            host.begin_load(fetch)
+            self.host.begin_load(fetch)
             return fetch
         self._pool.release(fetch.blocks if fetch else [])
         return None

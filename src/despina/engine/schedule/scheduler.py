@@ -341,8 +341,11 @@ class Scheduler:
                 self._new_fetches.append(fetch)
                 request.ticket = None
             return 0
-        is_offloaded = self.cache.is_offloaded(sequence.allocation, sequence.reusable, hit)
-        if is_offloaded and (overtakes or self._begin_load(sequence, hit, headroom)):
+        host = self.cache.host
+        in_host = host.match(sequence.allocation.keys, sequence.reusable) if host else 0
+        if in_host > hit.num_tokens and (
+            overtakes or self._begin_load(sequence, in_host, hit, headroom)
+        ):
             return 0
         self._return_ticket(request)
         self._preempted.discard(sequence)
@@ -352,10 +355,11 @@ class Scheduler:
     def _length_to_fit(self, sequence: Sequence) -> int:
         return len(sequence.tokens) if self._may_preempt else sequence.request.limit
 
-    def _begin_load(self, sequence: Sequence, hit: PrefixHit, headroom: int) -> bool:
+    def _begin_load(self, sequence: Sequence, length: int, hit: PrefixHit, headroom: int) -> bool:
         headroom += self.cache.groups.snapshot_blocks
         has_room = self.cache.fits(hit, self._length_to_fit(sequence), headroom)
-        fetch = has_room and self.cache.begin_load(sequence.allocation, sequence.reusable)
+        keys, prefix = sequence.allocation.keys, sequence.tokens[:length]
+        fetch = has_room and self.cache.begin_load(keys, prefix)
         if fetch:
             sequence.request.on_device = hit.num_tokens
             self._await(fetch, sequence.request)

@@ -7,28 +7,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from despina.models.specs.vision import QwenVision
-from despina.models.vision.tower import Function, Grid, Tower, TowerWeights, gelu_tanh, rotated
+from despina.models.vision.tower import Function, Grid, Tower, TowerWeights, VitLayer, rotated
 
 
-class _Layer:
+class _Layer(VitLayer):
     def __init__(self, spec: QwenVision, load: TowerWeights, at: str) -> None:
-        width = spec.hidden_size
-        inner = spec.intermediate_size
-        self._heads = spec.num_attention_heads
-        self._norms = [load.layer_norm(f"{at}.norm{number}", width) for number in "12"]
-        self._qkv = load.linear(f"{at}.attn.qkv", width, 3 * width)
-        self._out = load.linear(f"{at}.attn.proj", width, width)
-        self._up = load.linear(f"{at}.mlp.linear_fc1", width, inner)
-        self._down = load.linear(f"{at}.mlp.linear_fc2", inner, width)
+        super().__init__(spec, load, f"{at}.norm", f"{at}.attn.proj", f"{at}.mlp.linear_fc")
+        self._qkv = load.linear(f"{at}.attn.qkv", spec.hidden_size, 3 * spec.hidden_size)
 
     def qkv(self, x: Tensor, turns: Tensor | None) -> Sequence[Tensor]:
         assert turns is not None
-        q, k, v = self._qkv(self._norms[0](x)).view(len(x), 3, self._heads, -1).unbind(1)
+        q, k, v = self._qkv(self._norm(x)).view(len(x), 3, self._heads, -1).unbind(1)
         return rotated(q, turns), rotated(k, turns), v
-
-    def finish(self, x: Tensor, attended: Tensor) -> Tensor:
-        x = x + self._out(attended)
-        return x + self._down(gelu_tanh(self._up(self._norms[1](x))))
 
 
 class QwenTower(Tower):

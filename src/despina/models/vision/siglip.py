@@ -6,28 +6,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from despina.models.specs.vision import VisionSpec
-from despina.models.vision.tower import Grid, Tower, TowerWeights, gelu_tanh
+from despina.models.vision.tower import Grid, Tower, TowerWeights, VitLayer
 
 
-class _Layer:
+class _Layer(VitLayer):
     def __init__(self, spec: VisionSpec, load: TowerWeights, at: str) -> None:
+        super().__init__(spec, load, f"{at}.layer_norm", f"{at}.self_attn.out_proj", f"{at}.mlp.fc")
         width = spec.hidden_size
-        inner = spec.intermediate_size
-        self._heads = spec.num_attention_heads
-        self._norms = [load.layer_norm(f"{at}.layer_norm{number}", width) for number in "12"]
-        *self._qkv, self._out = (
-            load.linear(f"{at}.self_attn.{name}_proj", width, width) for name in (*"qkv", "out")
-        )
-        self._up = load.linear(f"{at}.mlp.fc1", width, inner)
-        self._down = load.linear(f"{at}.mlp.fc2", inner, width)
+        self._qkv = [load.linear(f"{at}.self_attn.{name}_proj", width, width) for name in "qkv"]
 
     def qkv(self, x: Tensor, turns: Tensor | None) -> Sequence[Tensor]:
-        x = self._norms[0](x)
+        x = self._norm(x)
         return [project(x).view(len(x), self._heads, -1) for project in self._qkv]
-
-    def finish(self, x: Tensor, attended: Tensor) -> Tensor:
-        x = x + self._out(attended)
-        return x + self._down(gelu_tanh(self._up(self._norms[1](x))))
 
 
 class _Siglip(Tower):

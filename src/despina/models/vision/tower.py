@@ -79,6 +79,23 @@ class TowerLayer(Protocol):
         """The attention's output and the feed-forward, in which each patch stands alone."""
 
 
+class VitLayer:
+    """What the layers of a plain vision transformer share. A family adds its `qkv`."""
+
+    def __init__(self, spec: VisionSpec, load: TowerWeights, norm: str, out: str, mlp: str) -> None:
+        """The modules of the two norms are `norm` and a number, and those of the MLP likewise."""
+        width, inner = spec.hidden_size, spec.intermediate_size
+        self._heads = spec.num_attention_heads
+        self._norm, self._mlp_norm = (load.layer_norm(norm + number, width) for number in "12")
+        self._out = load.linear(out, width, width)
+        self._up = load.linear(f"{mlp}1", width, inner)
+        self._down = load.linear(f"{mlp}2", inner, width)
+
+    def finish(self, x: Tensor, attended: Tensor) -> Tensor:
+        x = x + self._out(attended)
+        return x + self._down(gelu_tanh(self._up(self._mlp_norm(x))))
+
+
 class Tower(ABC):
     spec: VisionSpec
     layers: Sequence[TowerLayer]
