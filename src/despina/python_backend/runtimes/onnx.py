@@ -62,6 +62,8 @@ class TritonPythonModel(BatchedModel):
         # Between runs, threads that spin would take the cores from the server and other models.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         on_gpu = kind == "GPU" and _CUDA in ort.get_available_providers()
+        if on_gpu:
+            ort.preload_dlls()  # The CUDA libraries that came with torch are on no search path.
         providers = [(_CUDA, {"device_id": device_id}), _CPU] if on_gpu else [_CPU]
         self._session = _session(config, options, providers)
         if kind == "GPU" and _CUDA not in self._session.get_providers():
