@@ -21,11 +21,11 @@ def engine_for(folder, device="cpu", group=None, **settings):
     return startup.engine(startup.runner(group or Group()))
 
 
-def run(engine, requests, submitted=0):
+def run(engine, requests, submitted=0, matcher=None):
     """Submit all at once, and give each sample's output, in order."""
     outputs, first_id = defaultdict(Output), submitted
     for request in requests:
-        engine.submit(0, first_id, request)
+        engine.submit(0, first_id, request, matcher)
         first_id += request.num_samples
     while (by_client := engine.advance()) is not None:
         for output in by_client.values():

@@ -151,6 +151,7 @@ def check_ranks(model, folder, size=2, stages=1, **settings):
         runners = list(threads.map(Startup.runner, startups, groups, pipelines))
 
         def launch(step, masks):
+            masks = [*masks]
             return [*threads.map(lambda runner: runner.launch(step, masks), runners)][-size]
 
         engine = startups[0].engine(SimpleNamespace(depth=stages, launch=launch))
@@ -160,11 +161,12 @@ def check_ranks(model, folder, size=2, stages=1, **settings):
             outputs = run(engine, [GenerateRequest(prompt, sampling) for prompt in prompts])
             assert_same_logprobs(model, prompts, outputs)
     assert engine.scheduler.stats.reused_blocks
+    return engine.scheduler.stats
 
 
-def check_handoff(model, folder):
+def check_handoff(model, folder, **settings):
     """The second engine computes only the last token of a prompt that the first has read."""
-    settings = EngineSettings(device="cpu", kv_cache_tokens=1024, **LIMITS)
+    settings = EngineSettings(device="cpu", kv_cache_tokens=1024, **LIMITS | settings)
     startups = [Startup(folder, settings) for _ in range(2)]
     context, generation = (each.engine(each.runner(Group())) for each in startups)
     source, target = (each.site().memory for each in startups)

@@ -24,13 +24,12 @@ ATTENTION_SHAPES = [
 ]
 
 
-def cuda_backend(dtype=torch.float16):
+def cuda_backend(dtype=torch.float16, **policy):
     """Without a GPU it runs in Triton's interpreter, which has no bf16, as a small Ampere card."""
-    from despina.kernels.cuda import Card, CudaBackend
+    from despina.kernels.cuda import Card, CudaBackend, Policy
 
-    if ON_GPU:
-        return CudaBackend(torch.device("cuda"), dtype, 1024, 1024)
-    return CudaBackend(torch.device("cpu"), dtype, 1024, 1024, Card(80, 4, 166912))
+    device, card = ("cuda", None) if ON_GPU else ("cpu", Card(80, 4, 166912))
+    return CudaBackend(torch.device(device), dtype, 1024, 1024, card, Policy(**policy))
 
 
 def ints(values, device="cpu"):
@@ -76,10 +75,11 @@ class Layer:
         angles = torch.rand(max(lengths), rotated // 2) * 6.28
         self.rope = torch.stack([angles.cos(), angles.sin()], dim=-1)
 
-    def run(self, backend, next_count, stale=100, kv_dtype=None):
+    def run(self, backend, next_count, stale=100, kv_dtype=None, drafts=0):
         """Every position's result, when each step takes `next_count(slot, start)` tokens a slot.
 
-        The cache starts full of junk, as large as `stale`.
+        The cache starts full of junk, as large as `stale`. Up to 1 + `drafts` tokens are a token
+        and its drafts, which are planned as if all of the last step's drafts had been accepted.
         """
         heads, num_slots, device = self.heads, len(self.lengths), backend.device
         per_slot = -(-max(self.lengths) // backend.block_size)
@@ -108,8 +108,12 @@ class Layer:
             ]
             rows = [(slot, start + i) for slot, start, count in spans for i in range(count)]
             slots, positions = (ints(column) for column in zip(*rows, strict=True))
-            decode_only = len(rows) == len(spans)
-            columns = Spans(*np.array(spans, np.int32).T)
+            planned = []
+            for slot, start, count in spans:
+                singly = [(slot, start + drafts + index, 1) for index in range(count)]
+                planned += singly if count <= 1 + drafts else [(slot, start, count)]
+            decode_only = len(rows) == len(planned)
+            columns = Spans(*np.array(planned, np.int32).T)
             work = ints(backend.attention_work(columns, heads), device)
             batch = Batch(slots.to(device), positions.to(device), work, decode_only, None, tables)
             stream = stream_of(backend, self.inputs[slots, positions])

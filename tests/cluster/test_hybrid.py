@@ -58,7 +58,6 @@ def test_draft_tokens_are_refused(pair):
 
 
 def test_what_is_refused_at_start(hybrid, tmp_path):
-    assert "--speculate does not work with recurrent layers" in refusal(hybrid[1], "--speculate")
     unequal = cluster_file(tmp_path, hybrid[1], tp(2), tp(1))
     assert "one tensor_parallel_size" in refusal(unequal)
     assert "2 key heads or groups in its recurrent layers" in refusal(hybrid[1], "--tp-size=4")

@@ -18,7 +18,14 @@ from despina.engine.schedule.pacing import StepCost
 from despina.engine.schedule.scheduler import Scheduler
 from despina.engine.steps import StepResult
 from despina.protocol.attachments import Adapter, Beams
-from despina.protocol.generation import EngineInfo, GenerateRequest, Logprob, Sampling, Ticket
+from despina.protocol.generation import (
+    EngineInfo,
+    GenerateRequest,
+    Logprob,
+    Sampling,
+    SpeculationInfo,
+    Ticket,
+)
 
 BLOCK, VOCAB_SIZE = 4, 5
 COST = StepCost(least_s=0.006, row_s=2e-5, pair_s=1e-9, context_s=5e-8, sizes=(16, 256, 512, 1024))
@@ -51,12 +58,15 @@ def ranking(tokens):
 
 
 class Device:
-    """What a position or a state holds is the whole prefix that ends there, so any mix-up shows."""
+    """What a position or a state holds is the whole prefix that ends there, so any mix-up shows.
+
+    A slot's states are those that it may go on from: after its last token, and after each draft.
+    """
 
     def __init__(self, limits, groups=None):
         self.limits, self.groups = limits, groups or groups_of(limits)
         self.cache, self.slots, self.states = defaultdict(dict), {}, {}
-        self.host = {}
+        self.host, self.newest = {}, {}
 
     def store(self, pairs):
         self.host |= {target: dict(self.cache[source]) for source, target in pairs}
@@ -71,14 +81,13 @@ class Device:
         for slot, blocks in changes.saves:
             self.cache |= {block: {part: self.states[slot]} for part, block in enumerate(blocks)}
         for slot, blocks in changes.restores:
-            parts = {tuple(self.cache[block][part]) for part, block in enumerate(blocks)}
-            (self.states[slot],) = map(list, parts or [()])
+            parts = [self.cache[block][part] for part, block in enumerate(blocks)] or [[[]]]
+            assert parts == parts[:1] * len(parts)
+            self.states[slot] = parts[0]
         for sources, targets in changes.copies:
             self.cache |= zip(targets, [dict(self.cache[each]) for each in sources], strict=True)
         for slot, position, token in zip(*changes.sampled or (), strict=True):
             self.slots[slot][0][position:] = [int(token)]
-        for slot, position, draft_ids in changes.drafts:
-            self.slots[slot][0][position:] = draft_ids
 
     def run(self, step):
         """Copies to and from the host may come at any time in it, so the worst is taken."""
@@ -91,7 +100,8 @@ class Device:
 
     def compute(self, step):
         assert (not step.changes.are_work) <= step.spans.counts.sum() <= self.limits.max_num_tokens
-        spans, prefixes = np.array(step.spans).T.tolist(), []
+        assert len(step.sampled) <= self.limits.max_samples
+        spans, prefixes, last_slot = self.true_spans(step), [], None
         for slot, start, count in spans:
             tokens, tables, _ = self.slots[slot]
             for at in range(start, start + count):
@@ -99,8 +109,9 @@ class Device:
                 for group, blocks in enumerate(tables):
                     self.cache[blocks[at // BLOCK]][at % BLOCK] = group, prefixes[-1]
             if self.groups.snapshot_blocks:
-                assert self.states[slot] == tokens[:start]
-                self.states[slot] = prefixes[-1]
+                assert tokens[:start] in self.states[slot]
+                self.states[slot] = [*self.states[slot] * (slot == last_slot), prefixes[-1]]
+            last_slot = slot
         for slot, start, count in spans:
             tokens, tables, _ = self.slots[slot]
             for group, window in enumerate(self.groups.windows):
@@ -114,9 +125,17 @@ class Device:
             for each in step.reports
             for slot, end in [ends[each.sample]]
         }
+        accepted = [
+            (slot, end + 1) in ends and self.slots[slot][0][end] == token
+            for (slot, end), token in zip(ends, sampled, strict=True)
+        ]
         for (slot, end), token in zip(ends, sampled, strict=True):
             if self.limits.num_stages == 1:  # Or else it is the first stage, which samples nothing.
                 self.slots[slot][0][end : end + 1] = [token]
+        if step.drafts:
+            self.newest |= dict(
+                x for x, goes_on in [*zip(ends, accepted, strict=True)][::-1] if not goes_on
+            )
         scores = [
             [
                 Logprob(0, [*prefixes[each.first_row + row], token])
@@ -124,7 +143,37 @@ class Device:
             ]
             for each in step.scorings
         ]
-        return StepResult(np.array(sampled, np.int32), reports, scores)
+        drafts = (
+            [*map(partial(self.draft, step.drafts), step.drafts.next_slots)] if step.drafts else []
+        )
+        verified = np.array(accepted, bool), np.array(drafts, np.int32).T
+        return StepResult(np.array(sampled, np.int32), reports, scores, (), *verified)
+
+    def true_spans(self, step):
+        spans = np.array(step.spans).T.tolist()
+        if not (drafts := step.drafts):
+            return spans
+        for span in spans:
+            if assumed := int(drafts.assumed[span[0]]):
+                span[1] += self.newest[span[0]] - assumed
+        rows = [(slot, start + index) for slot, start, count in spans for index in range(count)]
+        for row, token in zip(drafts.given_rows, drafts.given_ids.tolist(), strict=True):
+            slot, position = rows[row]
+            self.slots[slot][0][position:] = [token]
+        return spans
+
+    def draft(self, drafts, slot):
+        """It is right two times in three, and spoils the positions at which a drafter has KV."""
+        (tokens, tables, seed), newest = self.slots[slot], self.newest[slot]
+        assert newest <= drafts.next_assumed[drafts.next_slots == slot]
+        del tokens[newest + 1 :]
+        for at in range(newest, newest + drafts.num_next):
+            for blocks in tables:
+                self.cache[blocks[at // BLOCK]][at % BLOCK] = None
+            is_wrong = zlib.crc32(bytes(tokens)) % 3 == 0
+            tokens.append((next_token(tokens, seed) + is_wrong) % VOCAB_SIZE)
+        assert len(tokens) <= self.limits.max_seq_len
+        return tokens[newest + 1 :]
 
 
 def expected_output(request, sample, max_seq_len):
@@ -177,6 +226,9 @@ priorities = st.sampled_from([0, 0, -1, 1])
 featured = searches | st.builds(
     GenerateRequest, prompts, samplings, adapter=adapters, draft=drafts, priority=priorities
 )
+speculations = st.builds(
+    SpeculationInfo, st.sampled_from(["ngram", "mtp"]), st.integers(1, 6), st.booleans()
+)
 PLAIN = (None,), 0
 mixed_groups = st.tuples(
     st.sampled_from([(None,), (1,), (6,), (None, 4), (5, None, 5), (None, None, 3, 9)]),
@@ -199,16 +251,26 @@ events = st.one_of(
     st.integers(1, 6),
     st.integers(6, 30),
     st.integers(1, 3),
-    st.fixed_dictionaries(
-        dict.fromkeys(["reuse_prefixes", "may_preempt", "speculate"], st.booleans())
-    ),
+    st.fixed_dictionaries({"reuse_prefixes": st.booleans(), "may_preempt": st.booleans()}),
     st.just(PLAIN) | mixed_groups,
     st.booleans(),
     st.sampled_from([0, 3, 40, 400]),
+    st.none() | speculations,
 )
 def test_no_block_or_request_is_lost(
-    script, num_blocks, max_batch_size, max_num_tokens, depth, policy, kinds, is_pipeline, host
+    script,
+    num_blocks,
+    max_batch_size,
+    max_num_tokens,
+    depth,
+    policy,
+    kinds,
+    is_pipeline,
+    host,
+    speculation,
 ):
+    if speculation and is_pipeline:
+        speculation = speculation._replace(method="ngram")
     limits = info(
         max_seq_len=32,
         max_batch_size=max_batch_size,
@@ -217,10 +279,10 @@ def test_no_block_or_request_is_lost(
         num_host_blocks=host,
         max_lora_rank=4,
         num_stages=depth if is_pipeline else 1,
+        speculation=speculation,
     )
     limits, groups = with_room(limits, kinds)
-    if groups.snapshot_blocks:  # A recurrent state takes no drafts.
-        policy = policy | {"speculate": False}
+    if groups.snapshot_blocks:  # A recurrent state takes none of a request's own drafts.
         script = [(what, replace(x, draft=None) if what == "submit" else x) for what, x in script]
     cost = SLOW_BUS if host else COST
     scheduler, device = Scheduler(limits, cost, groups, **policy), Device(limits, groups)
@@ -300,7 +362,7 @@ def test_a_late_fetch_harms_nobody(script, num_blocks, depth, policy, kinds):
             for index in range(groups.first_block(window, len(prefix)), -(-len(prefix) // BLOCK)):
                 ends = range(index * BLOCK + 1, (index + 1) * BLOCK + 1)
                 leased.append(dict(enumerate((group, prefix[:end]) for end in ends)))
-        leased += [{part: prefix} for part in range(groups.snapshot_blocks)]
+        leased += [{part: [prefix]} for part in range(groups.snapshot_blocks)]
         for at in fetch.missing:
             device.cache[fetch.blocks[at]] = leased[at] if works else {}
         scheduler.finish_fetch(fetch, 0.0 if works else None)

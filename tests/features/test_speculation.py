@@ -10,8 +10,9 @@ from engines import engine_for, run
 from msgspec.structs import replace
 from scipy import stats
 
-from despina.engine.schedule.speculation import look_up
-from despina.protocol.generation import GenerateRequest, Sampling
+from despina.engine.schedule.drafting import DraftLength, look_up
+from despina.engine.schedule.pacing import StepCost
+from despina.protocol.generation import GenerateRequest, Sampling, SpeculationInfo
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 ALLOWED = [7, 8, 9]
@@ -22,6 +23,26 @@ def test_the_longest_and_latest_match_is_continued():
     assert look_up(np.int32([2, 3, 4, 5, 2, 3, 6, 7, 8, 2, 3])) == [6, 7]
     assert look_up(np.int32([1, 5, 1, 5, 1, 5])) == [1, 5, 1, 5]
     assert look_up(np.int32([1, 2, 3, 2])) == look_up(np.int32([4])) == []
+    assert look_up(np.int32([1, 2, 3, 4, 5, 6, 1, 2]), skipped=1) == [3, 4, 5]
+
+
+def test_the_number_of_drafts_follows_acceptance_and_load():
+    cost = StepCost(least_s=5e-3, row_s=2e-5, pair_s=0, context_s=4e-8, drafter_share=0.06)
+    length, random = DraftLength(cost, SpeculationInfo("eagle3", 4)), np.random.default_rng(0)
+
+    def mean_drafts(streams, rate):
+        counts = []
+        for _ in range(3000):
+            counts.append(count := length.choose(streams, 700 * streams, 4096))
+            accepted = (random.random((streams, count)) < rate).cumprod(1).sum(1)
+            length.record(np.full(streams, count), accepted)
+        return np.mean(counts[-500:])
+
+    assert mean_drafts(1, 0.8) == 4
+    assert 0 < mean_drafts(1, 0) * (cost.drafter_share + 0.01) < 0.011
+    assert mean_drafts(1, 0.8) == 4
+    assert 0.9 < mean_drafts(16, 0.3) < 2.1
+    assert mean_drafts(1024, 0.7) < 0.02
 
 
 def test_an_edit_gives_the_same_bits_in_fewer_steps():

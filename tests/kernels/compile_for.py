@@ -2,6 +2,7 @@
 
 import itertools
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import torch
@@ -9,7 +10,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from despina.engine.execute.graphs import _sizes
-from despina.kernels.cuda import Card, CudaBackend, compiling_ahead
+from despina.kernels.cuda import Card, CudaBackend, Policy, compiling_ahead
 from despina.kernels.interface import (
     SWIGLU,
     AttentionParams,
@@ -79,7 +80,8 @@ def launch_a_recurrent_layer(backend, params, rows, decode_only):
     slots = empty(SLOTS, 2**26, dtype=torch.uint8)
     state = tuple(slots.view(dtype) for _, dtype in backend.recurrent_state(params))
     x = empty(rows, params.channels + params.width + 2 * params.num_heads, dtype=torch.bfloat16)
-    batch = Batch(None, None, empty(64, dtype=torch.int32), decode_only, None, None)
+    numbers = empty(64, dtype=torch.int32)
+    batch = Batch(None, numbers, numbers, decode_only, None, None)
     backend.recur(x, x, params, RecurrentWeights(*[empty(64)] * 6, 1e-6), state, batch)
 
 
@@ -159,6 +161,14 @@ def main(card):
         if card.capability > 80:  # sm_89 launches the same as sm_80, with less shared memory.
             for heads in OTHER_HEADS:
                 launch_other_attention(backend, heads)
+        if card.capability in (90, 120):
+            policy = Policy(max_drafts=3, deterministic=True)
+            backend = CudaBackend(
+                torch.device("meta"), torch.bfloat16, MAX_ROWS, SLOTS, card, policy
+            )
+            for rows in (1, 1024):
+                launch_a_step(backend, rows)
+            launch_a_recurrent_layer(backend, replace(RECURRENT[0], max_drafts=3), 256, True)
     hoppers = {"_gemm_hopper", "_prefill_attention_hopper", "_wide_attention_hopper"}
     own = hoppers if card.has_wgmma else set()
     names = {kernel.name for kernel in kernels}

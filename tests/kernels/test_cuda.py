@@ -21,7 +21,7 @@ from kernel_cases import (
     stream_of,
 )
 
-from despina.kernels.cuda import Card
+from despina.kernels.cuda import Card, Policy
 from despina.kernels.cuda.attention import work
 from despina.kernels.cuda.linear import tiles, tiles_hopper
 from despina.kernels.cuda.linear.tiles import Tile
@@ -244,6 +244,62 @@ def test_attention_matches_the_reference(backend, heads, qk_norm):
     assert_close(got, layer.run(REFERENCE, next_count), backend.dtype)
 
 
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize(
+    "heads",
+    [
+        AttentionParams(6, 2, 24, window=200, gated=True),
+        *(
+            pytest.param(LARGE_SHAPES[name], marks=gpu)
+            for name in ("qwen2.5", "qwen3.5", "gpt-oss", "glm-latent")
+        ),
+    ],
+    ids=str,
+)
+def test_attention_with_drafts(heads, deterministic):
+    torch.manual_seed(0)
+    backend = cuda_backend(max_drafts=3, deterministic=deterministic)
+    layer = Layer(heads, [262, 13], sinks=heads.head_dim <= 64)
+
+    def next_count(slot, start):
+        return 1 + start % 4 if slot or start else 250
+
+    got = layer.run(backend, next_count, stale=torch.nan, drafts=3)
+    assert_close(got, layer.run(REFERENCE, next_count), backend.dtype)
+    if deterministic and ON_GPU:
+        assert torch.equal(got, layer.run(backend, lambda *_: 1))
+        assert torch.equal(got, layer.run(backend, lambda *_: 300))
+
+
+@pytest.mark.parametrize(
+    ("form", "columns", "depth"),
+    [
+        ("int8 by 32, with zeros", 64, 128),
+        *(pytest.param(form, 4096, 4096, marks=gpu) for form in (None, "fp8 by 128", "fp4 by 32")),
+        pytest.param(None, 896, 4864, marks=gpu),
+    ],
+)
+def test_a_deterministic_gemm_has_the_same_bits_for_any_number_of_rows(form, columns, depth):
+    """Only on a GPU, since the interpreter's sums are NumPy's."""
+    torch.manual_seed(0)
+    backend = cuda_backend(deterministic=True)
+    weight = torch.randn(columns, depth) / depth**0.5
+    stored = moved(FORMS[form](weight), backend.device) if form else given_to(backend, weight)
+    projection, x = backend.projection(stored, None), torch.randn(1024, depth)
+    before, norm = torch.randn(1024, columns), backend.norm(given_to(backend, weight[:, 0]), 1e-6)
+
+    def result(rows):
+        stream = stream_of(backend, before[:rows])
+        stream = backend.project_add(given_to(backend, x[:rows]), projection, stream, norm)
+        return backend.normed(stream).cpu(), stream.scale.squares[:rows].cpu().clone()
+
+    most, squares = result(1024 if ON_GPU else 3)
+    exact = before + x @ (FORMS[form](weight).dequantised().float() if form else weight).T
+    assert squares.tolist() == pytest.approx(exact.square().sum(1)[: len(most)].tolist(), rel=2e-3)
+    for rows in (1, 16, 32, 64, 128, 256, 512) if ON_GPU else ():
+        assert all(map(torch.equal, result(rows), (most[:rows], squares[:rows]))), rows
+
+
 @gpu
 @pytest.mark.parametrize(
     "heads",
@@ -293,7 +349,8 @@ def test_keys_are_prefetched_only_in_multiples_of_16_bytes(streams):
     card = Card(90, 132, 232448)
     dims = [64, 72, 80, 120, 128, 136, 256]
     shapes = {
-        dim: work.decode_config(card, AttentionParams(32, 8, dim), streams, True) for dim in dims
+        dim: work.decode_config(card, Policy(), AttentionParams(32, 8, dim), streams, True)
+        for dim in dims
     }
     assert [dim for dim in dims if shapes[dim].prefetch] == [64, 80, 128, 256]
 
@@ -319,7 +376,7 @@ def test_latent_attentions_result_keeps_its_address(backend):
 
 def decode_tasks(heads, positions):
     columns = range(len(positions)), positions, [1] * len(positions)
-    plan = work.plan(Card(90, 132, 232448), Spans(*np.array(columns, np.int32)), heads)
+    plan = work.plan(Card(90, 132, 232448), Policy(), Spans(*np.array(columns, np.int32)), heads)
     return plan[0] * heads.num_kv_heads
 
 

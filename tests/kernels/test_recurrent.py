@@ -1,9 +1,11 @@
 """The kernels of Gated DeltaNet and Mamba-2 against their definition."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
-from kernel_cases import cuda_backend, given_to, ints
+from kernel_cases import ON_GPU, cuda_backend, given_to, ints
 
 from despina.engine.cache.layout import CacheLayout
 from despina.kernels import recurrent
@@ -21,7 +23,10 @@ LONG = [[300, 1, 64, 2] * 2 + [7] * 12, *[[1] * 20] * 19, [129, 1, 0, 5] * 5, *[
 
 
 def results(backend, params, steps, repeats=False):
-    """[slot's tokens, width] for each slot. With `repeats`, all tokens are alike and none fades."""
+    """[slot's tokens, width] for each slot. With `repeats`, all tokens are alike and none fades.
+
+    With `max_drafts`, a span that is short enough is a token and its drafts. Wrong ones follow.
+    """
     random, lengths = torch.Generator().manual_seed(0), np.sum(steps, 0)
 
     def normal(*shape):
@@ -55,26 +60,31 @@ def results(backend, params, steps, repeats=False):
     starts, outputs = np.zeros(len(lengths), np.int32), [[] for _ in lengths]
     for counts in map(np.array, steps):
         slots = counts.nonzero()[0][::-1]
-        spans = Spans(slots, starts[slots], counts[slots])
-        rows = [
-            inputs[slot, start : start + count] for slot, start, count in zip(*spans, strict=True)
-        ]
+        spans, rows, kept = [], [], []
+        for slot in slots:
+            start, count, most = starts[slot], counts[slot], params.max_drafts + 1
+            kept.append(slice(first := sum(map(len, rows)), first + count))
+            rows += [inputs[slot, start : start + count], inputs[slot, : max(most - count, 0)] * -2]
+            singly = [(slot, start + index, 1) for index in range(most)]
+            spans += singly if count <= most else [(slot, start, count)]
+        positions = [start + index for _, start, count in spans for index in range(count)]
         padding = [torch.zeros_like(rows[0][:1])] * (backend.name == "cuda")
-        x, work = given_to(backend, torch.cat(rows + padding)), recurrent.plan(spans)
-        batch = Batch(None, None, ints(work, backend.device), int(max(counts)) == 1, None, None)
+        x = given_to(backend, torch.cat(rows + padding))
+        work = recurrent.plan(Spans(*np.array(spans, np.int32).T), params.max_drafts)
+        places = (ints(each, backend.device) for each in (positions, work))
+        batch = Batch(None, *places, len(positions) == len(spans), None, None)
         out = backend.recur(x[:, :width], x[:, width:], params, weights, state, batch)
-        parts = out[: counts.sum()].float().cpu().clone().split(spans.counts.tolist())
-        for slot, part in zip(slots, parts, strict=True):
-            outputs[slot].append(part)
+        for slot, own in zip(slots, kept, strict=True):
+            outputs[slot].append(out[own].float().cpu().clone())
         starts += counts
     return torch.cat([part for each in outputs for part in each])
 
 
-def errors(backend, *case):
+def errors(backend, params, *case):
     """Of each row, as a share of its size, or of the usual size if terms cancel."""
-    want = results(ReferenceBackend(backend.device), *case)
+    want = results(ReferenceBackend(backend.device), replace(params, max_drafts=0), *case)
     sizes = want.norm(dim=1)
-    return (results(backend, *case) - want).norm(dim=1) / sizes.clamp(min=sizes.median())
+    return (results(backend, params, *case) - want).norm(dim=1) / sizes.clamp(min=sizes.median())
 
 
 @pytest.mark.parametrize("params", SMALL, ids=str)
@@ -88,6 +98,15 @@ def test_on_the_cpu_a_token_has_the_same_bits_however_prompts_are_cut(params):
 def test_the_gpu_kernels(params):
     for steps in SHORT, [[2], [1]]:  # A lone slot's tensors have strides of their own.
         assert errors(cuda_backend(), params, steps).max() < 4 * torch.finfo(torch.float16).eps
+
+
+@pytest.mark.parametrize("params", [SMALL[0], *(pytest.param(x, marks=gpu) for x in REAL)], ids=str)
+def test_rejected_drafts_leave_nothing(params):
+    params, steps = replace(params, max_drafts=3), [[2, 5], [4, 1], [3, 0], [4, 0], [1, 6], [3, 2]]
+    steps += [[1, 3], [2, 4], [4, 4]] * 4 * ON_GPU
+    for backend in CpuBackend(), ReferenceBackend():
+        assert errors(backend, params, steps).max() < 1e-5
+    assert errors(cuda_backend(), params, steps).max() < 4 * torch.finfo(torch.float16).eps
 
 
 @gpu

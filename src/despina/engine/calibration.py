@@ -3,6 +3,8 @@
 import time
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from despina.engine.cache.groups import CacheGroups
 from despina.engine.engine import Engine, Launcher
 from despina.engine.schedule.pacing import StepCost, further_experts
@@ -13,11 +15,10 @@ from despina.protocol.generation import EngineInfo, GenerateRequest, Sampling
 
 UNPACED = StepCost(least_s=1, row_s=1e-6, pair_s=0, context_s=0)  # Rows seem free, so steps fill.
 
-_DECODE_STEPS = 4
+_DECODE_STEPS, _DRAFTING_STEPS = 4, 16
 _GPU_ROW_MULTIPLE = 256  # GEMMs cost least for each row at multiples of this.
 _SHORTER = 8  # A mixture is also timed on a prompt that is so many times shorter.
 _MOST_EXPERTS_SHARE = 0.75  # Of the longer one's time.
-_HOST_S = 0.0005  # To read a step and plan the next.
 _FP8_SPEED_UP = 1.6  # Of the projections alone.
 _ATTENTION_EFFICIENCY = 0.6  # Its FLOP/s, as a share of those of the projections.
 
@@ -39,29 +40,39 @@ def calibrate(
     takes as long as 300 rows do.
     """
 
-    def seconds(prompt_len: int, sampling: Sampling, num_samples: int = 1) -> float:
+    plain = replace(info, speculation=None)
+
+    def seconds(
+        prompt_len: int, sampling: Sampling, num_samples: int = 1, info: EngineInfo = plain
+    ) -> float:
+        """For a prompt, or else for each step."""
         engine = Engine(info, Scheduler(info, UNPACED, groups), runner)
         prompt = [token % info.vocab_size for token in range(min(prompt_len, info.max_seq_len - 1))]
         engine.submit(0, 0, GenerateRequest(prompt, sampling, num_samples))
         began = time.perf_counter()
         while engine.advance() is not None:
             pass
-        return time.perf_counter() - began
+        steps = engine.scheduler.stats.steps if prompt_len == 1 else 1
+        return (time.perf_counter() - began) / steps
 
-    def best_s(prompt_len: int, steps: int) -> float:
-        return min(seconds(prompt_len, Sampling(max_tokens=steps)) for _ in range(2))
+    def best_s(prompt_len: int, steps: int, info: EngineInfo = plain) -> float:
+        return min(seconds(prompt_len, Sampling(max_tokens=steps), 1, info) for _ in range(2))
 
     # Touch every feature once, so that no request waits for code to be loaded.
     seconds(3, Sampling(max_tokens=2, logprobs=1, prompt_logprobs=1, logit_bias={0: 1}), 2)
     mixture = next(mixtures_of(spec), None)
     rows = 32 if info.kernels != "cuda" else 2048 if mixture else 1024
     rows = min(rows, info.max_num_tokens, info.max_seq_len - 1)
-    least_s = best_s(1, _DECODE_STEPS) / _DECODE_STEPS
+    least_s = best_s(1, _DECODE_STEPS)
     prompt_s, experts_s, active_share = best_s(rows, 1), 0.0, 1.0
     if mixture and rows >= _SHORTER:
         active_share, few = mixture.top_k / mixture.num_experts, rows // _SHORTER
         experts_s = _experts_s(active_share, few, best_s(few, 1), rows, prompt_s)
     row_s = (prompt_s - experts_s * further_experts(active_share, rows)) / rows
+    drafter_s = 0.0
+    if info.speculation and info.speculation.method != "ngram":
+        fixed = replace(info, speculation=info.speculation._replace(max_drafts=2, adaptive=False))
+        drafter_s = max((best_s(1, _DRAFTING_STEPS, fixed) - least_s) / 2 - row_s, 0)
     attention_share = sum(each.attention_width for each in spec.blocks) / spec.num_active
     if info.quantization == "fp8" and info.kernels == "cuda":
         attention_share *= _FP8_SPEED_UP
@@ -74,7 +85,7 @@ def calibrate(
         state_s=(least_s + experts_s) * state_share,
         efficient_rows=efficient_rows if sizes else 0,
         sizes=[size for size in sizes if size < _GPU_ROW_MULTIPLE or size % _GPU_ROW_MULTIPLE == 0],
-        pause_s=_HOST_S if runner.depth > 1 else 0.0,
+        drafter_share=drafter_s / least_s,
         scored_rows=512 if info.kernels == "cuda" else 32,
         experts_s=experts_s,
         active_share=active_share,

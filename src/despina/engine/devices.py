@@ -90,6 +90,17 @@ def choose_dtype(spec: ModelSpec, settings: EngineSettings, device: torch.device
     return torch.bfloat16
 
 
+def check_deterministic(spec: ModelSpec, settings: EngineSettings, device: torch.device) -> None:
+    lacking = {
+        "a model that runs through transformers": spec.not_native,
+        "a model that pools, or takes speech": spec.pooling or spec.speech,
+        "recurrent layers on a GPU": spec.is_recurrent and device.type == "cuda",
+        "LoRA adapters": settings.lora_modules,
+    }
+    if what := next((what for what, applies in lacking.items() if applies), None):
+        raise StartupError(f"--deterministic does not work with {what}. Leave it out.")
+
+
 def cpu_backend(settings: EngineSettings, warnings: list[str]) -> Backend:
     try:
         from despina.kernels import cpu
@@ -101,6 +112,8 @@ def cpu_backend(settings: EngineSettings, warnings: list[str]) -> Backend:
             reason = "the CPU's kernels have no --kv-cache-dtype fp8"
         if not reason:
             return cpu.CpuBackend()
+    if settings.deterministic:
+        raise StartupError(f"--deterministic needs the CPU's own kernels, but {reason}.")
     warnings.append(f"Running on plain PyTorch, which is several times slower, because {reason}.")
     return ReferenceBackend()
 

@@ -59,16 +59,26 @@ class Engine:
 
         Gives the outputs by client, or None if nothing can be done until a message arrives.
         """
-        must_wait = self.paused or (self._under_way and self.scheduler.needs_outputs)
-        if planned := None if must_wait else self.scheduler.schedule():
-            result = self._runner.launch(planned.step, planned.masks)
+        retired: list[dict[int, StepOutput]] = []
+
+        def masks(planned: Planned) -> Masks:
+            """The device has the new step's forward pass to do meanwhile."""
+            if self._under_way and self.scheduler.masks_need_outputs:
+                retired.append(self._retire())  # Outside a pipeline, it is the only one.
+            yield from planned.masks
+
+        if planned := None if self.paused else self.scheduler.schedule():
+            result = self._runner.launch(planned.step, masks(planned))
             self._under_way.append(_UnderWay(planned, result, []))
         if fetches := self.scheduler.take_fetches():
             (self._under_way[-1].fetches if self._under_way else self.due_fetches).extend(fetches)
         if not self._under_way:
             return None
         if planned and len(self._under_way) < self._runner.depth:
-            return {}
+            return retired[0] if retired else {}
+        return self._retire()
+
+    def _retire(self) -> dict[int, StepOutput]:
         oldest = self._under_way.popleft()
         outputs = self.scheduler.retire(oldest.planned, oldest.result())
         self._searches.take_in(outputs)

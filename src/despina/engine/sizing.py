@@ -46,6 +46,7 @@ def choose_limits(spec: ModelSpec, settings: EngineSettings, device: torch.devic
     if spec.has_bidirectional_images:  # An image is read in one step.
         tokens = max(tokens, _LARGEST_WHOLE_IMAGE)
     if state := state_bytes(spec, settings):  # Each slot has room for one, used or not.
+        state *= 1 + spec.max_drafts * (device.type == "cpu")
         spare = free_memory(device, settings) - weight_bytes(spec, settings)
         batch = min(batch, max(int(spare * _STATES_SHARE) // state, 1))
     batch = settings.max_batch_size or batch

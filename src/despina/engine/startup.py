@@ -20,6 +20,7 @@ from despina.engine.engine import Engine, Launcher
 from despina.engine.execute.graphs import Eager, Graphs, Recordings
 from despina.engine.execute.runner import Runner
 from despina.engine.schedule.scheduler import Scheduler
+from despina.engine.speculation import SpeculationSetup
 from despina.errors import StartupError
 from despina.kernels.interface import Backend
 from despina.kernels.quantised import FP8
@@ -46,7 +47,7 @@ from despina.models.weights.loader import Loader
 from despina.models.weights.sources import DummyWeights, StoredWeights, Weights, spread_over_experts
 from despina.models.whisper import WhisperDecoder
 from despina.protocol.attachments import MAX_LORA_RANK
-from despina.protocol.generation import EngineInfo
+from despina.protocol.generation import EngineInfo, max_samples
 from despina.protocol.messages import Progress
 from despina.protocol.settings import EngineSettings
 
@@ -59,9 +60,13 @@ class Startup:
     Step it on this thread, whose OpenMP team and stream it has.
     """
 
-    def __init__(self, checkpoint: Path, settings: EngineSettings) -> None:
-        self._checkpoint, self._settings = checkpoint, settings
-        self.on_progress: Callable[[Progress], None] = lambda _: None
+    def __init__(
+        self,
+        checkpoint: Path,
+        settings: EngineSettings,
+        on_progress: Callable[[Progress], None] = lambda _: None,
+    ) -> None:
+        self._checkpoint, self._settings, self.on_progress = checkpoint, settings, on_progress
         needs_family = settings.num_ranks > 1 or settings.quantization or settings.lora_modules
         self.spec = read_config(
             checkpoint, settings.hf_overrides, settings.runner, own_code=not needs_family
@@ -69,15 +74,14 @@ class Startup:
         self.spec = self.spec if settings.max_images else replace(self.spec, vision=None)
         check_divisible(self.spec, settings)
         self._expert_groups = expert_groups(self.spec, settings)
-        if settings.speculate and self.spec.is_recurrent:
-            raise StartupError(
-                "--speculate does not work with recurrent layers, whose state cannot take back a "
-                "rejected draft. Leave it out."
-            )
-        if settings.speculate and self.spec.speech:
-            raise StartupError("--speculate does not work with a speech model. Leave it out.")
         self._warnings = [*self.spec.warnings]
+        self._speculation = SpeculationSetup(
+            checkpoint, self.spec, settings, self._warnings, on_progress
+        )
+        self.spec = replace(self.spec, max_drafts=self._speculation.max_drafts)
         self.device = devices.take_device(settings, self._warnings)
+        if settings.deterministic:
+            devices.check_deterministic(self.spec, settings, self.device)
         self._dtype = devices.choose_dtype(self.spec, settings, self.device)
         self._limits = sizing.choose_limits(self.spec, settings, self.device)
         self._graph_sizes: list[int] = []
@@ -92,6 +96,7 @@ class Startup:
 
     def runner(self, group: Group, stages: Group = _LONE_STAGE) -> Runner:
         self._group, self._stages, limits = group, stages, self._limits
+        group.sums_in_order = self._settings.deterministic
         limits.max_batch_size = self._least(limits.max_batch_size)  # The cards may differ.
         limits.max_num_tokens = self._least(limits.max_num_tokens)
         try:
@@ -131,7 +136,6 @@ class Startup:
             self._groups,
             reuse_prefixes=settings.reuse_prefixes,
             may_preempt=settings.may_preempt,
-            speculate=settings.speculate,
         )
         return Engine(info, scheduler, runner)
 
@@ -156,8 +160,9 @@ class Startup:
         backend = self._model.backend
         ranks = None if self._pages else (self._group.size, self._stages.size)
         layout = backend.name, backend.block_size, self._kv_dtype, ranks
+        drafter = self._speculation.spec and self._speculation.spec.model
         digest = weights_digest(weights) if weights else b""
-        return hashlib.sha256(repr((self.spec, layout, digest)).encode()).digest()
+        return hashlib.sha256(repr((self.spec, drafter, layout, digest)).encode()).digest()
 
     def _least(self, number: int) -> int:
         """Among all ranks."""
@@ -175,28 +180,32 @@ class Startup:
         self.on_progress(Progress("Preparing kernels"))
         records = model.backend.name == "cpu" and self._group.alone and model.replayable
         mode = Recordings() if records else Eager()
-        return Runner(model, self._info(num_blocks), mode, self._layout, self._memory.cache)
+        return self._runner(model, num_blocks, mode, self._memory)
+
+    def _runner(self, model: Decoder, num_blocks: int, mode: Eager, memory: CacheMemory) -> Runner:
+        info = self._info(num_blocks)
+        return Runner(model, info, mode, self._layout, memory.cache, self._drafter)
 
     def _on_gpu(self) -> Runner:
-        from despina.kernels.cuda import CudaBackend, compiling_ahead
+        from despina.kernels.cuda import CudaBackend, Policy, compiling_ahead
 
         device, limits = self.device, self._limits
         torch.cuda.set_stream(torch.cuda.Stream())  # The default stream cannot be captured.
+        policy = Policy(self.spec.max_drafts, self._settings.deterministic)
+        samples = max_samples(limits.max_batch_size, limits.max_num_tokens, policy.max_drafts)
         with self._allocator.tagged("kv_cache"):
-            backend = CudaBackend(device, self._dtype, limits.max_num_tokens, limits.max_batch_size)
+            backend = CudaBackend(device, self._dtype, limits.max_num_tokens, samples, None, policy)
         with self._allocator.tagged("weights"):
             model = self._load(backend)
         pool = self._allocator.graph_pool()
-        graphs = Graphs(limits.max_batch_size, limits.max_num_tokens, device, pool)
+        graphs = Graphs(samples, limits.max_num_tokens, device, pool)
         # Largest first, so that the smaller fit in the memory that those have used.
         steps = [(rows, False) for rows in reversed(graphs.token_sizes)]
         steps += [(rows, True) for rows in reversed(graphs.sequence_sizes)]
 
         self.on_progress(Progress("Preparing kernels"))
         memory = GpuMemory(self._pool_shape(1), device)
-        trial = Runner(
-            model.abridged(), self._info(num_blocks=1), graphs, self._layout, memory.cache
-        )
+        trial = self._runner(model.abridged(), 1, graphs, memory)
         with compiling_ahead():
             for rows, decode_only in steps:
                 trial.warm_up(rows, decode_only=decode_only)
@@ -205,14 +214,14 @@ class Startup:
         memory.copy(np.array([memory.address]), np.array([memory.address]), 16)  # To compile it.
         torch.cuda.empty_cache()
         trial.warm_up(limits.max_num_tokens, decode_only=False)
-        trial.warm_up(limits.max_batch_size, decode_only=True)
+        trial.warm_up(samples, decode_only=True)
         num_blocks = self._num_blocks()  # What the trial holds, the real runner will need.
         del trial
         torch.cuda.empty_cache()
 
         with self._allocator.tagged("kv_cache"):
             self._memory = GpuMemory(self._pool_shape(num_blocks), device)
-            runner = Runner(model, self._info(num_blocks), graphs, self._layout, self._memory.cache)
+            runner = self._runner(model, num_blocks, graphs, self._memory)
         self._graph_sizes, self._unpacks = graphs.token_sizes, backend.has_unpacked
         if not self._group.capturable:
             self._warnings.append(
@@ -233,7 +242,10 @@ class Startup:
         self._model = load(backend)
         if self.spec.pooling:
             self._model.pooler = Pooler(self.spec.pooling, self._weights_in)
-        self._layout = layout = CacheLayout(self._model.keeps, backend.block_size, self._kv_dtype)
+        sizes = self._limits.max_seq_len, self._limits.max_num_tokens
+        self._drafter = self._speculation.load(self._model, self._dtype, *sizes)
+        keeps = [*self._model.keeps, *(self._drafter.decoder.keeps if self._drafter else ())]
+        self._layout = layout = CacheLayout(keeps, backend.block_size, self._kv_dtype)
         if not self._stages.alone:
             paged = (x.mixer for x in self.spec.layers if x.mixer.cached_values(1))
             layout.match(self._stages, dict.fromkeys(getattr(x, "window", None) for x in paged))
@@ -363,6 +375,8 @@ class Startup:
             encoder=encoder_info(self.spec),
             speech=self.spec.speech.info if self.spec.speech else None,
             pooling=pooling,
+            speculation=self._speculation.info,
+            deterministic=self._settings.deterministic,
             is_recurrent=self.spec.is_recurrent,
             hidden_size=self._model.embedding_size,
             num_layers=len(self.spec.layers),

@@ -12,7 +12,8 @@ from despina.protocol.attachments import Adapter
 from despina.protocol.generation import Logprob, Sampling
 from despina.protocol.media import Media, Placement
 
-# A sample's index, and a bit for each token that it may be. They are worked out as they are read.
+# A sample's index, and a bit for each token that it may be. They are worked out as they are read,
+# which may wait for the previous step. So read them once the forward pass has been queued.
 Masks = Iterable[tuple[int, NDArray[np.uint8]]]
 
 
@@ -77,6 +78,19 @@ class Report(NamedTuple):
     edited: bool  # After the penalties and rules, as beam search ranks them.
 
 
+class Drafts(NamedTuple):
+    """What speculation adds to a step."""
+
+    # By slot. If it has unverified drafts: the position that its first span assumes. Or else 0.
+    assumed: Int32Array
+    given_rows: Int32Array  # Those of the host's drafts. The drafter's are on the device.
+    given_ids: Int32Array
+    # After sampling, the drafter makes `num_next` drafts for each of these slots.
+    next_slots: Int32Array
+    next_assumed: Int32Array  # The position of each one's newest token, at the most.
+    num_next: int
+
+
 @dataclass(slots=True)
 class Changes:
     """To be made on the device before a step runs, in this order."""
@@ -85,7 +99,6 @@ class Changes:
     urgent_stores: list[tuple[int, int]] = field(default_factory=list)
     arrivals: list[Arrival] = field(default_factory=list)
     new_blocks: list[tuple[int, ...]] = field(default_factory=list)  # Group, slot, index, block.
-    drafts: list[tuple[int, int, list[int]]] = field(default_factory=list)  # Slot, position, ids.
     # Slots, positions and ids. In a pipeline, only the last stage has seen what was sampled.
     sampled: tuple[Int32Array, Int32Array, Int32Array] | None = None
     # A slot's recurrent states, to a snapshot's blocks and from them. No blocks stand for zeros.
@@ -115,6 +128,7 @@ class Step:
     reports: list[Report]
     scorings: list[Scoring]
     adapted: bool  # Some row may have an adapter.
+    drafts: Drafts | None = None
 
 
 class StepResult(NamedTuple):
@@ -122,3 +136,6 @@ class StepResult(NamedTuple):
     logprobs: dict[int, Logprob]  # By sample.
     scores: list[list[Logprob]]  # For each of the step's `scorings`.
     pooled: Sequence[bytes] = ()  # For each of `sampled`, in the place of a token.
+    # These two come if the step has `drafts`. By sample: it was the draft that stood in its place.
+    accepted: NDArray[np.bool_] = np.zeros(0, np.bool_)
+    drafts: Int32Array = np.zeros((0, 0), np.int32)  # [draft, one of `next_slots`]

@@ -162,6 +162,7 @@ class RecurrentParams:
     value_dim: int
     conv_size: int
     delta_rule: bool
+    max_drafts: int = 0  # So many of a slot's last tokens can be taken back.
 
     @property
     def width(self) -> int:
@@ -211,11 +212,28 @@ class PerLayerTable(NamedTuple):
 
 
 class Spans(NamedTuple):
-    """Span i is `counts[i]` consecutive tokens of a sequence, in as many consecutive rows."""
+    """Span i is `counts[i]` consecutive tokens of a sequence, in as many consecutive rows.
+
+    A draft token is a span of its own, just after its slot's previous span. With drafts, a stream
+    may stand up to `2 * max_drafts` before its `start`. `Batch.positions` has the truth.
+    """
 
     slots: Int32Array
     starts: Int32Array  # The position of the first token.
     counts: Int32Array
+
+
+def join_drafts(items: Int32Array, most: int) -> Int32Array:
+    """Work items of one token become items of up to `most` tokens of the same slot.
+
+    An item begins with its first row, its slot, its position and its number of tokens.
+    """
+    index = np.arange(len(items))
+    is_first = np.diff(items[:, 1], prepend=-1) != 0
+    firsts = np.flatnonzero((index - np.maximum.accumulate(index * is_first)) % most == 0)
+    joined: Int32Array = items[firsts]
+    joined[:, 3] = np.diff(firsts, append=len(items))
+    return joined
 
 
 class MediaRows(NamedTuple):
@@ -273,12 +291,14 @@ class Backend(Protocol):
     def normed(self, stream: Residual) -> Tensor:
         """The stream's norm. Only a backend may read `stream.normed`, which can lack a factor."""
 
+    def copy(self, x: Tensor, out: Tensor) -> None: ...
+
     def project(self, x: Tensor | Residual, projection: Projection) -> Tensor:
         """A new tensor, with the bias, and reduced. A stream is read through its norm."""
 
     def qkv(
         self,
-        stream: Residual,
+        x: Tensor | Residual,
         projection: Projection,
         qk_norms: tuple[Norm, Norm] | None,
         params: AttentionParams,

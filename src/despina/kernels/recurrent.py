@@ -11,6 +11,9 @@ Each head keeps a [key_dim, value_dim] state S, which a token updates and reads:
 
 With the delta rule, q and k have unit length, and each head's output is normed and then gated.
 Without it, the output is gated first, and the heads that share a key are normed together.
+
+A stream may go on from any of its drafts. So states are kept by position, and what a rejected
+draft left is overwritten.
 """
 
 import numpy as np
@@ -25,6 +28,7 @@ from despina.kernels.interface import (
     RecurrentWeights,
     Spans,
     StateShapes,
+    join_drafts,
 )
 
 CHUNK = 64
@@ -35,27 +39,30 @@ L2_EPS = 1e-6
 def state_shapes(params: RecurrentParams, dtype: torch.dtype) -> StateShapes:
     """The convolution's last inputs, in a ring by position, and S.
 
-    The ring has a spare row, so that a token overwrites nothing that it reads.
+    The ring has spare rows, so that a token and its drafts overwrite nothing that they read. The
+    S before a position is at `position % (max_drafts + 1)`.
     """
-    matrices = params.num_heads, params.key_dim, params.value_dim
-    return ((params.conv_size, params.channels), dtype), (matrices, torch.float32)
+    ring = params.conv_size + params.max_drafts, params.channels
+    matrices = params.max_drafts + 1, params.num_heads, params.key_dim, params.value_dim
+    return (ring, dtype), (matrices, torch.float32)
 
 
-def plan(spans: Spans, _: None = None) -> Int32Array:
-    """The numbers of one-token spans, of all spans and of chunks, and then an item for each.
+def plan(spans: Spans, max_drafts: int = 0) -> Int32Array:
+    """The numbers of decodes, of decodes and prompts, and of chunks, and then an item for each.
 
-    One-token spans come first, and have no chunks. An item is its span's first row, slot, first
-    position and length, and how far into the span it begins.
+    A decode is one token and its drafts, and has no chunks. An item is a first row, a slot, a first
+    position and a length, and how far into those a chunk begins.
     """
     items = np.zeros((len(spans.slots), ITEM_WORDS), np.int32)
     items[:, 0] = spans.counts.cumsum() - spans.counts
     items[:, 1], items[:, 2], items[:, 3] = spans
     single = spans.counts == 1
     decodes, prompts = items[single], items[~single]
+    decodes = join_drafts(decodes, max_drafts + 1) if max_drafts else decodes
     counts = -(-prompts[:, 3] // CHUNK)
     chunks = prompts.repeat(counts, axis=0)
     chunks[:, 4] = CHUNK * (np.arange(len(chunks)) - (counts.cumsum() - counts).repeat(counts))
-    header = np.array([len(decodes), len(items), len(chunks)], np.int32)
+    header = np.array([len(decodes), len(decodes) + len(prompts), len(chunks)], np.int32)
     return np.concatenate([header, decodes.ravel(), prompts.ravel(), chunks.ravel()])
 
 
@@ -71,10 +78,10 @@ def recur(
     inputs, z = projected.split([params.channels, params.width], dim=1)
     items = batch.work[HEADER_WORDS:].view(-1, ITEM_WORDS)[: int(batch.work[1])]
     (rings, matrices), out = state, torch.empty_like(z)
-    for row, slot, start, count, _ in items.tolist():
-        rows = slice(row, row + count)
+    for row, slot, _, count, _ in items.tolist():
+        rows, start = slice(row, row + count), int(batch.positions[row])
         convolved = _convolve(inputs[rows], weights, rings[slot], start)
-        out[rows] = _scan(convolved, gates[rows], params, weights, matrices[slot])
+        out[rows] = _scan(convolved, gates[rows], params, weights, matrices[slot], start)
 
     def normed(x: Tensor) -> Tensor:
         groups = x.unflatten(1, (-1, params.norm_width))
@@ -84,14 +91,20 @@ def recur(
 
 
 def _convolve(inputs: Tensor, weights: RecurrentWeights, ring: Tensor, start: int) -> Tensor:
-    size = len(ring)
+    size, taps = len(ring), len(weights.conv)
     known = torch.cat([ring.roll(-start, 0), inputs])
     ring.copy_(known[-size:].roll(start + len(inputs), 0))
-    return F.silu((known[1:].unfold(0, size, 1) * weights.conv.T).sum(-1) + weights.conv_bias)
+    windows = known[size + 1 - taps :].unfold(0, taps, 1)
+    return F.silu((windows * weights.conv.T).sum(-1) + weights.conv_bias)
 
 
 def _scan(
-    convolved: Tensor, gates: Tensor, params: RecurrentParams, weights: RecurrentWeights, S: Tensor
+    convolved: Tensor,
+    gates: Tensor,
+    params: RecurrentParams,
+    weights: RecurrentWeights,
+    matrices: Tensor,
+    start: int,
 ) -> Tensor:
     heads, keyed = params.num_heads, params.channels - params.width
     qk = convolved[:, :keyed].unflatten(1, (2, -1, 1, params.key_dim))
@@ -103,9 +116,10 @@ def _scan(
     dt = F.softplus(gates[:, :heads] + weights.dt_bias)
     decays = (weights.rate * dt).exp()[..., None, None]
     betas = (gates[:, heads:].sigmoid() if params.delta_rule else dt)[..., None, None]
-    outputs = []
-    for q, k, v, decay, beta in zip(queries, keys, values, decays, betas, strict=True):
-        S *= decay
+    outputs, tokens = [], zip(queries, keys, values, decays, betas, strict=True)
+    for position, (q, k, v, decay, beta) in enumerate(tokens, start):
+        S = matrices[position % len(matrices)] * decay
         S += k.mT * (beta * (v - k @ S if params.delta_rule else v))
+        matrices[(position + 1) % len(matrices)] = S
         outputs.append(q @ S + weights.skip[:, None, None] * v)
     return torch.stack(outputs).flatten(1)

@@ -63,7 +63,7 @@ class ReferenceBackend:
         return Norm(weight.float(), eps)
 
     def attention_work(self, spans: Spans, params: AttentionParams) -> Int32Array:
-        return np.stack(spans, axis=1).ravel()
+        return spans.counts
 
     def embed(
         self, batch: Batch, table: Projection | None, norm: Norm, scale: float = 1.0
@@ -77,13 +77,16 @@ class ReferenceBackend:
     def normed(self, stream: Residual) -> Tensor:
         return stream.normed
 
+    def copy(self, x: Tensor, out: Tensor) -> None:
+        out.copy_(x)
+
     def project(self, x: Tensor | Residual, projection: Projection) -> Tensor:
         projected = _project(x.normed if isinstance(x, Residual) else x, projection)
         return projection.reduce(projected) if projection.reduce else projected
 
     def qkv(
         self,
-        stream: Residual,
+        x: Tensor | Residual,
         projection: Projection,
         qk_norms: tuple[Norm, Norm] | None,
         params: AttentionParams,
@@ -91,7 +94,7 @@ class ReferenceBackend:
         cache: Tensor,
         batch: Batch,
     ) -> Tensor:
-        return self.place(_project(stream.normed, projection), params, rope, cache, batch, qk_norms)
+        return self.place(self.project(x, projection), params, rope, cache, batch, qk_norms)
 
     def place(
         self,
@@ -130,11 +133,11 @@ class ReferenceBackend:
         batch: Batch,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        spans = batch.work.view(-1, 3).tolist()
         queries, gates = _queries_and_gates(queries, params)
-        by_span = queries.split([count for *_, count in spans])
+        by_span = (x.split(batch.work.tolist()) for x in (batch.slots, batch.positions, queries))
         results = []
-        for (slot, start, count), q in zip(spans, by_span, strict=True):
+        for slots, places, q in zip(*by_span, strict=True):
+            slot, start, count = int(slots[0]), int(places[0]), len(q)
             end = start + count
             first = max(start + 1 - (params.window or end), 0)  # Older blocks may be given away.
             positions = torch.arange(first, end, device=self.device)

@@ -41,15 +41,7 @@ def read_config(
     config = overridden(read_json(path), overrides)
     if "pretrained_config" in config or "build_config" in config or "mapping" in config:
         raise tensorrt_folder(folder)
-    try:
-        stored = config.get("quantization_config") or config.get("compression_config")
-        stored = _modelopt_config(folder) or stored
-        quantization = read_quantization_config(stored) if stored else None
-    except ValueError as error:
-        raise StartupError(
-            f"{path} has a quantization_config that despina cannot load: {error}. Serve the 16-bit "
-            "checkpoint that it was made from, with --quantization."
-        ) from None
+    quantization = _quantization(path, config)
     if config.get("model_type") == "whisper":
         return replace(read_whisper(folder, config), quantization=quantization)
     if runner == "pooling" or (runner == "auto" and is_for_pooling(folder, config)):
@@ -57,7 +49,7 @@ def read_config(
     try:
         family = _family_of(config)
         spec = _with_vision(
-            replace(_described(path, family, config), quantization=quantization), config
+            replace(described(path, family, config), quantization=quantization), config
         )
         if not (own_class := own_class_of(config)) or family.is_published_with_code:
             return spec
@@ -67,6 +59,31 @@ def read_config(
     except Unsupported as missing:
         reason = f"despina has no code for {missing}"
     return _through_transformers(path, config, reason, quantization)
+
+
+def read_mtp(folder: Path, overrides: Mapping[str, Any] | None) -> ModelSpec:
+    """The checkpoint's layer for multi-token prediction, as a model of its own."""
+    path = folder / "config.json"
+    config = overridden(read_json(path), overrides)
+    try:
+        mtp = _family_of(config).from_config(config).mtp()
+    except Unsupported:
+        raise StartupError(
+            f"despina knows no MTP layer of {config.get('model_type')}. Try eagle3 or ngram."
+        ) from None
+    return replace(mtp, quantization=_quantization(path, config))
+
+
+def _quantization(path: Path, config: dict[str, Any]) -> QuantizationConfig | None:
+    try:
+        stored = config.get("quantization_config") or config.get("compression_config")
+        stored = _modelopt_config(path.parent) or stored
+        return read_quantization_config(stored) if stored else None
+    except ValueError as error:
+        raise StartupError(
+            f"{path} has a quantization_config that despina cannot load: {error}. Serve the 16-bit "
+            "checkpoint that it was made from, with --quantization."
+        ) from None
 
 
 def _with_vision(spec: ModelSpec, config: dict[str, Any]) -> ModelSpec:
@@ -89,9 +106,9 @@ def _pooling_model(
         if config.get("auto_map"):
             raise Unsupported("the checkpoint's own class")
         if model_type in ENCODERS:
-            spec = _described(path, ENCODERS[model_type], config)
+            spec = described(path, ENCODERS[model_type], config)
         elif is_decoder and pooling.mode == "lasttoken" and not is_scored:
-            spec = _described(path, FAMILIES[model_type], config)
+            spec = described(path, FAMILIES[model_type], config)
         else:
             raise Unsupported(f"{model_type} with this pooling")
     except Unsupported as missing:
@@ -127,7 +144,7 @@ def _through_transformers(
         raise StartupError(f"{reason}, and so cannot load {path}'s quantised weights. Use 16 bits.")
     stored_bytes = sum(each.stat().st_size for each in path.parent.glob("model*.safetensors"))
     stored_values = stored_bytes // (4 if fields["dtype"] in (None, "float32") else 2)
-    return replace(_described(path, Family, fields), not_native=reason, stored_values=stored_values)
+    return replace(described(path, Family, fields), not_native=reason, stored_values=stored_values)
 
 
 def _modelopt_config(folder: Path) -> dict[str, Any] | None:
@@ -150,7 +167,7 @@ def _family_of(config: dict[str, Any]) -> type[Family]:
     return FAMILIES[f"{model_type}"]
 
 
-def _described(path: Path, family: type[Family], config: dict[str, Any]) -> ModelSpec:
+def described(path: Path, family: type[Family], config: dict[str, Any]) -> ModelSpec:
     try:
         return family.from_config(config).model()
     except msgspec.ValidationError as error:

@@ -12,6 +12,7 @@ class Group:
     rank, size = 0, 1
     alone = True
     capturable = True
+    sums_in_order = False  # Whether it must. A ring's order depends on a row's place in the batch.
 
     @property
     def is_last(self) -> bool:

@@ -25,6 +25,8 @@ from despina.models.specs.recurrent import DeltaNetSpec, MambaSpec
 from despina.models.weights.linear import Linear
 from despina.models.weights.loader import Loader
 
+NORMED = -1  # As a tap: the last layer's result, after the final norm.
+
 _BLOCKS: dict[type[BlockSpec], Any] = {
     AttentionSpec: Attention,
     MlpSpec: Mlp,
@@ -59,17 +61,17 @@ class NativeDecoder(Decoder):
 
     def __init__(self, load: Loader, on_layer: Callable[[int], None] = lambda _: None) -> None:
         spec, self.backend, self.group = load.spec, load.backend, load.group
-        self._vocab_size, self.embedding_size = spec.vocab_size, spec.hidden_size
+        self.vocab_size, self.embedding_size = spec.vocab_size, spec.hidden_size
         self.stages, self._layer_specs = load.stages, [spec.layers[x] for x in load.layers]
         is_first, has_head = self.stages.rank == 0, self.stages.is_last and not spec.pooling
-        self._embedding = load.keep("embedding", load.embedding()) if is_first else None
-        self._head = load.keep("lm_head", load.head(self._embedding)) if has_head else None
+        self.embedding = load.keep("embedding", load.embedding()) if is_first else None
+        self.head = load.keep("lm_head", load.head(self.embedding)) if has_head else None
         # Kept from step to step, since graphs need fixed addresses.
         self._logits = torch.empty(0, spec.vocab_size, device=self.backend.device)
         self.input_scale, self._spec = spec.input_scale / spec.residual_scale, spec
         self._input_projection = load.keep("input projection", input_projection(load))
         norms = _stream_norms(load)
-        self._first_norm = load.keep("first norm", next(norms))
+        self.first_norm = load.keep("first norm", next(norms))
         self.layers: list[Layer] = []
         for index, layer in zip(load.layers, self._layer_specs, strict=True):
             blocks: list[Any] = [x and _BLOCKS[type(x)](x, load, next(norms)) for x in layer]
@@ -83,6 +85,8 @@ class NativeDecoder(Decoder):
             table = load.rope_table(attention.rope, attention.head_dim)
             self.multimodal_rope = MultimodalRope(table, section, load.max_seq_len)
         self._running = [*range(len(self.layers))]  # The layers that `forward` runs.
+        self.stream_scale = spec.residual_scale
+        self._taps: dict[int, list[Tensor]] = {}
 
     @property
     def blocks(self) -> list[Block]:
@@ -91,6 +95,14 @@ class NativeDecoder(Decoder):
     @property
     def linears(self) -> list[Linear]:
         return [x for block in self.blocks for x in block.linears.values()]
+
+    def tap(self, layers: Sequence[int], max_rows: int) -> Tensor:
+        """[row, tap, hidden], in which each step leaves the inputs of those layers."""
+        shape = max_rows, len(layers), self.embedding_size
+        tapped = torch.zeros(shape, dtype=self.backend.dtype, device=self.backend.device)
+        for layer, out in zip(layers, tapped.unbind(1), strict=True):
+            self._taps.setdefault(layer, []).append(out)
+        return tapped
 
     def abridged(self) -> Self:
         *inner, _ = self._layer_specs  # The last is finished in a way of its own.
@@ -105,12 +117,13 @@ class NativeDecoder(Decoder):
 
     def forward(self, batches: Sequence[Batch], caches: Sequence[LayerCache]) -> Hidden:
         scale = self._spec.embedding_scale * self.input_scale
-        stream = self.backend.embed(batches[0], self._embedding, self._first_norm, scale)
+        stream = self.backend.embed(batches[0], self.embedding, self.first_norm, scale)
         if self._input_projection:
             inputs = self.backend.project(stream.values, self._input_projection)
         keeps_rows = batches[0].decode_only or self.adapted or bool(self._input_projection)
-        keeps_rows = keeps_rows or bool(batches[0].media)
+        keeps_rows |= bool(batches[0].media or self._taps.keys() & {len(self.layers), NORMED})
         for index in self._running:
+            self._leave(index, stream)
             layer, batch = self.layers[index], batches[index]
             mixed = layer.mixer.mix(stream, batch, caches[index])
             if layer is self.layers[-1] and self.stages.is_last and not keeps_rows:
@@ -120,7 +133,14 @@ class NativeDecoder(Decoder):
                 stream = layer.per_layer_input.forward(stream, inputs, batch)
             if batch.media:
                 stream = self._with_deepstack(stream, batch.media, index)
+        self._leave(len(self.layers), stream)
+        self._leave(NORMED, stream)
         return stream
+
+    def _leave(self, tap: int, stream: Residual) -> None:
+        for out in self._taps.get(tap, ()):
+            x = self.backend.normed(stream) if tap == NORMED else stream.values
+            self.backend.copy(x, out[: len(x)])
 
     def _with_deepstack(self, stream: Residual, media: Sequence[MediaRows], index: int) -> Residual:
         """After each of the first layers, an image's rows gain one more level of its tower's."""
@@ -137,13 +157,13 @@ class NativeDecoder(Decoder):
             every = torch.arange(len(rows), dtype=rows.dtype, device=rows.device)
             picked = self.backend.pick(*hidden, rows)
             hidden, rows = self.layers[-1].finish(*picked), every
-        if not self._head:
+        if not self.head:
             return self.backend.normed(hidden)[rows]
-        logits = self.backend.logits(hidden, rows, self._head, self._spec.logit_cap or 0.0)
+        logits = self.backend.logits(hidden, rows, self.head, self._spec.logit_cap or 0.0)
         if self.group.alone:
             return logits
         if len(self._logits) < len(rows):
-            self._logits = logits.new_empty(len(rows), self._vocab_size)
+            self._logits = logits.new_empty(len(rows), self.vocab_size)
         whole = self._logits[: len(rows)]
         parts = self.group.all_gather(logits)
         for columns, part in zip(whole.split(logits.shape[1], 1), parts, strict=False):

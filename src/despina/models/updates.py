@@ -57,7 +57,8 @@ class WeightUpdater:
     def _check_config(self, folder: Path) -> None:
         spec = replace(read_config(folder, self._overrides, "generate"), dtype=self._spec.dtype)
         ours, theirs = (
-            dict(_leaves(replace(x, warnings=(), vision=None), "")) for x in (self._spec, spec)
+            dict(_leaves(replace(x, warnings=(), vision=None, max_drafts=0), ""))
+            for x in (self._spec, spec)
         )
         if differing := [x for x in ours | theirs if ours.get(x) != theirs.get(x)]:
             raise InvalidRequest(

@@ -14,6 +14,7 @@ from despina.protocol.options import FRACTION, Limit, Option, at_least, between
 # completes its grammar.
 FinishReason = Literal["end", "stop", "length"]
 
+_MOST_ROWS_WITH_DRAFTS = 256  # Beyond so many, a step is bound by arithmetic.
 _PENALTY = between(-1000, 1000)
 _TOP_LOGPROBS = Option(
     "Report log-probabilities, with this many alternatives.", between(0, 20), public=False
@@ -161,6 +162,12 @@ class PoolingInfo(msgspec.Struct, frozen=True, kw_only=True):
     default_prompt: str = ""
 
 
+class SpeculationInfo(NamedTuple):
+    method: str
+    max_drafts: int
+    adaptive: bool = True
+
+
 class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
     """What the engine settled on at start."""
 
@@ -183,6 +190,8 @@ class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
     encoder: EncoderInfo | None = None  # Of the media that it takes.
     speech: SpeechInfo | None = None
     pooling: PoolingInfo | None = None
+    speculation: SpeculationInfo | None = None
+    deterministic: bool = False
     hidden_size: int = 0
     num_layers: int = 0
     lora_shapes: dict[str, tuple[int, int]] = {}  # By module: inputs and outputs.
@@ -190,9 +199,20 @@ class EngineInfo(msgspec.Struct, frozen=True, kw_only=True):
     warnings: list[str] = []
 
     @property
+    def max_samples(self) -> int:
+        drafts = self.speculation.max_drafts if self.speculation else 0
+        return max_samples(self.max_batch_size, self.max_num_tokens, drafts)
+
+    @property
     def kv_cache_tokens(self) -> int:
         """At least: layers with a window hold more of longer sequences."""
         return self.num_blocks // self.num_cache_groups * self.block_size
+
+
+def max_samples(max_batch_size: int, max_num_tokens: int, max_drafts: int) -> int:
+    """The most rows of a step that get logits: one for each sequence, and one for each draft."""
+    with_drafts = min(max_batch_size * (1 + max_drafts), _MOST_ROWS_WITH_DRAFTS, max_num_tokens)
+    return max(max_batch_size, with_drafts)
 
 
 class EngineStats(msgspec.Struct, array_like=True, gc=False):

@@ -30,6 +30,8 @@ class SettingKeywords(TypedDict, total=False):
     max_num_tokens: int | None
     max_queue_size: int
     speculate: bool
+    speculative_config: dict[str, Any] | None
+    deterministic: bool
     kv_cache_dtype: Literal['auto', 'fp8']
     kv_cache_tokens: int | None
     kv_cache_memory_bytes: int | None

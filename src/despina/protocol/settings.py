@@ -160,6 +160,14 @@ class EngineSettings(msgspec.Struct, frozen=True, kw_only=True):
         "Draft tokens by n-gram lookup in the prompt and the output.",
         group="Scheduling",
     )] = False
+    speculative_config: Annotated[dict[str, Any] | None, Option(
+        'Draft tokens by ngram, mtp, eagle3 or draft_model, as in {"method": "mtp"}.',
+        group="Scheduling", metavar="JSON", vllm="-sc",
+    )] = None
+    deterministic: Annotated[bool, Option(
+        "Give the same bits whatever else is in a batch. On a GPU that is slower.",
+        group="Scheduling",
+    )] = False
 
     kv_cache_dtype: Annotated[KvCacheDType, Option(
         "fp8 holds twice the tokens.", group="KV cache", yaml="kv_cache_config.dtype",

@@ -73,6 +73,8 @@ def validate(request: GenerateRequest, info: EngineInfo) -> None:
         _check_beams(request, request.beams)
     if sampling.logits or sampling.prompt_logits:
         _check_logits(request, info)
+    if request.adapter and info.deterministic:
+        raise InvalidRequest("cannot be used with --deterministic.", param="adapter")
     if request.adapter and request.adapter.rank > info.max_lora_rank:
         raise InvalidRequest(
             f"has rank {request.adapter.rank}, but there is room for {info.max_lora_rank}. On a "

@@ -18,7 +18,7 @@ _HARMLESS = """
     *-backend *mamba* *replayssm* attention-config ac kernel-config compilation-config cc O O[0-3]
     optimization-level performance-mode *cudagraph* cuda-graph-sizes max-seq-len-to-capture
     ir-op-priority enable-flashinfer-autotune monokernel additional-config disable-cascade-attn
-    speculative-config sc spec-* speculative-* num-speculative-tokens structured-outputs-config
+    spec-* speculative-* num-speculative-tokens structured-outputs-config
     guided-decoding-*
 
     master-addr master-port *-timeout-seconds numa-* *dcp* cp-kv-cache-interleave-size

@@ -15,7 +15,7 @@ _OF_NO_EFFECT = """backend gpus_per_node print_iter_log enable_attention_dp moe_
     enable_overlap_scheduler disable_overlap_scheduler use_cuda_graph
     cuda_graph_config pytorch_backend_config cache_transceiver_config
     max_beam_width guided_decoding_backend"""
-_LACKING = """speculative_config lora_config scheduler_config
+_LACKING = """lora_config scheduler_config
     return_perf_metrics kv_cache_config.tokens_per_block"""
 
 

@@ -22,7 +22,9 @@ _PLAN_WORDS_FIXED = 2**16
 
 
 class Key(NamedTuple):
-    part: Literal["forward", "head", "finish and head", "sample"]
+    part: Literal[
+        "forward", "head", "finish and head", "sample", "keep drafts", "accept", "catch up", "draft"
+    ]
     rows: int
     decode_only: bool = False
     adapted: bool = False
@@ -33,7 +35,7 @@ class Eager:
         """The rows to run. `one_each` says that there is one for each sequence."""
         return rows
 
-    def place(self, plan: Int32Array, index: int = 0) -> Tensor:
+    def place(self, plan: Int32Array, name: str) -> Tensor:
         """One of the step's plans, on the device."""
         return torch.from_numpy(plan)
 
@@ -48,15 +50,15 @@ class Recordings(Eager):
     """For the CPU's kernels, when no other rank takes part. Only decoding is worth recording."""
 
     def __init__(self) -> None:
-        self._plans: dict[int, Tensor] = {}
+        self._plans: dict[str, Tensor] = {}
         self._recorded: dict[Key, tuple[Callable[[], None], Any]] = {}
 
-    def place(self, plan: Int32Array, index: int = 0) -> Tensor:
-        if index not in self._plans or len(plan) > len(self._plans[index]):
-            self._plans[index] = torch.zeros(2 * len(plan), dtype=torch.int32)
+    def place(self, plan: Int32Array, name: str) -> Tensor:
+        if name not in self._plans or len(plan) > len(self._plans[name]):
+            self._plans[name] = torch.zeros(2 * len(plan), dtype=torch.int32)
             self._recorded.clear()
-        self._plans[index].numpy()[: len(plan)] = plan
-        return self._plans[index]
+        self._plans[name].numpy()[: len(plan)] = plan
+        return self._plans[name]
 
     def run(self, key: Key, work: Callable[[], Result]) -> Result:
         from despina.kernels.cpu.recording import recording
@@ -86,13 +88,13 @@ class Graphs(Eager):
     """
 
     def __init__(
-        self, max_batch_size: int, max_num_tokens: int, device: torch.device, pool: Any
+        self, max_samples: int, max_num_tokens: int, device: torch.device, pool: Any
     ) -> None:
-        self.sequence_sizes = _sizes(1, max_batch_size)
+        self.sequence_sizes = _sizes(1, max_samples)
         self.token_sizes = _sizes(16, max_num_tokens)
         self.capturing = False  # Until it is set, work runs eagerly, at the padded sizes.
-        words = _PLAN_WORDS_PER_ROW * (max_batch_size + max_num_tokens) + _PLAN_WORDS_FIXED
-        self._plans = defaultdict[int, Tensor](
+        words = _PLAN_WORDS_PER_ROW * (max_samples + max_num_tokens) + _PLAN_WORDS_FIXED
+        self._plans = defaultdict[str, Tensor](
             lambda: torch.zeros(words, dtype=torch.int32, device=device)
         )
         self._pool = pool
@@ -102,9 +104,9 @@ class Graphs(Eager):
         sizes = self.sequence_sizes if one_each else self.token_sizes
         return sizes[bisect.bisect_left(sizes, rows)]
 
-    def place(self, plan: Int32Array, index: int = 0) -> Tensor:
+    def place(self, plan: Int32Array, name: str) -> Tensor:
         staged = torch.from_numpy(plan).pin_memory()
-        return self._plans[index][: len(plan)].copy_(staged, non_blocking=True)
+        return self._plans[name][: len(plan)].copy_(staged, non_blocking=True)
 
     def run(self, key: Key, work: Callable[[], Result]) -> Result:
         if key in self._captured:

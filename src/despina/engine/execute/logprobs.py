@@ -1,14 +1,16 @@
 """Log-probabilities from a step's logits."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
+import torch.nn.functional as F
 from torch import Tensor
 
 from despina.engine.execute.slot_state import DeviceSlotState, upload
 from despina.engine.steps import Step
 from despina.kernels.reference import edit_logits
-from despina.kernels.sampling import LOGIT_LIMIT, SETTINGS
+from despina.kernels.sampling import LOGIT_LIMIT
 from despina.protocol.generation import Logprob
 
 
@@ -32,6 +34,13 @@ class Logprobs:
         return logprobs
 
 
+def log_softmax(logits: Tensor) -> Tensor:
+    """On a GPU, the order of a row's sum depends on its alignment. So all are given the same."""
+    if padding := -logits.shape[1] % 4:
+        return F.pad(logits, (0, padding), value=-math.inf).log_softmax(-1)[:, :-padding]
+    return logits.log_softmax(-1)
+
+
 def pick_logprobs(table: Tensor, token_ids: Tensor, top: int, logits: Tensor | None) -> Logprobs:
     """`table` is [rows, vocabulary], after log-softmax."""
     values = table.gather(1, token_ids.long()[:, None])[:, 0]
@@ -47,15 +56,14 @@ class Reporting:
         self._reports = reports = sorted(step.reports, key=lambda each: not each.logits)
         self._samples = upload(np.array([each.sample for each in reports]), logits.device)
         rows, with_logits = logits[self._samples], sum(each.logits for each in reports)
-        self._table = rows.log_softmax(-1)
+        self._table = log_softmax(rows)
         self._logits = rows[:with_logits] if with_logits else None
-        if edited := [(row, each) for row, each in enumerate(reports) if each.edited]:
-            settings = slots.sampling.settings.cpu().numpy().view(SETTINGS)
-            for row, report in edited:
+        for row, report in enumerate(reports):
+            if report.edited:
                 slot, start, count = (int(x[step.sampled[report.sample]]) for x in step.spans)
                 history, rules = slots.tokens[slot, : start + count], slots.sampling.rules[slot]
                 scores = self._table[row].nan_to_num_(-LOGIT_LIMIT)
-                edit_logits(scores, history, settings[slot, 0], rules)
+                edit_logits(scores, history, slots.host_settings[slot], rules)
 
     def pick(self, token_ids: Tensor) -> None:
         top = max(each.top for each in self._reports)

@@ -26,7 +26,14 @@ class DeviceSlotState:
             part.view(count, -1) for part in self._words.split(sizes)
         )
         self.sampling = SamplingState(settings, [None] * count)
+        self.host_settings = np.zeros(count, SETTINGS)
         self.prompt_lens = settings[:, _PROMPT_LEN]
+        # [(row, position), slot + 1] of the newest token that was kept when drafts were verified.
+        # Padding writes zeros to the first column.
+        self.outcomes = torch.zeros(2, count + 1, dtype=torch.int32, device=device)
+
+    def outcome_indices(self, field: int, slots: Int32Array) -> Int32Array:
+        return field * self.outcomes.shape[1] + slots + 1
 
     def apply(self, changes: Changes) -> None:
         runs: list[tuple[int, Int32Array | list[int]]] = []  # Where words go, and the words.
@@ -43,7 +50,6 @@ class DeviceSlotState:
             ]
             for table, blocks in zip(self.block_tables, arrival.tables, strict=True):
                 runs += [(_address(table, arrival.slot), blocks)] * bool(blocks)
-        runs += [(_address(self.tokens, slot) + at, ids) for slot, at, ids in changes.drafts if ids]
         patches = [np.stack([np.arange(at, at + len(words)), words]) for at, words in runs]
         if changes.sampled:
             slots, positions, token_ids = changes.sampled
@@ -73,6 +79,7 @@ class DeviceSlotState:
             rules.num_rules if rules else 0,
             rules.longest_prefix if rules else 0,
         )
+        self.host_settings[arrival.slot] = fields
         return np.array([fields], SETTINGS).view(np.int32)
 
 

@@ -56,12 +56,7 @@ class GlooGroup(Group):
             self._gloo = gloo(store, rank, size, options)
 
     def all_reduce(self, part: Tensor) -> Tensor:
-        """In the order of the ranks. A ring's would depend on a row's place in the batch."""
-        parts = self.all_gather(part).float()
-        total = parts[0]
-        for other in parts[1:]:
-            total += other
-        return total.to(part.dtype)
+        return _sum_in_order(self.all_gather(part))
 
     def all_gather(self, part: Tensor) -> Tensor:
         parts = torch.empty((self.size, *part.shape), dtype=part.dtype)
@@ -99,6 +94,8 @@ class NcclGroup(Group):
         self.least(0)  # The first call connects, which cannot be captured.
 
     def all_reduce(self, part: Tensor) -> Tensor:
+        if self.sums_in_order and self.size > 2:
+            return _sum_in_order(self.all_gather(part))
         self._nccl.allreduce([part], _on_this_stream(dist.AllreduceOptions()))
         return part
 
@@ -145,3 +142,10 @@ def _drowsy_threads() -> Iterator[None]:
         yield
     finally:
         prctl(_SET_TIMER_SLACK, ctypes.c_ulong(0), 0, 0, 0)  # The default.
+
+
+def _sum_in_order(parts: Tensor) -> Tensor:
+    total = parts[0].float()
+    for other in parts[1:]:
+        total += other
+    return total.to(parts.dtype)

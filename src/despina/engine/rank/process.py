@@ -47,8 +47,7 @@ class RankProcess:
         spec = self._spec
         events_config = None if spec.rank else spec.settings.kv_events_config
         publisher = open_publisher(events_config, spec.worker_index)
-        startup = Startup(Path(spec.checkpoint), spec.settings)
-        startup.on_progress = self._supervisor.send
+        startup = Startup(Path(spec.checkpoint), spec.settings, self._supervisor.send)
         ranks = self._meet(startup.device)
         runner = startup.runner(ranks.group, ranks.stages)
         control = startup.control(runner)

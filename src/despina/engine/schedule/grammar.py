@@ -1,5 +1,6 @@
 """Holding a sequence to a grammar."""
 
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import lru_cache
 from threading import Lock
@@ -40,6 +41,15 @@ class GrammarMatcher:
             ends = self._end_token_ids
             np.bitwise_or.at(bits, ends // 8, (1 << ends % 8).astype(np.uint8))
         return bits
+
+    def masks(self, draft_ids: list[int]) -> Iterator[NDArray[np.uint8]]:
+        """For the next token, and for the one after each draft, as far as they can be accepted."""
+        yield (bits := self.mask())
+        ahead = self.copy(self._end_token_ids) if draft_ids else self
+        for token in draft_ids:
+            if not (bits[token // 8] >> token % 8 & 1 and ahead._matcher.consume_token(token)):
+                return
+            yield (bits := ahead.mask())
 
     def advance(self, token: int) -> FinishReason | None:
         matcher = self._matcher

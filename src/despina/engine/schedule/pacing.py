@@ -36,7 +36,7 @@ class StepCost:
     state_s: float = 0.0  # A stream reads its recurrent states.
     efficient_rows: int = 0  # Fewer rows than this cost markedly more each.
     sizes: Sequence[int] = ()  # Ascending: the row counts to which a step is best cut.
-    pause_s: float = 0.0  # What the device waits, if a step is planned only after the last.
+    drafter_share: float = 0.0  # Of a decode step, what one pass of the drafter takes.
     # Beside streams, the most rows of a prompt that wants log-probabilities. Each costs a head.
     scored_rows: int = _LEAST_CHUNK
     experts_s: float = 0.0  # In a mixture, reading all the experts that one row does not.

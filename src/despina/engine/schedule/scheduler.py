@@ -33,9 +33,9 @@ from despina.engine.schedule.prefills import PrefillQueue
 from despina.engine.schedule.prompts import arriving, embedded_rows, take_scoring
 from despina.engine.schedule.sequences import Request, Sequence, new_sequences
 from despina.engine.schedule.slot_state import HostSlotState
-from despina.engine.schedule.speculation import Draft, Speculator
+from despina.engine.schedule.speculation import Samples, Speculator
 from despina.engine.steps import Arrival, Masks, Scoring, Step, StepResult
-from despina.kernels.interface import Int32Array, Spans
+from despina.kernels.interface import Spans
 from despina.protocol.generation import EngineInfo, EngineStats, GenerateRequest
 from despina.protocol.messages import StepOutput
 
@@ -46,17 +46,16 @@ class Planned:
 
     step: Step
     masks: Masks
-    slots: Int32Array  # For each sample, as are the serials.
-    serials: NDArray[np.int64]
+    samples: Samples
     scored: list[Request]  # For each of the step's scorings.
-    drafts: list[Draft]
 
 
 @dataclass(slots=True)
 class _Prompts:
     """What the prompts in a step add to it."""
 
-    sampled: list[int] = field(default_factory=list)  # The spans that end their prompts.
+    count: int = 0
+    sampled: list[int] = field(default_factory=list)  # The spans that end prompts, or are drafts.
     scorings: list[Scoring] = field(default_factory=list)
     scored: list[Request] = field(default_factory=list)
 
@@ -70,7 +69,6 @@ class Scheduler:
         *,
         reuse_prefixes: bool = True,
         may_preempt: bool = True,
-        speculate: bool = False,
     ) -> None:
         self._info, self._cost = info, cost
         self._reuse_prefixes, self._may_preempt = reuse_prefixes, may_preempt
@@ -82,7 +80,7 @@ class Scheduler:
             num_host_blocks=info.num_host_blocks,
         )
         self._num_groups = len(groups.windows)
-        self._speculator = Speculator(self._slots, cost, self._stats, looks_up=speculate)
+        self._speculator = Speculator(self._slots, info, cost, self._stats, self._reserve)
         self._lora_slots = LoraSlots(info.max_lora_rank)
         self._encoder = EncoderCache(info.encoder) if info.encoder else None
         self._fetches: dict[Fetch, list[Sequence]] = {}  # Each has a claim on a slot.
@@ -95,10 +93,9 @@ class Scheduler:
         self._running = self._slots.running
 
     @property
-    def needs_outputs(self) -> bool:
-        """Whether the steps under way must be retired before another is planned."""
-        is_constrained = bool(self._slots.constrained) and self._info.num_stages == 1
-        return is_constrained or self._speculator.needs_outputs
+    def masks_need_outputs(self) -> bool:
+        """Whether the earlier steps must be retired before a step's masks are read."""
+        return bool(self._slots.constrained) and self._info.num_stages == 1
 
     @property
     def idle(self) -> bool:
@@ -175,57 +172,45 @@ class Scheduler:
         due = self._micro_batch() if is_pipeline else table.decoding
         has_room = self._grow_streams(due)
         streams = (due & table.decoding & has_room).nonzero()[0].astype(np.int32)
-        spans = Spans(streams, table.computed[streams], np.ones(len(streams), np.int32))
+        spans = self._speculator.for_streams(streams, len(self._waiting))
+        stream_rows, context = len(spans.slots), int(table.computed[streams].sum())
         may_admit = self._waiting and preemptions == stats.preemptions
         if has_room and (self._prefills.begun or may_admit):
-            spans = self._with_prompts(spans, prompts)
+            spans = self._with_prompts(spans, context, prompts)
         changes = self.cache.changes
         changes.encodes = self._encoder.take_orders() if self._encoder else []
         if self.cache.host:
-            context = int(spans.starts[: len(streams)].sum())
             tokens = self._cost.loaded_tokens(len(streams), context)
             self.cache.host.plan_loads(changes, tokens * self._num_groups / self._info.block_size)
-        if not ((count := len(spans.slots)) or changes.are_work):
+        if not (len(spans.slots) or changes.are_work):
             return None
-        table.computed[spans.slots] += spans.counts
-        stats.steps += count > 0
-        stats.scheduled, stats.prefilling = count, count - len(streams)
-        sampled = np.arange(len(streams) + len(prompts.sampled), dtype=np.int32)
-        sampled[len(streams) :] = prompts.sampled
-        slots = spans.slots[sampled]
-        table.decoding[slots] = table.computed[slots] + 1 < table.limit[slots]
-        masks = table.masks(slots)
-
-        drafts = self._propose(spans, slots) if table.constrained or self.needs_outputs else []
-        self.cache.take_changes()
+        stats.steps += len(spans.slots) > 0
+        stats.scheduled, stats.prefilling = len(streams) + prompts.count, prompts.count
         if is_pipeline:
-            positions = spans.starts[: len(streams)]
+            positions = table.computed[streams]
             changes.sampled = streams, positions, table.tokens[streams, positions]
-        if drafts:
-            changes.drafts = [(x.slot, int(table.computed[x.slot]), x.tokens) for x in drafts]
-            rows = [(slot, at + i, 1) for slot, at, ids in changes.drafts for i in range(len(ids))]
-            spans = _extended(spans, rows)
-            sampled = np.append(sampled, np.arange(count, len(spans.slots), dtype=np.int32))
-            slots = spans.slots[sampled]
-        adapted = self._lora_slots.users > 0
-        step = Step(changes, spans, sampled, table.reports(slots), prompts.scorings, adapted)
-        return Planned(step, masks, slots, table.serial[slots], prompts.scored, drafts)
+        sampled = np.arange(stream_rows + len(prompts.sampled), dtype=np.int32)
+        sampled[stream_rows:] = prompts.sampled
+        samples, drafts = self._speculator.finish(spans, sampled)
+        self.cache.take_changes()
+        reports, adapted = table.reports(spans.slots[sampled]), self._lora_slots.users > 0
+        step = Step(changes, spans, sampled, reports, prompts.scorings, adapted, drafts)
+        return Planned(step, self._speculator.masks(samples), samples, prompts.scored)
 
     def retire(self, planned: Planned, result: StepResult) -> dict[int, StepOutput]:
         """Take in the oldest step's tokens. Returns the outputs for each client that has any."""
         for request, scores in zip(planned.scored, result.scores, strict=True):
             assert request.prompt_logprobs is not None
             request.prompt_logprobs += scores
-        serials, outputs = self._slots.serial, OutputProcessor(self._slots, self.cache, self._stats)
-        rounds = [np.arange(planned.drafts[0].first if planned.drafts else len(planned.slots))]
-        if planned.drafts:
-            live = [x for x in planned.drafts if serials[x.slot] == planned.serials[x.base]]
-            rounds += map(np.array, self._speculator.verify(live, result.token_ids))
-        for samples in rounds:
-            kept = samples[serials[planned.slots[samples]] == planned.serials[samples]]
-            for sequence in outputs.confirm(planned.slots[kept], kept, result):
+        table, samples = self._slots, planned.samples
+        outputs = OutputProcessor(table, self.cache, self._stats)
+        rounds = self._speculator.verify(samples, planned.step.drafts, result)
+        last = samples.slots[table.one_step[samples.slots] & samples.are_live(table)]
+        table.limit[last] = table.computed[last] + 1
+        for which, kept in rounds:
+            is_live = samples.are_live(table)[which]
+            for sequence in outputs.confirm(samples.slots[which[is_live]], kept[is_live], result):
                 self._end(sequence)
-        self._speculator.look_ahead()
         for request, num_tokens in self._prefix_hits:
             outputs.by_client[request.client].cached_tokens[request.first_id] = num_tokens
         self._prefix_hits.clear()
@@ -235,14 +220,13 @@ class Scheduler:
         """By slot: a stage's share of the streams, among those whose last token has come back."""
         table = self._slots
         due: NDArray[np.bool_] = table.decoding & (table.computed < table.confirmed)
-        if not self.needs_outputs:  # Or else no other step can be under way beside this one.
-            due &= due.cumsum() <= -(-table.decoding.sum() // self._info.num_stages)
+        due &= due.cumsum() <= -(-table.decoding.sum() // self._info.num_stages)
         return due
 
     def _grow_streams(self, due: NDArray[np.bool_]) -> bool:
         """Give blocks to each stream that needs them. False if a lone one must wait for them."""
         table = self._slots
-        full = (due & (table.computed == table.room)).nonzero()[0].tolist()
+        full = (due & (table.computed + table.unverified == table.room)).nonzero()[0].tolist()
         while len(full) * self._num_groups > self.cache.num_free:
             if len(self._running) == 1:  # The cache holds any one sequence, once hand-offs end.
                 return False
@@ -264,13 +248,6 @@ class Scheduler:
         self.cache.grow(self._running[slot].allocation, position)
         self._slots.room[slot] += self._info.block_size
 
-    def _propose(self, spans: Spans, sampling: Int32Array) -> list[Draft]:
-        spare_rows = min(
-            self._info.max_batch_size - len(spans.slots),
-            self._info.max_num_tokens - int(spans.counts.sum()),
-        )
-        return self._speculator.propose(sampling, spare_rows, self._reserve)
-
     def _reserve(self, slot: int, tokens: int) -> int:
         """Blocks for draft tokens, while every stream could still get its own."""
         kept = (len(self._running) + 1) * self._num_groups
@@ -278,10 +255,10 @@ class Scheduler:
             self._grow(slot, int(self._slots.computed[slot]) - 1)
         return int(self._slots.room[slot])
 
-    def _with_prompts(self, streams: Spans, prompts: _Prompts) -> Spans:
+    def _with_prompts(self, streams: Spans, context: int, prompts: _Prompts) -> Spans:
         """Add prompts to the step in their turn, until its budget is spent."""
         row, vocab_size = len(streams.slots), self._info.vocab_size
-        end_row = min(row + self._prompt_budget(streams), self._info.max_num_tokens)
+        end_row = min(row + self._prompt_budget(streams, context), self._info.max_num_tokens)
         turns, added = self._prefills.in_turn(self._admit), list[tuple[int, int, int]]()
         while row < end_row and (sequence := next(turns, None)):
             assert sequence.slot is not None
@@ -300,9 +277,8 @@ class Scheduler:
                     continue
             end = self.cache.prefill(sequence.allocation, tokens, start, end)
             self._prefills.advance(sequence, end - start)
-            if end == len(tokens):
-                prompts.sampled.append(len(streams.slots) + len(added))
             added.append((sequence.slot, start, end - start))
+            prompts.count += 1
             if scoring := take_scoring(sequence, range(start, end), row, vocab_size):
                 prompts.scorings.append(scoring)
                 prompts.scored.append(sequence.request)
@@ -311,11 +287,19 @@ class Scheduler:
                 self.cache.changes.prompt_embeddings.append(embedded)
             row += end - start
             self._stats.prompt_tokens += end - start
+            if end == len(tokens):
+                first = len(streams.slots) + len(added) - 1
+                drafts = self._speculator.for_prompt(
+                    sequence.slot, end, self._info.max_num_tokens - row
+                )
+                added += [(sequence.slot, end + index, 1) for index in range(drafts)]
+                prompts.sampled += range(first, first + 1 + drafts)
+                row += drafts
         return _extended(streams, added)
 
-    def _prompt_budget(self, streams: Spans) -> int:
+    def _prompt_budget(self, streams: Spans, context: int) -> int:
         computed = (int(self._slots.computed[each.slot]) for each in self._prefills.begun)
-        context, position = int(streams.starts.sum()), max(computed, default=0)
+        position = max(computed, default=0)
         backlog, waiting = self._prefills.backlog, min(len(self._waiting), len(self._slots.free))
         if self._encoder and not len(streams.slots):  # Encoding takes more than its tokens' rows.
             backlog = self._info.max_num_tokens

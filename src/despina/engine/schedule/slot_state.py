@@ -3,7 +3,7 @@
 import numpy as np
 
 from despina.engine.schedule.sequences import Sequence
-from despina.engine.steps import Masks, Report
+from despina.engine.steps import Report
 from despina.kernels.interface import Int32Array
 from despina.protocol.generation import EngineInfo
 
@@ -13,15 +13,18 @@ class HostSlotState:
         slots, self._block_size = info.max_batch_size, info.block_size
         self.running: dict[int, Sequence] = {}  # By slot, oldest first.
         self.free = list(reversed(range(slots)))
-        self.constrained: set[int] = set()  # Their next step depends on their last token.
+        self.constrained: set[int] = set()  # They have a grammar.
         self.num_ending = np.zeros(info.vocab_size, np.int32)  # By token: sequences it may end.
 
         self.tokens = np.zeros((slots, info.max_seq_len), np.int32)  # Those confirmed.
         self.confirmed = np.zeros(slots, np.int32)  # Tokens that the host has seen.
         self.computed = np.zeros(slots, np.int32)  # Tokens that are in some step, but for drafts.
+        self.unverified = np.zeros(slots, np.int32)  # Drafts in the steps that are under way.
+        self.drafted = np.zeros(slots, np.int32)  # Drafts on the device, for its next step.
         self.limit = np.zeros(slots, np.int32)
         self.room = np.zeros(slots, np.int32)  # Tokens that its blocks hold.
         self.decoding = np.zeros(slots, np.bool_)  # One token behind, and short of its limit.
+        self.one_step = np.zeros(slots, np.bool_)  # Its request brought drafts, and ends with them.
         self.watched = np.zeros(slots, np.bool_)  # Each of its tokens needs a look.
         self.client = np.zeros(slots, np.int32)
         self.id = np.zeros(slots, np.int64)
@@ -42,7 +45,9 @@ class HostSlotState:
         self.watched[slot] = bool(owes_scores or sequence.matcher or sequence.measures)
         self.client[slot], self.id[slot] = request.client, sequence.id
         self.num_ending[request.endings.last_tokens] += 1
-        if sequence.matcher or request.is_beam or request.draft is not None:
+        self.one_step[slot] = request.draft is not None
+        self.unverified[slot] = self.drafted[slot] = 0
+        if sequence.matcher:
             self.constrained.add(slot)
         return slot
 
@@ -54,6 +59,15 @@ class HostSlotState:
         self.serial[slot] += 1
         self.constrained.discard(slot)
         self.free.append(slot)
+
+    def assumed(self, slots: Int32Array | int) -> Int32Array:
+        """The position of the next row, if all unverified drafts are accepted."""
+        positions: Int32Array = self.computed[slots] + self.unverified[slots]
+        return positions
+
+    def update_decoding(self, slots: Int32Array) -> None:
+        """For slots whose prompts are computed."""
+        self.decoding[slots] = (self.assumed(slots) + 1 < self.limit[slots]) & ~self.one_step[slots]
 
     def known(self, slot: int) -> Int32Array:
         return self.tokens[slot, : self.confirmed[slot]]
@@ -67,8 +81,3 @@ class HostSlotState:
             logits = asked.logits or (asked.prompt_logits and bool(is_first))
             reports.append(Report(sample, asked.logprobs or 0, logits, request.is_beam))
         return reports
-
-    def masks(self, sampling: Int32Array) -> Masks:
-        for sample, slot in enumerate(sampling.tolist() if self.constrained else ()):
-            if matcher := self.running[slot].matcher:
-                yield sample, matcher.mask()

@@ -208,7 +208,8 @@ def _attend(shared: Pointer[AttentionJob]) -> None:
         # What any of the query rows can see.
         oldest = max(span_start + task.first_q_row // group + 1 - job.window, 0)
         newest = span_start + (task.first_q_row + q_rows - 1) // group
-        for split in range(max(task.first_split, oldest // SPLIT_SIZE), task.end_split):
+        end_split = min(task.end_split, newest // SPLIT_SIZE + 1)
+        for split in range(max(task.first_split, oldest // SPLIT_SIZE), end_split):
             saved = job.saved + (task.saved_at + (split * job.num_kv + head) * q_rows) * size
             if task.role == Role.COMBINE:
                 combine_partials(saved, accs, q_rows, size)

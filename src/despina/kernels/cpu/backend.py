@@ -97,6 +97,9 @@ class CpuBackend:
     def normed(self, stream: Residual) -> Tensor:
         return stream.normed
 
+    def copy(self, x: Tensor, out: Tensor) -> None:
+        perform(partial(out.copy_, x))
+
     def project(self, x: Tensor | Residual, projection: Projection) -> Tensor:
         x = x.normed if isinstance(x, Residual) else x
         out = project(x, projection, fresh(len(x), projection.out_features), Epilogue.STORE)
@@ -104,7 +107,7 @@ class CpuBackend:
 
     def qkv(
         self,
-        stream: Residual,
+        x: Tensor | Residual,
         projection: Projection,
         qk_norms: tuple[Norm, Norm] | None,
         params: AttentionParams,
@@ -112,7 +115,7 @@ class CpuBackend:
         cache: Tensor,
         batch: Batch,
     ) -> Tensor:
-        x = stream.normed
+        x = x.normed if isinstance(x, Residual) else x
         projected = project(
             x, projection, scratch("qkv", len(x), projection.out_features), Epilogue.STORE
         )

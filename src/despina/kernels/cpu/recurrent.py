@@ -45,10 +45,10 @@ def recur(
     out = scratch("recurred", rows, params.width)
     job = (
         *(x for each in (projected, gates, *state) for x in (each.data_ptr(), each.stride(0))),
-        *(each.data_ptr() for each in (batch.work, convolved, out, *weights[:-1])),
+        *(each.data_ptr() for each in (batch.work, batch.positions, convolved, out, *weights[:-1])),
         *(weights.eps, rows, params.num_key_heads, params.num_heads),
         *(params.key_dim, params.value_dim, params.conv_size, params.delta_rule),
-        *(params.channels, params.norm_width),
+        *(params.channels, params.norm_width, params.max_drafts),
     )
     _convolve.launch(*job, parallel=True)
     _scan.launch(*job, parallel=True)
@@ -66,6 +66,7 @@ class RecurrentJob(NamedTuple):
     matrices: Floats
     matrix_stride: int
     plan: Ints
+    positions: Ints
     convolved: Floats
     out: Floats
     conv: Floats  # From here to `eps`, a `RecurrentWeights`.
@@ -84,13 +85,14 @@ class RecurrentJob(NamedTuple):
     delta_rule: int
     channels: int
     norm_width: int
+    max_drafts: int
 
 
 @Kernel
 def _convolve(shared: Pointer[RecurrentJob]) -> None:
     """A work item is one head's queries, keys or values, through one span."""
     job = shared[0]
-    keyed = 2 * job.key_heads
+    keyed, ring_size = 2 * job.key_heads, job.taps + job.max_drafts
     while True:
         item = claim(shared)
         index, head = item // (keyed + job.heads), item % (keyed + job.heads)
@@ -101,13 +103,13 @@ def _convolve(shared: Pointer[RecurrentJob]) -> None:
         width = job.key_dim if head < keyed else job.value_dim
         ring = job.rings + (span[1] * job.ring_stride + first)
         for token in range(span[3]):
-            row, position = span[0] + token, span[2] + token
+            row, position = span[0] + token, job.positions[span[0] + token]
             x = job.projected + (row * job.stride + first)
             out = job.convolved + (row * job.channels + first)
-            _copy(x, ring + position % job.taps * job.channels, width, 1.0)
+            _copy(x, ring + position % ring_size * job.channels, width, 1.0)
             _copy(job.conv_bias + first, out, width, 1.0)
             for tap in range(job.taps):
-                source = ring + (position + 1 + tap) % job.taps * job.channels
+                source = ring + (position + job.max_drafts + 1 + tap) % ring_size * job.channels
                 weights = job.conv + (tap * job.channels + first)
                 for at in range(0, width, LANES):
                     left = width - at
@@ -124,15 +126,17 @@ def _scan(shared: Pointer[RecurrentJob]) -> None:
     """A work item is one head, through one span."""
     job = shared[0]
     key_dim, dim, keys = job.key_dim, job.value_dim, job.key_heads * job.key_dim
-    update = stack_floats(dim)
+    update, size, copies = stack_floats(dim), key_dim * dim, job.max_drafts + 1
     while True:
         item = claim(shared)
         index, head = item // job.heads, item % job.heads
         if index >= job.plan[1]:
             return
         span = job.plan + (HEADER_WORDS + index * ITEM_WORDS)
-        S = job.matrices + (span[1] * job.matrix_stride + head * key_dim * dim)
+        matrices = job.matrices + (span[1] * job.matrix_stride + head * size)
         for row in range(span[0], span[0] + span[3]):
+            S = matrices + job.positions[row] % copies * job.heads * size
+            after = matrices + (job.positions[row] + 1) % copies * job.heads * size
             convolved = job.convolved + row * job.channels
             q = convolved + head // (job.heads // job.key_heads) * key_dim
             k, v = q + keys, convolved + (2 * keys + head * dim)
@@ -155,7 +159,7 @@ def _scan(shared: Pointer[RecurrentJob]) -> None:
                     left = dim - at
                     kept = load_first(cells + at, left) * decay
                     new = fma(key, load_first(update + at, left), kept)
-                    store_first(cells + at, left, new)
+                    store_first(after + (i * dim + at), left, new)
                     store_first(out + at, left, fma(query, new, load_first(out + at, left)))
 
 

@@ -2,6 +2,6 @@
 
 from despina.kernels.cuda.backend import CudaBackend
 from despina.kernels.cuda.copies import copy_runs
-from despina.kernels.cuda.launch import Card, compiling_ahead
+from despina.kernels.cuda.launch import Card, Policy, compiling_ahead
 
-__all__ = ["Card", "CudaBackend", "compiling_ahead", "copy_runs"]
+__all__ = ["Card", "CudaBackend", "Policy", "compiling_ahead", "copy_runs"]

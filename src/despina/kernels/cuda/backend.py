@@ -16,10 +16,11 @@ from despina.kernels.cuda.epilogues import Epilogue, HeadNorms, RopeCache
 from despina.kernels.cuda.experts import routing
 from despina.kernels.cuda.experts import tiles as expert_tiles
 from despina.kernels.cuda.experts.mixture import apply_experts
-from despina.kernels.cuda.launch import Card, Launcher
+from despina.kernels.cuda.launch import Card, Launcher, Policy
 from despina.kernels.cuda.layer_norm import add_layer_norm
 from despina.kernels.cuda.linear import fp8, gemm, gemm_hopper, tiles, tiles_hopper
 from despina.kernels.cuda.linear.packed import PANEL, Packed, pack, unpack
+from despina.kernels.cuda.linear.tiles import Tile
 from despina.kernels.cuda.linear.tiles_hopper import HopperTile
 from despina.kernels.cuda.per_layer_input import per_layer_input
 from despina.kernels.cuda.recurrent.layer import recur
@@ -66,13 +67,14 @@ class CudaBackend:
         device: torch.device,
         dtype: torch.dtype,
         max_rows: int,
-        max_logit_rows: int,
+        max_samples: int,
         card: Card | None = None,
+        policy: Policy | None = None,
     ) -> None:
         self.device, self.dtype = device, dtype
-        self._max_rows, self._max_logit_rows = max_rows, max_logit_rows
-        self._card = card or Card.of(device)
-        self._launch = Launcher(device, self._card)
+        self._max_rows, self._max_samples = max_rows, max_samples
+        self._card, self._policy = card or Card.of(device), policy or Policy()
+        self._launch = Launcher(device, self._card, self._policy, max_samples)
         self.has_unpacked = False  # Whether any step has dequantised a weight for cuBLAS.
 
     def projection(self, weight: Matrix, bias: Tensor | None) -> Projection:
@@ -90,7 +92,7 @@ class CudaBackend:
         return Norm(weight.float() / gain, eps, gain)
 
     def attention_work(self, spans: Spans, params: AttentionParams) -> Int32Array:
-        return work.plan(self._card, spans, params)
+        return work.plan(self._card, self._policy, spans, params)
 
     def embed(
         self, batch: Batch, table: Projection | None, norm: Norm, scale: float = 1.0
@@ -111,9 +113,11 @@ class CudaBackend:
         assert isinstance(stream, FusedResidual)
         return gather_rows(self._launch, stream.normed, stream.scale, None)
 
+    def copy(self, x: Tensor, out: Tensor) -> None:
+        out.copy_(x)
+
     def project(self, x: Tensor | Residual, projection: Projection) -> Tensor:
-        x, scale = (x.normed, x.scale) if isinstance(x, FusedResidual) else (x, None)
-        assert isinstance(x, Tensor)
+        x, scale = _rows_and_scale(x)
         out = x.new_empty(len(x), projection.out_features)
         if scale is None and projection.bias is None:
             self._gemm(x, projection, out)
@@ -123,7 +127,7 @@ class CudaBackend:
 
     def qkv(
         self,
-        stream: Residual,
+        x: Tensor | Residual,
         projection: Projection,
         qk_norms: tuple[Norm, Norm] | None,
         params: AttentionParams,
@@ -131,20 +135,20 @@ class CudaBackend:
         cache: Tensor,
         batch: Batch,
     ) -> Tensor:
-        assert isinstance(stream, FusedResidual)
-        x = stream.normed
+        x, scale = _rows_and_scale(x)
         queries, epilogue = self._rope_epilogue(x, qk_norms, params, rope, cache, batch)
         is_plain = not (isinstance(projection, Packed) or projection.low_rank)
         shape = len(x), projection.out_features, projection.in_features, params.head_dim
-        if qk_norms and is_plain and (tile := tiles.choose_head_tile(self._card, *shape)):
-            gemm.matmul(self._launch, x, stream.scale, projection, epilogue, tile)
+        may_fuse = is_plain and not self._policy.deterministic
+        if qk_norms and may_fuse and (tile := tiles.choose_head_tile(self._card, *shape)):
+            gemm.matmul(self._launch, x, scale, projection, epilogue, tile)
         elif qk_norms:
             result = self._gemm(x, projection, x.new_empty(len(x), projection.out_features))
             gemm.apply_epilogue(
-                self._launch, result, stream.scale, projection.bias, epilogue, params.head_dim
+                self._launch, result, scale, projection.bias, epilogue, params.head_dim
             )
         else:
-            self._project(x, stream.scale, projection, epilogue)
+            self._project(x, scale, projection, epilogue)
         return queries
 
     def place(
@@ -224,7 +228,7 @@ class CudaBackend:
             add_normed(self._launch, x, post_norm, stream, norm, scale)
         else:
             assert isinstance(x, Tensor) and scale == 1
-            gemm.apply_epilogue(self._launch, x, None, None, epilogues.residual_add(stream, norm))
+            gemm.apply_epilogue(self._launch, x, None, None, self._residual_add(stream, norm))
         return stream.after(norm)
 
     def project_add(
@@ -233,13 +237,13 @@ class CudaBackend:
         assert isinstance(stream, FusedResidual)
         if projection.reduce:
             return self.add(self.project(x, projection), stream, norm)
-        self._project(x, None, projection, epilogues.residual_add(stream, norm))
+        self._project(x, None, projection, self._residual_add(stream, norm))
         return stream.after(norm)
 
     def route(self, stream: Residual, router: Router) -> Routes:
         assert isinstance(stream, FusedResidual)
         x, weight, logits = routing.router_input(stream, router), router.projection, None
-        if not expert_tiles.projects_while_routing(len(x), router):
+        if self._policy.deterministic or not expert_tiles.projects_while_routing(len(x), router):
             logits = x.new_empty(len(x), weight.out_features, dtype=torch.float32)
             self._gemm(x, weight, logits)
         return routing.route(self._launch, stream, router, logits, self._max_rows)
@@ -262,7 +266,7 @@ class CudaBackend:
         assert isinstance(stream, FusedResidual)
         if experts.reduce:
             return self.add(self.experts(stream, routes, experts, shared), stream, norm)
-        epilogue = epilogues.residual_add(stream, norm)
+        epilogue = self._residual_add(stream, norm)
         apply_experts(self._launch, stream, routes, experts, shared, epilogue)
         return stream.after(norm)
 
@@ -272,7 +276,7 @@ class CudaBackend:
     def attend_packed(
         self, x: Tensor, qkv: Projection, params: AttentionParams, work: Tensor
     ) -> Tensor:
-        if isinstance(qkv, Packed) or tiles.choose_tile(self._card, len(x), *qkv.weight.shape):
+        if isinstance(qkv, Packed) or self._tile(len(x), *qkv.weight.shape):
             projected = self.project(x, qkv)
         else:  # cuBLAS adds the bias for nothing.
             projected = torch.nn.functional.linear(x, qkv.weight, qkv.bias)
@@ -316,7 +320,10 @@ class CudaBackend:
         return sampler.sample(self._launch, logits, slots, positions, tokens, state)
 
     def _logits_buffer(self, rows: int, columns: int) -> Tensor:
-        return self._launch.buffer("logits", torch.float32, self._max_logit_rows, columns)[:rows]
+        return self._launch.buffer("logits", torch.float32, self._max_samples, columns)[:rows]
+
+    def _residual_add(self, stream: FusedResidual, norm: Norm) -> Epilogue:
+        return epilogues.residual_add(stream, norm, exact=self._policy.deterministic)
 
     def _rope_epilogue(
         self,
@@ -346,6 +353,17 @@ class CudaBackend:
             RopeCache(*pointers, batch.rope_positions, norms, *sizes)
         )
 
+    def _tile(self, M: int, N: int, K: int) -> Tile | None:
+        """None leaves a GEMM of 16-bit weights to cuBLAS."""
+        choose = (
+            tiles.choose_deterministic_tile if self._policy.deterministic else tiles.choose_tile
+        )
+        return choose(self._card, M, N, K)
+
+    def _hopper_tile(self, M: int, N: int, K: int, block_k: int | None) -> HopperTile | None:
+        deterministic = self._policy.deterministic
+        return tiles_hopper.choose_hopper_tile(self._card, M, N, K, block_k, deterministic)
+
     def _project(
         self, x: Tensor, scale: RowScale | None, projection: Projection, epilogue: Epilogue
     ) -> None:
@@ -355,9 +373,9 @@ class CudaBackend:
             gemm.apply_epilogue(self._launch, result, scale, projection.bias, epilogue)
         elif isinstance(projection, Packed):
             self._project_packed(x, scale, projection, epilogue)
-        elif hopper := tiles_hopper.choose_hopper_tile(self._card, *shape, None):
+        elif hopper := self._hopper_tile(*shape, None):
             self._project_hopper(x, scale, projection, epilogue, hopper)
-        elif tile := tiles.choose_tile(self._card, *shape):
+        elif tile := self._tile(*shape):
             gemm.matmul(self._launch, x, scale, projection, epilogue, tile)
         else:
             result = torch.mm(x, projection.weight.T)
@@ -369,8 +387,9 @@ class CudaBackend:
         card, launch, shape = self._card, self._launch, (len(x), weight.out_features, x.shape[1])
         if weight.order is not None:
             x = x.index_select(1, weight.order)
-        is_by_row = weight.takes_fp8 and weight.groups is None
-        if is_by_row and tiles.quantises_activations(card, len(x)):
+        deterministic = self._policy.deterministic
+        may_quantise = weight.takes_fp8 and weight.groups is None and not deterministic
+        if may_quantise and tiles.quantises_activations(card, len(x)):
             x, scale = fp8.quantise_rows(launch, x, scale, weight.weight.shape[1])
             if tile := tiles.choose_fp8_tile(card, *shape):
                 gemm.matmul(launch, x, scale, weight, epilogue, tile)
@@ -379,9 +398,11 @@ class CudaBackend:
                 gemm.apply_epilogue(
                     launch, result, scale, weight.bias, epilogue, w_scales=weight.w_scales
                 )
-        elif hopper := tiles_hopper.choose_hopper_tile(card, *shape, weight.block_k):
+        elif hopper := self._hopper_tile(*shape, weight.block_k):
             self._project_hopper(x, scale, weight, epilogue, hopper)
-        elif tile := tiles.choose_packed_tile(card, *shape, weight.block_k, weight.slabs):
+        elif tile := tiles.choose_packed_tile(
+            card, *shape, weight.block_k, weight.slabs, deterministic
+        ):
             gemm.matmul(launch, x, scale, weight, epilogue, tile)
         else:
             self.has_unpacked = True
@@ -407,9 +428,7 @@ class CudaBackend:
         """x @ weight.T, plus the LoRA term if there is one, without the bias."""
         shape = len(x), projection.out_features, projection.in_features
         low_rank = projection.low_rank  # With LoRA, cuBLAS saves compiling a kernel for each size.
-        if isinstance(projection, Packed) or (
-            not low_rank and tiles.choose_tile(self._card, *shape)
-        ):
+        if isinstance(projection, Packed) or (not low_rank and self._tile(*shape)):
             bare = replace(projection, bias=None, low_rank=None)
             self._project(x, None, bare, epilogues.store(out))
         elif out.dtype == x.dtype:
@@ -417,3 +436,10 @@ class CudaBackend:
         else:
             torch.mm(x, projection.weight.T, out_dtype=out.dtype, out=out)
         return low_rank.add(x, out) if low_rank else out
+
+
+def _rows_and_scale(x: Tensor | Residual) -> tuple[Tensor, RowScale | None]:
+    if isinstance(x, FusedResidual):
+        return x.normed, x.scale
+    assert isinstance(x, Tensor)
+    return x, None

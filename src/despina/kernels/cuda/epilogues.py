@@ -149,12 +149,15 @@ class ResidualAdd(NamedTuple):
     norm_weight: Tensor
     squares: Tensor  # Zeros.
     old_squares: Tensor  # To be zeroed for the next addition.
+    EXACT: tl.constexpr  # The sum of the squares does not depend on the tile.
 
 
-def residual_add(stream: FusedResidual, norm: Norm) -> Epilogue:
+def residual_add(stream: FusedResidual, norm: Norm, *, exact: bool) -> Epilogue:
     """The result is `stream.after(norm)`."""
     squares = stream.spare, stream.scale.squares
-    arguments = ResidualAdd(stream.values, stream.normed, norm.weight, *squares)
+    arguments = ResidualAdd(
+        stream.values, stream.normed, norm.weight, *squares, tl.constexpr(exact)
+    )
     return Epilogue(_preload_residual, _residual_add, arguments)
 
 
@@ -170,7 +173,10 @@ def _residual_add(x: tl.tensor, at: TileCoords, to: ResidualAdd, preloaded: tl.t
     x = tl.where(at.mask_n[None, :], x + before.to(tl.float32), 0.0)
     tl.store(to.residual + offsets(at), x, tile_mask(at))
     tl.store(to.normed + offsets(at), x * weights[None, :], tile_mask(at))
-    squares = tl.sum(x * x, 1).to(tl.float64)
+    if to.EXACT:  # Rounded to multiples of 2**-24, they add up exactly in fp64.
+        squares = tl.sum((x * x).to(tl.float64) + 2.0**28 - 2.0**28, 1)
+    else:
+        squares = tl.sum(x * x, 1).to(tl.float64)
     tl.atomic_add(to.squares + at.m, squares, at.m < at.M, sem="relaxed")
     tl.store(to.old_squares + at.m, 0.0, (at.m < at.M) & (at.first_n == 0))
 

@@ -57,14 +57,25 @@ class Card:
         return self.capability == 90
 
 
+@dataclass(frozen=True)
+class Policy:
+    """What an engine's settings ask of the kernels."""
+
+    max_drafts: int = 0  # For a stream, in one step.
+    deterministic: bool = False  # A row has the same bits in any step.
+
+
 class Launcher:
-    def __init__(self, device: torch.device, card: Card) -> None:
-        self.device, self.card = device, card
+    def __init__(self, device: torch.device, card: Card, policy: Policy, max_samples: int) -> None:
+        self.device, self.card, self.policy, self.max_samples = device, card, policy, max_samples
         self._buffers: dict[tuple[object, ...], Tensor] = {}
 
     def __call__(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
         pdl, ahead = self.card.hopper, _compiled_ahead.get()
-        options |= {"PDL": pdl, "launch_pdl": pdl, "enable_fp_fusion": True}
+        fuses = (
+            not self.policy.deterministic
+        )  # Which multiplications are fused depends on the tile.
+        options |= {"PDL": pdl, "launch_pdl": pdl, "enable_fp_fusion": fuses}
         compiled = kernel.run(*args, grid=grid, warmup=ahead is not None, **options)
         if ahead is not None:
             ahead.append(compiled)

@@ -87,6 +87,10 @@ class Family(msgspec.Struct, kw_only=True):
             raise Unsupported("a model with no attention layer")
         return replace(usual, **differences)
 
+    def mtp(self) -> ModelSpec:
+        """Its layer for multi-token prediction, which is named as if it followed the last."""
+        raise Unsupported("multi-token prediction")
+
     def layers(self) -> tuple[LayerSpec, ...]:
         indices = range(self.num_hidden_layers)
         return tuple(LayerSpec(self.mixer(at), self.feed_forward(at)) for at in indices)

@@ -4,7 +4,15 @@ import math
 from typing import Any, ClassVar
 
 from despina.models.families.base import Family, Unsupported
-from despina.models.specs import MAX_HEAD_DIM, BlockSpec, Count, ModelSpec, Positive, Size
+from despina.models.specs import (
+    MAX_HEAD_DIM,
+    BlockSpec,
+    Count,
+    LayerSpec,
+    ModelSpec,
+    Positive,
+    Size,
+)
 from despina.models.specs.latent import LatentAttentionSpec
 
 _WIDTH_UNIT = 32  # The CPU's kernels take a latent and a head's values in whole panels.
@@ -38,12 +46,18 @@ class _DeepseekMixture(Family, kw_only=True):
         )
         return super().model(skipped=tuple(f"layers.{index}." for index in extra), **differences)
 
+    def mtp(self) -> ModelSpec:
+        index = self.num_hidden_layers
+        layer = LayerSpec(self.mixer(index), self.mixture(index))
+        return self.model(layers=(layer,), final_norm=f"layers.{index}.shared_head.norm")
+
     def is_dense(self, index: int) -> bool:
         return index < self.first_k_dense_replace
 
     def feed_forward(self, index: int) -> BlockSpec:
-        if self.is_dense(index):
-            return self.mlp(index)
+        return self.mlp(index) if self.is_dense(index) else self.mixture(index)
+
+    def mixture(self, index: int) -> BlockSpec:
         module, width = f"layers.{index}.mlp.shared_experts", self.moe_intermediate_size
         shared = self.mlp(index, module=module, width=width * self.n_shared_experts)
         return self.experts(

@@ -4,8 +4,15 @@ from typing import Any, ClassVar
 
 from despina.models.families.base import Family
 from despina.models.families.recurrent import check_convolution
-from despina.models.specs import BlockSpec, ModelSpec, Size
+from despina.models.specs import BlockSpec, LayerSpec, ModelSpec, Size
 from despina.models.specs.recurrent import DeltaNetSpec
+
+_MTP_NAMES = {  # As DeepSeek's are.
+    "layers.0": "",
+    "fc": ".eh_proj",
+    "pre_fc_norm_embedding": ".enorm",
+    "pre_fc_norm_hidden": ".hnorm",
+}
 
 
 class Qwen35(Family, kw_only=True):
@@ -28,15 +35,22 @@ class Qwen35(Family, kw_only=True):
         check_convolution(self.hidden_act)
         return super().model(norm_offset=1.0, **differences)
 
+    def mtp(self) -> ModelSpec:
+        index = self.num_hidden_layers
+        layer = LayerSpec(self.gated_attention(index), self.feed_forward(index))
+        renames = tuple((f"mtp.{x}.", f"layers.{index}{to}.") for x, to in _MTP_NAMES.items())
+        return self.model(layers=(layer,), final_norm="mtp.norm", renames=renames)
+
+    def gated_attention(self, index: int) -> BlockSpec:
+        bias = self.attention_bias
+        return self.attention(index, qkv_bias=bias, out_bias=bias, qk_norm=True, output_gate=True)
+
     def mixer(self, index: int) -> BlockSpec:
         is_recurrent = (index + 1) % self.full_attention_interval > 0
         if self.layer_types:
             is_recurrent = self.layer_types[index] == "linear_attention"
         if not is_recurrent:
-            bias = self.attention_bias
-            return self.attention(
-                index, qkv_bias=bias, out_bias=bias, qk_norm=True, output_gate=True
-            )
+            return self.gated_attention(index)
         return DeltaNetSpec(
             module=f"layers.{index}.linear_attn",
             norm=f"layers.{index}.input_layernorm",

@@ -46,9 +46,13 @@ class Attention(Mixer):
             sinks = load.weights.floats(f"{at}.sinks", (spec.num_heads,))
             self._sinks = sinks[heads.ours.start : heads.ours.stop].clone()
 
-    def mix(self, stream: Residual, batch: Batch, cache: LayerCache) -> Tensor:
-        qkv, params, (pages,) = self.projections["qkv"], self.params, cache
-        queries = self.ops.qkv(stream, qkv, self._qk_norms, params, self._rope, pages, batch)
+    def store(self, x: Tensor | Residual, batch: Batch, cache: LayerCache) -> Tensor:
+        """The keys and values. Returns the queries."""
+        qkv, (pages,) = self.projections["qkv"], cache
+        return self.ops.qkv(x, qkv, self._qk_norms, self.params, self._rope, pages, batch)
+
+    def mix(self, stream: Tensor | Residual, batch: Batch, cache: LayerCache) -> Tensor:
+        queries, params, (pages,) = self.store(stream, batch, cache), self.params, cache
         attended = self.ops.attend(queries, params, pages, batch, self._sinks)
         for media in batch.media if self._bidirectional else ():
             attended[media.rows] = attend_both_ways(self.ops, queries, params, pages, batch, media)
@@ -65,7 +69,7 @@ def _qkv(spec: AttentionSpec, heads: Axis, kv_heads: Axis) -> Linear:
 
     parts = {f"{at}.q_proj": heads.times(query_dim)}
     parts |= {f"{at}.{name}": kv_heads.times(dim) for name in spec.kv_projections}
-    return Linear(parts, Axis.whole(spec.hidden_size), spec.qkv_bias, fuse)
+    return Linear(parts, Axis.whole(spec.input_size or spec.hidden_size), spec.qkv_bias, fuse)
 
 
 def paired(rotary_dim: int, head_dim: int, rows: Tensor) -> Tensor:

@@ -47,10 +47,14 @@ class LatentAttention(Mixer):
         self._absorb = ops.projection(to_keys.mT.flatten(0, 1), None)
         self._expand = ops.projection(to_values.flatten(0, 1).clone(), None)
 
-    def mix(self, stream: Residual, batch: Batch, cache: LayerCache) -> Tensor:
+    def store(self, x: Tensor | Residual, batch: Batch, cache: LayerCache) -> Tensor:
+        """The latents. Returns the queries' part of the same projection."""
+        projected, (pages,) = self.ops.project(x, self.projections["down"]), cache
+        return self.ops.compress(projected, self._norms, self.params, self._rope, pages, batch)
+
+    def mix(self, stream: Tensor | Residual, batch: Batch, cache: LayerCache) -> Tensor:
         ops, params, (pages,) = self.ops, self.params, cache
-        projected = ops.project(stream, self.projections["down"])
-        queries = ops.compress(projected, self._norms, params, self._rope, pages, batch)
+        queries = self.store(stream, batch, cache)
         if up := self.projections.get("queries"):
             queries = ops.project(queries, up)
         queries = ops.project_heads(queries, params.num_heads, self._absorb, self._rope, batch)

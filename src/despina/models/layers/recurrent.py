@@ -26,9 +26,10 @@ class Recurrent(Mixer):
         rank, ranks = load.group.rank, load.group.size
         heads = spec.num_key_heads // ranks, spec.num_heads // ranks
         dims = spec.key_dim, spec.value_dim, spec.conv_size
-        self.params = RecurrentParams(*heads, *dims, delta_rule=isinstance(spec, DeltaNetSpec))
+        delta_rule, max_drafts = isinstance(spec, DeltaNetSpec), load.spec.max_drafts
+        self.params = RecurrentParams(*heads, *dims, delta_rule, max_drafts)
         self.keeps = StateCache(load.backend.recurrent_state(self.params))
-        self.planner = recurrent.plan, None
+        self.planner = recurrent.plan, max_drafts
         values = Axis(spec.num_heads, split_heads(spec.num_heads, rank, ranks)).times(
             spec.value_dim
         )

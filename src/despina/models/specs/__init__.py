@@ -109,6 +109,7 @@ class AttentionSpec(BlockSpec):
     keys_as_values: bool = False  # `k_proj` also stands for `v_proj`.
     bidirectional: bool = False  # The tokens of an image all attend to each other.
     kv_layer: int | None = None  # An earlier layer, whose keys and values it reads.
+    input_size: int | None = None  # If it does not read the stream alone.
 
     def __post_init__(self) -> None:
         if self.head_dim % 2 or self.head_dim > MAX_HEAD_DIM:
@@ -197,6 +198,7 @@ class ModelSpec:
     encoder: EncoderSpec | None = None
     vision: "VisionSpec | None" = None
     speech: "SpeechSpec | None" = None
+    max_drafts: int = 0  # That one step may verify for a stream.
     warnings: tuple[str, ...] = ()
     quantization: QuantizationConfig | None = None  # If the checkpoint is quantised.
     # A model that runs through `transformers` has layers here only for estimates of its size.

@@ -18,6 +18,7 @@ from despina.system.trust import trusts_remote_code
 
 INDEX = "model.safetensors.index.json"
 _SINGLE = "model.safetensors"
+PICKLED = "pytorch_model.bin"  # The original EAGLE heads are published only so.
 TEMPLATES_FOLDER = "additional_chat_templates"
 _SMALL_FILES = ["*.json", "*.jinja", f"{TEMPLATES_FOLDER}/*.jinja", "tokenizer.model"]
 _SMALL_FILES += ["merges.txt", "vocab.txt"]
@@ -86,6 +87,23 @@ def locate_adapter(name: str) -> Path:
     return hub.fetch(name, ["adapter_config.json"], None, lambda _: ["adapter_model.safetensors"])
 
 
+def locate_drafter(
+    name: str, revision: str | None, with_weights: bool, on_progress: Callable[[Progress], None]
+) -> Path:
+    if is_local(name):
+        return Path(name).expanduser()
+
+    def fetch(weights_in: Callable[[Path], list[str]]) -> Path:
+        return hub.fetch(name, ["config.json", "*.json"], revision, weights_in, on_progress)
+
+    def usual(folder: Path) -> list[str]:
+        return ([PICKLED] if (folder / PICKLED).is_file() else _weight_names(folder)) * with_weights
+
+    folder = fetch(usual)
+    is_missing = not all((folder / each).is_file() for each in usual(folder))
+    return fetch(lambda _: [PICKLED]) if is_missing else folder
+
+
 def tokenizer_files(folder: Path) -> dict[str, bytes]:
     paths = {path for pattern in _SMALL_FILES for path in folder.glob(pattern) if path.is_file()}
     return {str(x.relative_to(folder)): x.read_bytes() for x in paths if x.name != INDEX}
@@ -99,8 +117,10 @@ def is_hub_name(name: str) -> bool:
     return bool(_HUB_NAME.fullmatch(name))
 
 
-def weight_files(folder: Path) -> list[Path]:
+def weight_files(folder: Path, *, may_be_pickled: bool = False) -> list[Path]:
     files = [folder / name for name in _weight_names(folder)]
+    if may_be_pickled and not files[0].is_file() and (folder / PICKLED).is_file():
+        return [folder / PICKLED]
     if missing := [file.name for file in files if not file.is_file()]:
         raise StartupError(
             f"{folder} lacks the weights file {missing[0]}. Download it. Weights in another format "

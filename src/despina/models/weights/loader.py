@@ -63,7 +63,7 @@ class Loader:
         skipped = *self.spec.skipped, *(f"{layers}.{index}." for layers, index, *_ in modules)
         return [name for name in self.weights.unused() if not name.startswith(skipped)]
 
-    def embedding(self) -> Projection:
+    def embedding(self) -> Projection | None:
         """All of it, which saves the ranks an exchange in every step."""
         shape = self.spec.vocab_size, self.spec.hidden_size
         return self.backend.projection(self.weights.get(f"{self._table}.weight", shape), None)

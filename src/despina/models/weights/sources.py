@@ -1,8 +1,11 @@
 """Where a model's tensors come from: safetensors files, or a random generator."""
 
 import re
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from pickle import UnpicklingError
 from typing import Protocol
 
 import torch
@@ -13,7 +16,7 @@ from despina.errors import StartupError
 from despina.kernels.quantised import Quantised
 from despina.models.specs import ModelSpec
 from despina.models.specs.experts import mixtures_of
-from despina.models.weights.checkpoint import weight_files
+from despina.models.weights.checkpoint import PICKLED, weight_files
 from despina.models.weights.quantised_formats import read_quantised
 
 Shape = tuple[int, ...]
@@ -39,6 +42,9 @@ class Weights(Protocol):
     def floats(self, name: str, shape: Shape) -> Tensor:
         """The same in fp32, with all the precision that it is stored in."""
 
+    def integers(self, name: str, shape: Shape) -> Tensor:
+        """int64."""
+
     def has(self, name: str, shape: Shape | None = None) -> bool: ...
 
     def quantised(self, module: str, shape: Shape, expert: int | None = None) -> Quantised | None:
@@ -53,30 +59,34 @@ class Weights(Protocol):
 
 class StoredWeights:
     def __init__(
-        self, folder: Path, spec: ModelSpec, device: torch.device, dtype: torch.dtype
+        self,
+        folder: Path,
+        spec: ModelSpec,
+        device: torch.device,
+        dtype: torch.dtype,
+        *,
+        may_be_pickled: bool = False,
     ) -> None:
         self._folder, self._quantization = folder, spec.quantization
         self._device, self._dtype = device, dtype
-        self._stored: dict[str, tuple[safe_open, str]] = {}  # Its file, and its name there.
+        self._stored: dict[str, Callable[[], Tensor]] = {}
         self._used: set[str] = set()
-        for path in weight_files(folder):
+        for path in weight_files(folder, may_be_pickled=may_be_pickled):
             try:
-                file = safe_open(path, "pt")
-            except (SafetensorError, OSError) as error:
+                names, read = _opened(path)
+            except (SafetensorError, OSError, UnpicklingError, RuntimeError) as error:
                 raise StartupError(
                     f"{path} cannot be read ({error}). Download it again; in a git clone, run "
                     "`git lfs pull`."
                 ) from None
-            self._stored |= {_published(name, spec): (file, name) for name in file.keys()}  # noqa: SIM118
+            self._stored |= {_published(name, spec): partial(read, name) for name in names}
 
     def mapped(self, name: str) -> Tensor | None:
         """As it is stored, and not yet read from the disk."""
         if name not in self._stored:
             return None
         self._used.add(name)
-        file, stored_name = self._stored[name]
-        tensor: Tensor = file.get_tensor(stored_name)
-        return tensor
+        return self._stored[name]()
 
     def get(self, name: str, shape: Shape, part: Part = ()) -> Tensor:
         wanted = self._checked(name, shape)[tuple(slice(each.start, each.stop) for each in part)]
@@ -84,6 +94,11 @@ class StoredWeights:
 
     def floats(self, name: str, shape: Shape) -> Tensor:
         return self._checked(name, shape).to(self._device, torch.float32)
+
+    def integers(self, name: str, shape: Shape) -> Tensor:
+        if (tensor := self.mapped(name)) is None or tensor.shape != shape:
+            raise StartupError(f"The weights in {self._folder} lack {name} of shape {list(shape)}.")
+        return tensor.to(self._device, torch.int64)
 
     def has(self, name: str, shape: Shape | None = None) -> bool:
         return (tensor := self.mapped(name)) is not None and shape in (None, tensor.shape)
@@ -146,6 +161,15 @@ class StoredWeights:
         return [name for name in unread if name.startswith("layers.") and matters(name)]
 
 
+def _opened(path: Path) -> tuple[Iterable[str], Callable[[str], Tensor]]:
+    """The file's names, and a function that maps one's tensor into memory."""
+    if path.name == PICKLED:
+        tensors = torch.load(path, "cpu", weights_only=True, mmap=True)
+        return tensors, tensors.__getitem__
+    file = safe_open(path, "pt")
+    return file.keys(), file.get_tensor
+
+
 def _published(name: str, spec: ModelSpec) -> str:
     for changed, original in spec.renames:
         name = name.replace(changed, original)
@@ -168,6 +192,9 @@ class DummyWeights:
 
     def floats(self, name: str, shape: Shape) -> Tensor:
         return self.get(name, shape).float()
+
+    def integers(self, name: str, shape: Shape) -> Tensor:
+        return torch.zeros(shape, dtype=torch.int64, device=self._device)
 
     def has(self, name: str, shape: Shape | None = None) -> bool:
         return False

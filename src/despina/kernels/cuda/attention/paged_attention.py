@@ -36,12 +36,13 @@ def attend(
     sinks: Tensor | None,
     out: Tensor,
 ) -> None:
-    card, rows = launch.card, len(queries)
+    card, policy, rows = launch.card, launch.policy, len(queries)
     suits_tma = card.has_wgmma and cache.itemsize == 2 and cache.stride(0) % params.head_dim == 0
+    suits_tma &= not policy.deterministic  # Those kernels sum in other orders.
     if suits_tma and sinks is None and wide_attention_hopper.takes(params):
         wide_attention_hopper.attend(launch, queries, params, cache, batch, out)
         return
-    partials, shape = splits.partials(launch, params, batch), Shape.of(params, cache)
+    partials, shape = splits.partials(launch, params, batch), Shape.of(params, cache, policy)
     combines = params.value_dim <= 128 or params.group * params.value_dim < 1024
     arrivals = launch.buffer("split-KV counters", torch.int32, partials[..., 0].numel())
 
@@ -50,6 +51,7 @@ def attend(
             _paged_attention,
             (tasks,),
             *(queries, cache.view(torch.uint8) if cache.itemsize == 1 else cache, out, batch.work),
+            batch.positions if policy.max_drafts and decode else None,
             *(batch.block_tables, batch.block_tables.stride(0), partials, arrivals),
             *(sinks, shape),
             BM=config.block_m,
@@ -57,7 +59,7 @@ def attend(
             BESIDE_PREFILL=decode and not batch.decode_only,
             PREFETCH=config.prefetch,
             BN=config.block_n,
-            DEFER_SUM=decode and config.warps > 2,  # Two warps lack the registers.
+            DEFER_SUM=decode and config.warps > 2 and not policy.deterministic,
             COMBINED=(1024 if config.registers else 8192) * combines,
             maxnreg=config.registers,
             num_warps=config.warps,
@@ -73,7 +75,7 @@ def attend(
             parts = PREFILL_BM.value // config.block_m
             run(config, items * parts * params.num_kv_heads, decode=False)
     max_decodes = min(rows, len(batch.block_tables))
-    config = decode_config(card, params, max_decodes, batch.decode_only)
+    config = decode_config(card, policy, params, max_decodes, batch.decode_only)
     programs = config.per_sm * card.num_sms + max_decodes * config.tasks_each(params)
     run(config, min(programs, (8 if batch.decode_only else 4) * card.num_sms), decode=True)
     if not combines:
@@ -86,6 +88,7 @@ def _paged_attention(
     cache: tl.tensor,
     out: tl.tensor,
     work: tl.tensor,
+    true_positions: "tl.tensor | None",  # If the plan's may be too high.
     block_tables: tl.tensor,
     table_stride: tl.tensor,
     partials: tl.tensor,
@@ -97,13 +100,14 @@ def _paged_attention(
     BESIDE_PREFILL: tl.constexpr,
     PREFETCH: tl.constexpr,
     BN: tl.constexpr,
-    DEFER_SUM: tl.constexpr,  # See `_attend_blocks`.
+    DEFER_SUM: tl.constexpr,  # See `_attend_blocks`. Two warps lack the registers for it.
     COMBINED: tl.constexpr,  # How many values of the splits' partials are read at once, if any.
     PDL: tl.constexpr,
 ) -> None:
     NUM_KV: tl.constexpr = shape.NUM_KV
     GROUP: tl.constexpr = shape.GROUP
     PARTS: tl.constexpr = (GROUP + BM - 1) // BM if DECODE else PREFILL_BM // BM  # Of an item.
+    MEMBERS: tl.constexpr = min(triton.next_power_of_2(shape.TOKENS * GROUP), BM)
     items, count = decode_items(work) if DECODE else prefill_items(work)
     num_tasks = count * PARTS * NUM_KV
     if tl.program_id(0) >= num_tasks and not BESIDE_PREFILL:
@@ -113,6 +117,8 @@ def _paged_attention(
         item, head = task // (PARTS * NUM_KV), task % NUM_KV
         first_q_row = task // NUM_KV % PARTS * BM
         row, slot, position, tokens, split, num_splits = load_item(items, item)
+        if true_positions is not None:
+            position = tl.load(true_positions + row)
         if not DECODE:
             tokens = tl.minimum(tokens, tl.cdiv(first_q_row + BM, GROUP))
             has_rows = first_q_row < tokens * GROUP
@@ -121,7 +127,11 @@ def _paged_attention(
         first, end = 0, tl.cdiv(length, BLOCK)
         if shape.WINDOW > 0:
             first = tl.maximum(position + 1 - shape.WINDOW, 0) // BLOCK
-        if DECODE:
+        if DECODE and shape.SEGMENT > 0:
+            if num_splits > 1:
+                own = (first // shape.SEGMENT + split) * shape.SEGMENT
+                first, end = tl.maximum(first, own), tl.minimum(end, own + shape.SEGMENT)
+        elif DECODE:
             span = end - first
             first, end = (
                 first + span * split // num_splits,
@@ -139,7 +149,8 @@ def _paged_attention(
             pdl_sync(PDL)
 
         q_row = first_q_row + tl.arange(0, BM)
-        heads = ((row + q_row // GROUP).to(tl.int64) * NUM_KV + head) * GROUP + q_row % GROUP
+        own_heads = _heads(q_row, head, shape)
+        heads = row.to(tl.int64) * (NUM_KV * GROUP) + own_heads
         is_real = q_row < tokens * GROUP
         q = _load_heads(queries + heads[:, None] * shape.QUERY_DIM, is_real[:, None], shape)
         state = (
@@ -149,36 +160,45 @@ def _paged_attention(
         )
         positions = position + tl.minimum(q_row // GROUP, tokens - 1)
         context = cache, table, head, positions, length
-        if not DECODE and shape.WINDOW == 0:
-            # The blocks before this one need no causal mask.
-            unmasked = (position + tl.minimum(first_q_row // GROUP, tokens - 1) + 1) // BLOCK
-            state = _attend_blocks(state, q, context, 0, unmasked, shape, BN, MASKED=False)
-            first = unmasked
-        acc, row_max, row_sum = _attend_blocks(
-            state, q, context, first, end, shape, BN, MASKED=True
-        )
+        if shape.SEGMENT > 0:
+            state = _attend_segments(state, q, context, first, end, shape, BN)
+        else:
+            if not DECODE and shape.WINDOW == 0:
+                # The blocks before this one need no causal mask.
+                unmasked = (position + tl.minimum(first_q_row // GROUP, tokens - 1) + 1) // BLOCK
+                state = _attend_blocks(state, q, context, 0, unmasked, shape, BN, MASKED=False)
+                first = unmasked
+            state = _attend_blocks(state, q, context, first, end, shape, BN, MASKED=True)
+        acc, row_max, row_sum = state
         if DEFER_SUM:
             row_sum = tl.sum(row_sum, 1)
 
         if not DECODE or num_splits == 1:
             splits.finish((acc, row_max, row_sum), heads, is_real, queries, sinks, out, shape)
         else:
-            saved = splits.place(partials, item, head * GROUP + q_row, shape)
+            saved = splits.place(partials, item, own_heads, shape)
             tl.store(saved[:, None] + tl.arange(0, shape.PADDED_DIM), acc, is_real[:, None])
             splits.save_sums(saved, row_max, row_sum, is_real, shape)
             if COMBINED > 0 and arrives_last(
                 arrivals + task - split * (PARTS * NUM_KV), num_splits
             ):
-                member = first_q_row + tl.arange(0, min(triton.next_power_of_2(GROUP), BM))
-                firsts = splits.place(partials, item - split, head * GROUP + member, shape)
-                combined = splits.combine(firsts, member < GROUP, num_splits, shape, COMBINED)
-                members = (row * NUM_KV + head) * GROUP + member
-                splits.finish(combined, members, member < GROUP, queries, sinks, out, shape)
+                member = first_q_row + tl.arange(0, MEMBERS)
+                members, is_member = _heads(member, head, shape), member < tokens * GROUP
+                firsts = splits.place(partials, item - split, members, shape)
+                combined = splits.combine(firsts, is_member, num_splits, shape, COMBINED)
+                members += row * (NUM_KV * GROUP)
+                splits.finish(combined, members, is_member, queries, sinks, out, shape)
     # In a mixed step, decode overlaps the prefill kernel, which already waited for the queries. One
     # program waits for that kernel, so that when this one has ended, both have.
     if BESIDE_PREFILL:  # noqa: SIM102  Triton settles this condition when it compiles.
         if tl.program_id(0) == tl.num_programs(0) - 1:
             pdl_sync(PDL)
+
+
+@triton.jit
+def _heads(q_rows: tl.tensor, kv_head: tl.tensor, shape: Shape) -> tl.tensor:
+    """The query heads of an item's rows, counted through all of its tokens."""
+    return (q_rows // shape.GROUP * shape.NUM_KV + kv_head) * shape.GROUP + q_rows % shape.GROUP
 
 
 @triton.jit
@@ -196,6 +216,26 @@ def _load_heads(starts: tl.tensor, mask: tl.tensor, shape: Shape) -> tl.tuple:
 @triton.jit
 def _widened(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     return x if x.dtype == DTYPE else dequantise(x, None, None, "fp8", None, DTYPE)
+
+
+@triton.jit
+def _attend_segments(
+    empty: tl.tuple,
+    queries: tl.tuple,
+    context: tl.tuple,
+    first: tl.tensor,
+    end: tl.tensor,
+    shape: Shape,
+    BN: tl.constexpr,
+) -> tl.tuple:
+    state, fresh = empty, (empty[0], empty[1], tl.zeros((empty[1].shape[0], 16), tl.float32))
+    for start in range(first // shape.SEGMENT * shape.SEGMENT, end, shape.SEGMENT):
+        own = tl.maximum(start, first), tl.minimum(start + shape.SEGMENT, end)
+        acc, row_max, sums = _attend_blocks(
+            fresh, queries, context, own[0], own[1], shape, BN, MASKED=True
+        )
+        state = splits.fold(state, (acc, row_max, tl.max(sums, 1)))
+    return state
 
 
 @triton.jit
@@ -244,7 +284,9 @@ def _attend_blocks(
         p, alpha = tl.exp2(scores * shape.SCALE - new_max[:, None]), tl.exp2(row_max - new_max)
         acc = tl.dot(p.to(v.dtype), v, acc * alpha[:, None])
         row_max = new_max
-        if len(row_sum.shape) == 2:
+        if shape.SEGMENT > 0:  # Unlike `tl.sum`, a dot adds in the same order in any tile.
+            row_sum = tl.dot(p.to(v.dtype), tl.full((BN, 16), 1, v.dtype), row_sum * alpha[:, None])
+        elif len(row_sum.shape) == 2:
             row_sum = row_sum * alpha[:, None] + p
         else:
             row_sum = row_sum * alpha + tl.sum(p, 1)

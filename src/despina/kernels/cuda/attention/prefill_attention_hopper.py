@@ -64,7 +64,7 @@ def attend(
         (launch.card.num_sms,),
         *(queries, cache_descriptor(cache, params.head_dim), out),
         *(batch.work, batch.block_tables, batch.block_tables.stride(0)),
-        *(out if sinks is None else sinks, Shape.of(params, cache)),
+        *(out if sinks is None else sinks, Shape.of(params, cache, launch.policy)),
         SINKS=sinks is not None,
         num_warps=4,
     )

@@ -12,8 +12,10 @@ from despina.kernels.cuda.attention.work import (
     LOG2_E,
     MASK_VALUE,
     MOST_PER_SM,
+    MOST_SEGMENTS,
     Shape,
     decode_items,
+    decode_tokens,
     load_item,
     padded,
 )
@@ -24,10 +26,13 @@ _TAIL = tl.constexpr(4)  # Room for the max and the sum, in a multiple of 16 byt
 
 
 def partials(launch: Launcher, params: AttentionParams, batch: Batch) -> Tensor:
-    """[decode item, query head, partial]"""
+    """[decode item, token and query head, partial]"""
     items = MOST_PER_SM * launch.card.num_sms // params.num_kv_heads
-    items += max(len(batch.block_tables), items)  # Cross-attention has more decodes than slots.
-    shape = items, params.num_heads, padded(params.value_dim) + _TAIL.value
+    # Cross-attention has more decodes than slots.
+    items += max(len(batch.block_tables), launch.max_samples, items)
+    tokens = decode_tokens(params, launch.policy)
+    items = MOST_SEGMENTS // tokens if launch.policy.deterministic else items
+    shape = items, tokens * params.num_heads, padded(params.value_dim) + _TAIL.value
     return launch.buffer("split-KV partials", torch.float32, *shape)
 
 
@@ -48,7 +53,17 @@ def combine_heads(
 
 @triton.jit
 def place(partials: tl.tensor, item: tl.tensor, heads: tl.tensor, shape: Shape) -> tl.tensor:
-    return partials + (item * (shape.NUM_KV * shape.GROUP) + heads) * (shape.PADDED_DIM + _TAIL)
+    HEADS: tl.constexpr = shape.TOKENS * shape.NUM_KV * shape.GROUP
+    return partials + (item * HEADS + heads) * (shape.PADDED_DIM + _TAIL)
+
+
+@triton.jit
+def fold(state: tl.tuple, partial: tl.tuple) -> tl.tuple:
+    """One more segment. One that is fully masked changes no bit."""
+    row_max = tl.maximum(state[1], partial[1])
+    alpha, p = tl.exp2(state[1] - row_max), tl.exp2(partial[1] - row_max)
+    acc = state[0] * alpha[:, None] + partial[0] * p[:, None]
+    return acc, row_max, state[2] * alpha + partial[2] * p
 
 
 @triton.jit
@@ -72,17 +87,27 @@ def combine(
     AT_ONCE: tl.constexpr = min(max(VALUES // (BM * DIM), 1), 16)
     acc, d = tl.zeros((BM, DIM), tl.float32), tl.arange(0, DIM)
     row_max, row_sum = tl.full((BM,), MASK_VALUE, tl.float32), tl.zeros((BM,), tl.float32)
-    for start in range(0, num_splits, AT_ONCE):
-        split = start + tl.arange(0, AT_ONCE)
-        saved = place(firsts[None, :], split[:, None], 0, shape)
-        mask = (split < num_splits)[:, None] & is_real[None, :]
-        accs = tl.load(saved[:, :, None] + d, mask[:, :, None], 0.0, cache_modifier=".cg")
-        maxes = tl.load(saved + DIM, mask, MASK_VALUE, cache_modifier=".cg")
-        sums = tl.load(saved + DIM + 1, mask, 0.0, cache_modifier=".cg")
-        new_max = tl.maximum(row_max, tl.max(maxes, 0))
-        p, alpha = tl.exp2(maxes - new_max[None, :]), tl.exp2(row_max - new_max)
-        acc = acc * alpha[:, None] + tl.sum(accs * p[:, :, None], 0)
-        row_max, row_sum = new_max, row_sum * alpha + tl.sum(sums * p, 0)
+    if shape.SEGMENT > 0:
+        for segment in range(num_splits):
+            own = place(firsts, segment, 0, shape)
+            partial = (
+                tl.load(own[:, None] + d, is_real[:, None], 0.0, cache_modifier=".cg"),
+                tl.load(own + DIM, is_real, MASK_VALUE, cache_modifier=".cg"),
+                tl.load(own + DIM + 1, is_real, 0.0, cache_modifier=".cg"),
+            )
+            acc, row_max, row_sum = fold((acc, row_max, row_sum), partial)
+    else:
+        for start in range(0, num_splits, AT_ONCE):
+            split = start + tl.arange(0, AT_ONCE)
+            saved = place(firsts[None, :], split[:, None], 0, shape)
+            mask = (split < num_splits)[:, None] & is_real[None, :]
+            accs = tl.load(saved[:, :, None] + d, mask[:, :, None], 0.0, cache_modifier=".cg")
+            maxes = tl.load(saved + DIM, mask, MASK_VALUE, cache_modifier=".cg")
+            sums = tl.load(saved + DIM + 1, mask, 0.0, cache_modifier=".cg")
+            new_max = tl.maximum(row_max, tl.max(maxes, 0))
+            p, alpha = tl.exp2(maxes - new_max[None, :]), tl.exp2(row_max - new_max)
+            acc = acc * alpha[:, None] + tl.sum(accs * p[:, :, None], 0)
+            row_max, row_sum = new_max, row_sum * alpha + tl.sum(sums * p, 0)
     return acc, row_max, row_sum
 
 
@@ -122,12 +147,13 @@ def _combine_heads(
     """A task is one query head of a decode item. That of the first split combines them all."""
     HEADS: tl.constexpr = shape.NUM_KV * shape.GROUP
     items, count = decode_items(plan)
-    if tl.program_id(0) >= count * HEADS:
+    EACH: tl.constexpr = shape.TOKENS * HEADS
+    if tl.program_id(0) >= count * EACH:
         pdl_sync(PDL)
-    for task in range(tl.program_id(0), count * HEADS, tl.num_programs(0)):
-        item, head = task // HEADS, (task + tl.arange(0, 1)) % HEADS
-        row, _, _, _, split, num_splits = load_item(items, item)
+    for task in range(tl.program_id(0), count * EACH, tl.num_programs(0)):
+        item, head = task // EACH, (task + tl.arange(0, 1)) % EACH
+        row, _, _, tokens, split, num_splits = load_item(items, item)
         pdl_sync(PDL)
-        if (split == 0) & (num_splits > 1):
+        if (split == 0) & (num_splits > 1) & (task < item * EACH + tokens * HEADS):
             state = combine(place(partials, item, head, shape), head >= 0, num_splits, shape, 8192)
             finish(state, row * HEADS + head, head >= 0, queries, sinks, out, shape)

@@ -58,6 +58,7 @@ _STORED = tl.constexpr(
 
 class Work(NamedTuple):
     items: tl.tensor  # The decodes' and then the prefills'. Their tasks go in the other order.
+    positions: tl.tensor
     num_decodes: tl.tensor
     prefill_tasks: tl.tensor
     tasks: tl.tensor
@@ -98,12 +99,12 @@ def attend(
     batch: Batch,
     out: Tensor,
 ) -> None:
-    partials, shape = splits.partials(launch, params, batch), Shape.of(params, cache)
+    partials, shape = splits.partials(launch, params, batch), Shape.of(params, cache, launch.policy)
     launch(
         _wide_attention_hopper,
         (launch.card.num_sms,),
         *(queries, cache_descriptor(cache, params.head_dim), out, partials),
-        *(batch.work, batch.block_tables, batch.block_tables.stride(0), shape),
+        *(batch.work, batch.positions, batch.block_tables, batch.block_tables.stride(0), shape),
         num_warps=4,
     )
     splits.combine_heads(launch, partials, queries, None, out, batch, shape)
@@ -116,6 +117,7 @@ def _wide_attention_hopper(
     out: tl.tensor,
     partials: tl.tensor,
     plan: tl.tensor,
+    positions: tl.tensor,
     block_tables: tl.tensor,
     table_stride: tl.tensor,
     shape: Shape,
@@ -132,7 +134,7 @@ def _wide_attention_hopper(
     items, num_decodes = decode_items(plan)
     prefill_tasks = prefill_items(plan)[1] * (2 * shape.NUM_KV)
     decode_tasks = num_decodes * ((shape.GROUP + BM - 1) // BM * shape.NUM_KV)
-    work = Work(items, num_decodes, prefill_tasks, prefill_tasks + decode_tasks)
+    work = Work(items, positions, num_decodes, prefill_tasks, prefill_tasks + decode_tasks)
     pdl_sync(PDL)
     gl.warp_specialize(
         [
@@ -154,7 +156,8 @@ def _load_task(work: Work, wave: tl.tensor, shape: Shape) -> Task:
     has_halves = (is_prefill | (shape.GROUP > BM)).to(gl.int32)
     item = (part >> has_halves) + gl.where(is_prefill, work.num_decodes, 0)
     first_q_row = (part & has_halves) * BM
-    row, slot, position, tokens, fifth, num_splits = load_item(work.items, item)
+    row, slot, _, tokens, fifth, num_splits = load_item(work.items, item)
+    position = gl.load(work.positions + row)
     kv_len, split = gl.where(is_prefill, fifth, position + 1), gl.where(is_prefill, 0, fifth)
     tokens = gl.minimum(tokens, gl.cdiv(first_q_row + BM, shape.GROUP))
     # A half with no rows still takes one tile, so that no loop is empty.

@@ -1,11 +1,15 @@
 """Planning a step's attention as a list of work items.
 
 GQA is packed: an item has a query row for each of its tokens and each query head that shares a KV
-head. A prefill item is a run of a prompt's tokens. A decode item is one split of the KV (split-KV).
+head. A prefill item is a run of a prompt's tokens. A decode item is one split of the KV (split-KV),
+for a stream's token and as many of its drafts as fit in the tile.
+
+Deterministic attention takes the KV in *segments* that begin at fixed positions, and combines them
+from first to last. That gives the same bits whether one program has them all, or each is a split.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -13,8 +17,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from despina.kernels.cuda.launch import Card
-from despina.kernels.interface import AttentionParams, Int32Array, Spans
+from despina.kernels.cuda.launch import Card, Policy
+from despina.kernels.interface import AttentionParams, Int32Array, Spans, join_drafts
 
 BLOCK_SIZE = 64
 BLOCK = tl.constexpr(BLOCK_SIZE)
@@ -28,6 +32,9 @@ _ITEM_WORDS = tl.constexpr(6)
 _MAX_KV_SPLITS = 64
 _MANY_TASKS = 8  # For each SM.
 MOST_PER_SM = 2  # Of any `Config.per_sm`.
+_MOST_DECODE_TOKENS = 4
+_SEGMENT_BLOCKS = 4
+MOST_SEGMENTS = 2048  # That are splits in a step, counted once for each of an item's tokens.
 
 
 class Shape(NamedTuple):
@@ -44,14 +51,23 @@ class Shape(NamedTuple):
     WINDOW: tl.constexpr  # 0 if there is none.
     SCALE: tl.constexpr  # For a softmax in base 2.
     SOFTCAP: tl.constexpr  # On the scores before they are scaled.
+    TOKENS: tl.constexpr  # The most in a decode item.
+    SEGMENT: tl.constexpr  # Its blocks, or 0.
 
     @classmethod
-    def of(cls, params: AttentionParams, cache: Tensor) -> Self:
+    def of(cls, params: AttentionParams, cache: Tensor, policy: Policy) -> Self:
         dim, scale = params.value_dim, params.softmax_scale
         heads = params.num_kv_heads, params.group, dim, padded(dim), params.head_dim - dim
         queries = params.query_width // params.num_heads, params.gated
         scores = params.window or 0, LOG2_E.value * scale, params.cap / scale
-        return cls(*map(tl.constexpr, (*heads, *queries, cache.stride(0), *scores)))
+        items = decode_tokens(params, policy), _SEGMENT_BLOCKS * policy.deterministic
+        return cls(*map(tl.constexpr, (*heads, *queries, cache.stride(0), *scores, *items)))
+
+
+def decode_tokens(params: AttentionParams, policy: Policy) -> int:
+    """Drafts fill the query rows that would be padding."""
+    fit = padded(params.group) // params.group if params.value_dim <= 256 else 1
+    return min(fit, policy.max_drafts + 1, _MOST_DECODE_TOKENS)
 
 
 def padded(size: int) -> int:
@@ -75,7 +91,16 @@ class Config:
         return -(-params.group // self.block_m) * params.num_kv_heads
 
 
-def decode_config(card: Card, params: AttentionParams, decodes: int, decode_only: bool) -> Config:
+def decode_config(
+    card: Card, policy: Policy, params: AttentionParams, decodes: int, decode_only: bool
+) -> Config:
+    config = _fastest_decode(card, params, decodes, decode_only)
+    if policy.deterministic and config.block_n != (block_n := prefill_config(params).block_n):
+        return replace(config, block_n=block_n, registers=None)
+    return config
+
+
+def _fastest_decode(card: Card, params: AttentionParams, decodes: int, decode_only: bool) -> Config:
     block_m = padded(params.group)
     if params.value_dim > 256:
         return Config(16, 3, warps=8, block_n=32, one_wave=True)
@@ -101,15 +126,23 @@ def prefill_config(params: AttentionParams) -> Config:
     return Config(64, 5) if params.value_dim <= 128 else Config(64, 3, block_n=32)
 
 
-def plan(card: Card, spans: Spans, params: AttentionParams) -> Int32Array:
+def plan(card: Card, policy: Policy, spans: Spans, params: AttentionParams) -> Int32Array:
     items = np.zeros((len(spans.slots), _ITEM_WORDS.value), np.int32)
     items[:, 0] = spans.counts.cumsum() - spans.counts
     items[:, 1], items[:, 2], items[:, 3], items[:, 5] = *spans, 1
     single = spans.counts == 1
     decodes, prefills = items[single], items[~single]
     if len(decodes):
-        config = decode_config(card, params, len(decodes), decode_only=not len(prefills))
-        decodes[:, 5] = splits = _splits(card, config, decodes[:, 2], params)
+        if (tokens := decode_tokens(params, policy)) > 1:
+            decodes = join_drafts(decodes, tokens)
+        lowest = np.maximum(decodes[:, 2] - 2 * policy.max_drafts, 0)  # See `Spans`.
+        if policy.deterministic:
+            splits = _segments(lowest, decodes[:, 2] + decodes[:, 3], params)
+            splits = splits if splits.sum() * tokens <= MOST_SEGMENTS else np.ones_like(splits)
+        else:
+            config = _fastest_decode(card, params, len(decodes), decode_only=not len(prefills))
+            splits = _splits(card, config, lowest, params)
+        decodes[:, 5] = splits
         if splits.max() > 1:
             decodes = decodes.repeat(splits, axis=0)
             decodes[:, 4] = _aranges(splits)
@@ -140,6 +173,13 @@ def _splits(
         if not (config.one_wave and len(blocks) <= items < splits.sum()):
             return splits
         blocks_each += 1 + blocks_each // 8
+
+
+def _segments(positions: Int32Array, ends: Int32Array, params: AttentionParams) -> Int32Array:
+    size = _SEGMENT_BLOCKS * BLOCK_SIZE
+    skipped = np.maximum(positions + 1 - params.window, 0) // size if params.window else 0
+    counts: Int32Array = -(-ends // size) - skipped
+    return counts
 
 
 def _aranges(counts: Int32Array) -> Int32Array:

@@ -29,6 +29,7 @@ class Loop(NamedTuple):
     PREFETCH: tl.constexpr
     STAGES: tl.constexpr  # If given, loads that feed no dot are pipelined too.
     IS_BF16: tl.constexpr  # Whether the groups' scales are.
+    MAY_SCALE_SUMS: tl.constexpr
 
 
 def weight_arguments(x: Tensor, projection: Projection, tile: Tile) -> tuple[tuple[Any, ...], Loop]:
@@ -54,7 +55,8 @@ def weight_arguments(x: Tensor, projection: Projection, tile: Tile) -> tuple[tup
     prefetches = tile.prefetch > 0 and weight.stride(0) * weight.itemsize % 16 == 0
     stages = tile.stages if x.dtype == FP8 and groups is not None else None
     loop = kind, group, slabs, panel, *sizes, tile.tma, prefetches, stages, is_bf16
-    return (source, weight, weight.stride(0), groups, w_scales), Loop(*map(tl.constexpr, loop))
+    cfg = Loop(*map(tl.constexpr, (*loop, tile.may_scale_sums)))
+    return (source, weight, weight.stride(0), groups, w_scales), cfg
 
 
 @triton.jit
@@ -139,7 +141,7 @@ def main_loop(
                     group_acc = tl.zeros_like(acc)
                 if cfg.SLABS == 1:  # Both are fp8.
                     acc += tl.dot(w, xs.T) * scales.to(tl.float32)
-                elif BM > 32 or KIND == "fp4":
+                elif (BM > 32 or KIND == "fp4") or not cfg.MAY_SCALE_SUMS:
                     acc = tl.dot(dequantise(w, shifts, scales, KIND, slab, xs.dtype), xs.T, acc)
                 else:  # With a small BM, scaling a group's accumulator is cheaper than its weights.
                     group_acc = tl.dot(

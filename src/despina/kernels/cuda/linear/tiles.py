@@ -31,6 +31,12 @@ class Tile:
     late_trigger: bool = False
     prefetch: int = 0  # How much of K is prefetched into L2 while the previous kernel runs.
     short_m: int = 0  # In a grouped GEMM, a lower tile for when no more rows are left.
+    # With few rows, a quantisation group's scale may multiply its sum, and not each weight.
+    may_scale_sums: bool = True
+
+    def deterministic(self) -> "Tile":
+        """The tensor cores then add up a row's products in the order of K, whatever the tile."""
+        return replace(self, split_k=1, may_scale_sums=False)
 
 
 @triton.jit
@@ -74,8 +80,26 @@ def choose_tile(card: Card, M: int, N: int, K: int) -> Tile | None:
         return _for_medium_weight(card, N, K)
     else:
         choice, late_trigger = _for_narrow_weight(card, M, N, K), M > 16
-    if choice is None:
-        return None
+    return choice and _tile_of(card, choice, N, K, late_trigger, min_prefetch)
+
+
+@cache
+def choose_deterministic_tile(card: Card, M: int, N: int, K: int) -> Tile:
+    """With no split of K, only smaller tiles can give every SM work."""
+    if (tile := choose_tile(card, M, N, K)) and tile.split_k == 1:
+        return tile
+    max_m = max(16, triton.next_power_of_2(M))
+    shapes = (128, 128, 64), (64, 128, 64), (64, 64, 128), (32, 64, 128), (16, 64, 128)
+    for shape in (*shapes, (16, 32, 256), (16, 16, 256)):
+        if shape[0] <= max_m and _programs(shape, M, N) >= 0.9 * card.num_sms:
+            break
+    occupancy = min(triton.cdiv(_programs(shape, M, N), card.num_sms), 2)
+    return _tile_of(card, _Choice(shape, occupancy), N, K, M > 16, 256)
+
+
+def _tile_of(
+    card: Card, choice: _Choice, N: int, K: int, late_trigger: bool, min_prefetch: int
+) -> Tile:
     (block_m, block_n, block_k), occupancy, split_k = choice
     stages = (card.shared_bytes // occupancy - 2048) // (2 * (block_m + block_n) * block_k)
     aligned = card.hopper and K % 8 == 0
@@ -172,8 +196,18 @@ def choose_fp8_tile(card: Card, M: int, N: int, K: int) -> Tile | None:
 
 
 @cache
-def choose_packed_tile(card: Card, M: int, N: int, K: int, block_k: int, slabs: int) -> Tile | None:
+def choose_packed_tile(
+    card: Card, M: int, N: int, K: int, block_k: int, slabs: int, deterministic: bool = False
+) -> Tile | None:
     """For weight-only quantisation. None has the weight dequantised whole, for cuBLAS."""
+    if deterministic:
+        tile = choose_packed_tile(card, min(M, 128), N, K, block_k, slabs)
+        return (
+            tile
+            and replace(
+                tile, block_n=min(tile.block_n, 64), warps=min(tile.warps, 4)
+            ).deterministic()
+        )
     if (256 if card.hopper else 128) < M:
         return None
     is_int4, is_large = slabs == 4, N * K >= _LARGE_WEIGHT

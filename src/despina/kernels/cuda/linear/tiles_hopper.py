@@ -26,18 +26,21 @@ _MAX_ACC = _LARGEST.block_m * _LARGEST.block_n  # The largest accumulator that f
 _MAX_SPLIT_K = 6
 _MIN_WEIGHT = 2**23  # Values.
 _MIN_16_BIT_M = 1024
+_MAX_TRITON_M = 256  # Where cuBLAS may not be used.
 _MIN_UTILISATION = 0.92
 
 
 @cache
 def choose_hopper_tile(
-    card: Card, M: int, N: int, K: int, block_k: int | None
+    card: Card, M: int, N: int, K: int, block_k: int | None, deterministic: bool = False
 ) -> HopperTile | None:
     """`block_k` is that of quantised weights, and None for 16-bit ones."""
     if not card.has_wgmma or K % 8 or N * K < _MIN_WEIGHT or M <= 16:
         return None
-    if block_k:
-        tiles = [tile for tile in hopper_tiles(M) if tile.split_k <= cdiv(K, block_k)]
+    if block_k or (deterministic and M > _MAX_TRITON_M):
+        block_k = block_k or SLAB
+        most_splits = 1 if deterministic else cdiv(K, block_k)
+        tiles = [tile for tile in hopper_tiles(M) if tile.split_k <= most_splits]
         return min(tiles, key=lambda tile: _microseconds(card, tile, M, N, K, block_k))
     # The GPU is at its power limit here, and cuBLAS has more tile sizes and uses less energy.
     # Fusing the epilogue is our only gain, so tile and wave quantisation may waste very little.

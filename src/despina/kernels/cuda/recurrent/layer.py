@@ -29,7 +29,7 @@ def recur(
     slot_bytes = tensors[0].stride(0) * tensors[0].itemsize  # The same for all.
     arguments = inputs, weights, State._make([*tensors, tl.constexpr(slot_bytes)]), batch.work, out
     is_fused = params.delta_rule and batch.decode_only  # A program must have all that is normed.
-    decode(launch, *arguments, shape, with_norm=is_fused)
+    decode(launch, *arguments, batch.positions, shape, with_norm=is_fused)
     if not batch.decode_only:
         prefill(launch, *arguments, shape, max_rows)
     if not is_fused:

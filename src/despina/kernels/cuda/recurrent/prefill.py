@@ -21,13 +21,11 @@ from torch import Tensor
 from despina.kernels.cuda.launch import Launcher, pdl_sync
 from despina.kernels.cuda.recurrent.state import (
     CHUNK,
-    PERIOD,
     Inputs,
     Shape,
     State,
     first_channels,
     head_state,
-    in_panels,
     in_slot,
     load_gates,
     load_item,
@@ -158,14 +156,14 @@ def _convolved(
     if offset == 0:
         ring = in_slot(state.ring, slot, state) + channels
         for tap in tl.static_range(shape.TAPS - 1):
-            at = (start + t + 1 + tap) % shape.TAPS * shape.CHANNELS
+            at = (start + t + (shape.DRAFTS + 1 + tap)) % shape.RING * shape.CHANNELS
             values = tl.load(ring + at, mask & (t + (tap + 1 - shape.TAPS) < 0), 0.0)
             total += values * tl.load(weights.conv + tap * shape.CHANNELS + channels, mask, 0.0)
         tl.debug_barrier()
         last = length - 1 - t
         is_kept = mask & (t < shape.TAPS) & (last >= 0)
         values = tl.load(x + last * inputs.STRIDE, is_kept)
-        tl.store(ring + (start + last) % shape.TAPS * shape.CHANNELS, values, is_kept)
+        tl.store(ring + (start + last) % shape.RING * shape.CHANNELS, values, is_kept)
     return silu(total)
 
 
@@ -263,7 +261,8 @@ def _scan(
     ):
         row, slot, start, length, _ = load_item(plan, span)
         places = head_state(state, slot, head, shape)
-        S, cells, is_cell = true_state(places, strip, start % PERIOD, shape)
+        first_pending = places[4] + strip
+        S, cells, is_cell = true_state(places, strip, start - tl.load(first_pending), shape)
         for offset in tl.range(0, length, CHUNK, num_stages=STAGES):
             first, count = row + offset, tl.minimum(length - offset, CHUNK)
             is_token, gates = t < count, head * chunks.MAX_ROWS + first
@@ -291,7 +290,4 @@ def _scan(
             S = tl.dot((u * until_end).to(dtype), k, S * decay)
         tl.store(cells, S, is_cell)
         tl.debug_barrier()
-        updates, decays = places[2], places[3]
-        pending = tl.arange(0, PERIOD)
-        tl.store(in_panels(updates, pending[None, :], j, shape), 0.0, j < shape.V)
-        tl.store(decays + strip * PERIOD + pending, 0.0)
+        tl.store(first_pending, start + length)

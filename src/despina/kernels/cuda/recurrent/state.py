@@ -1,13 +1,14 @@
 """A recurrent layer's state on the GPU, and what its kernels share.
 
 In a large batch, reading and writing S takes longer than reading the weights. So decoding writes S
-only at every `PERIOD`-th position. The tokens since then are *pending*: the slot keeps each one's
-key k, its update u, and the logarithm g of the decay from when S was written up to that token.
-After the last of them, n, the true state is
+only when `PERIOD` tokens are *pending*. The slot keeps each one's key k, its update u, and the
+logarithm g of the decay from when S was written up to that token. After the last of them, n, the
+true state is
 
     exp(g[n]) * S + sum(exp(g[n] - g[t]) * outer(k[t], u[t]) for t <= n)
 
-A prompt may end at any position. It writes S, and zeroes u and g.
+A prompt always writes S. A draft never gets into it: it stays pending, and a step that begins at an
+earlier position overwrites it.
 
 S and the updates are stored in *panels*: [panel, column, row], with as many rows as fill 16 bytes.
 A thread then loads and sums a whole column. Sums across warps would take longer than the loads.
@@ -43,6 +44,8 @@ class Shape(NamedTuple):
     BV: tl.constexpr
     STRIP: tl.constexpr
     STRIPS: tl.constexpr
+    DRAFTS: tl.constexpr
+    RING: tl.constexpr  # Its rows.
 
 
 class Inputs(NamedTuple):
@@ -59,7 +62,8 @@ class State(NamedTuple):
     matrix: tl.tensor
     keys: tl.tensor
     updates: tl.tensor
-    decays: tl.tensor  # Each strip has a copy, since each zeroes its own when it has read it.
+    decays: tl.tensor
+    first_pending: tl.tensor  # A position. Each strip has a copy, which it reads and then writes.
     SLOT_BYTES: tl.constexpr
 
 
@@ -69,7 +73,8 @@ def shape_of(params: RecurrentParams) -> Shape:
     strip = min(block_v, _STRIP)
     sizes = params.num_key_heads, params.num_heads, *dims, params.conv_size, params.delta_rule
     blocks = block_k, block_v, strip, block_v // strip
-    return Shape(*map(tl.constexpr, (*sizes, params.channels, *blocks)))
+    drafts = params.max_drafts, params.conv_size + params.max_drafts
+    return Shape(*map(tl.constexpr, (*sizes, params.channels, *blocks, *drafts)))
 
 
 def state_shapes(params: RecurrentParams, dtype: torch.dtype) -> StateShapes:
@@ -80,7 +85,8 @@ def state_shapes(params: RecurrentParams, dtype: torch.dtype) -> StateShapes:
         ((heads, shape.BK.value * params.value_dim), torch.float32),
         ((heads, period, shape.BK.value), dtype),
         ((heads, period * params.value_dim), dtype),
-        ((heads, shape.STRIPS.value, period), torch.float32),
+        ((heads, period), torch.float32),
+        ((heads, shape.STRIPS.value), torch.int32),
     )
 
 
@@ -98,28 +104,29 @@ def in_panels(matrix: tl.tensor, row: tl.tensor, column: tl.tensor, shape: Shape
 
 @triton.jit
 def head_state(state: State, slot: tl.tensor, head: tl.tensor, shape: Shape) -> tl.tuple:
-    """Where its S is, and its pending keys, updates and decays."""
+    """Where its S is, its pending keys, updates and decays, and their first position."""
     return (
         in_slot(state.matrix, slot, state) + head * (shape.BK * shape.V),
         in_slot(state.keys, slot, state) + head * (PERIOD * shape.BK),
         in_slot(state.updates, slot, state) + head * (PERIOD * shape.V),
-        in_slot(state.decays, slot, state) + head * (PERIOD * shape.STRIPS),
+        in_slot(state.decays, slot, state) + head * PERIOD,
+        in_slot(state.first_pending, slot, state) + head * shape.STRIPS,
     )
 
 
 @triton.jit
 def true_state(places: tl.tuple, strip: tl.tensor, count: tl.tensor, shape: Shape) -> tl.tuple:
     """A strip of S with its `count` pending tokens, transposed; its addresses; their mask."""
-    matrix, keys, updates, decays = places
+    matrix, keys, updates, decays, _ = places
     i, t = tl.arange(0, shape.BK)[None, :], tl.arange(0, PERIOD)
     j = strip * shape.STRIP + tl.arange(0, shape.STRIP)[:, None]
     k = tl.load(keys + t[:, None] * shape.BK + i, (t < count)[:, None], 0.0)
     u = tl.load(in_panels(updates, t[None, :], j, shape), j < shape.V, 0.0)
-    g = tl.load(decays + strip * PERIOD + t, t < count, 0.0)
+    g = tl.load(decays + t, t < count, 0.0)
     last = tl.min(g)  # Decays only add up.
     cells, is_cell = in_panels(matrix, i, j, shape), j < shape.V
     S = tl.load(cells, is_cell, 0.0) * tl.exp(last)
-    decayed = u * tl.where(t < count, tl.exp(last - g), 0.0)[None, :]
+    decayed = tl.where((t < count)[None, :], u * tl.exp(last - g)[None, :], 0.0)
     return tl.dot(decayed.to(k.dtype), k, S), cells, is_cell
 
 

@@ -39,7 +39,7 @@ def apply_penalties(
     settings: Tensor,
 ) -> None:
     rows, vocab_size = logits.shape
-    counts = launch.buffer("token counts", torch.int32, len(settings), vocab_size)
+    counts = launch.buffer("token counts", torch.int32, launch.max_samples, vocab_size)
     arguments = logits, slots, positions, tokens, tokens.stride(0), settings, counts, vocab_size
     launch(_apply_penalties, (rows,), *arguments, num_warps=8)
 

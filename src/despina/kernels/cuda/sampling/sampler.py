@@ -39,7 +39,7 @@ def sample(
     state: SamplingState,
 ) -> Tensor:
     apply_penalties(launch, logits, slots, positions, tokens, state.settings)
-    (rows, vocab_size), max_rows = logits.shape, len(state.settings)
+    (rows, vocab_size), max_rows = logits.shape, launch.max_samples
     programs = triton.cdiv(vocab_size, _GROUP.value * _SCANNED_GROUPS.value)
     groups = triton.next_power_of_2(programs * _SCANNED_GROUPS.value)
     # For each group: its largest logit; and relative to that, its mass and its best noisy score.

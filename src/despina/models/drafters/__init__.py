@@ -1,0 +1,1 @@
+"""Small models that guess a target model's next tokens, for speculative decoding."""
