@@ -3,7 +3,7 @@
 import json
 import ssl
 from contextlib import closing
-from http.client import HTTPSConnection
+from http.client import HTTPConnection
 
 import grpc as grpcio
 import httpx
@@ -123,8 +123,13 @@ def test_grpc_health_needs_no_key_and_reflection_does(guarded, pem):
             ProtoReflectionDescriptorDatabase(channel).get_services()
 
 
-def test_a_401_reaches_a_client_that_sends_all_and_closes(guarded, pem):
-    with closing(HTTPSConnection(guarded.http, context=client_tls(pem, "client"))) as client:
+def test_a_401_reaches_a_client_that_sends_all_and_closes(tmp_path):
+    """Without TLS, whose own shutdown would hide a reset."""
+    python_model(tmp_path, "echo", "x STRING", "y STRING", ECHO)
+    with (
+        running_server(tmp_path, "--api-key=secret") as server,
+        closing(HTTPConnection(server.http)) as client,
+    ):
         client.request("POST", "/v1/completions", bytes(2**25), {"Connection": "close"})
         assert client.getresponse().status == 401
 
