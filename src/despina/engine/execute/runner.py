@@ -143,7 +143,7 @@ class Runner:
             self._agree(plan, token_ids[:count])
         if outputs.reporting:
             outputs.reporting.pick(token_ids)
-        outputs.token_ids = token_ids[:count].to("cpu", non_blocking=True)
+        outputs.token_ids = token_ids[:count].to("cpu", non_blocking=True, copy=True)
         if step.drafts:
             accepted = self._verifier.accept(plan, size)[:count]
             outputs.accepted = accepted.to("cpu", non_blocking=True, copy=True)

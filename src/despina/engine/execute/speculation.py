@@ -137,4 +137,4 @@ class DraftRunner:
             _, positions, slots, _ = plan.samples(count)
             decoder.group.broadcast(token_ids)
             state.tokens[slots, positions - 1] = token_ids
-        return token_ids.to("cpu", non_blocking=True)
+        return token_ids.to("cpu", non_blocking=True, copy=True)

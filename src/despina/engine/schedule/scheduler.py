@@ -12,9 +12,7 @@ turns, and each step under way has its share of them.
 """
 
 import secrets
-import time
 from dataclasses import dataclass, field
-from itertools import takewhile
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,18 +21,17 @@ from despina.engine.cache.groups import CacheGroups
 from despina.engine.cache.keys import BlockKeys
 from despina.engine.cache.leases import Fetch
 from despina.engine.cache.manager import CacheManager
-from despina.engine.cache.prefixes import PrefixHit
+from despina.engine.schedule.admission import Admission
 from despina.engine.schedule.grammar import GrammarMatcher
-from despina.engine.schedule.lora_slots import LoraSlots
 from despina.engine.schedule.media import EncoderCache
 from despina.engine.schedule.outputs import OutputProcessor
 from despina.engine.schedule.pacing import StepCost
 from despina.engine.schedule.prefills import PrefillQueue
-from despina.engine.schedule.prompts import arriving, embedded_rows, take_scoring
+from despina.engine.schedule.prompts import embedded_rows, take_scoring
 from despina.engine.schedule.sequences import Request, Sequence, new_sequences
 from despina.engine.schedule.slot_state import HostSlotState
 from despina.engine.schedule.speculation import Samples, Speculator
-from despina.engine.steps import Arrival, Masks, Scoring, Step, StepResult
+from despina.engine.steps import Masks, Scoring, Step, StepResult
 from despina.kernels.interface import Spans
 from despina.protocol.generation import EngineInfo, EngineStats, GenerateRequest
 from despina.protocol.messages import StepOutput
@@ -71,7 +68,7 @@ class Scheduler:
         may_preempt: bool = True,
     ) -> None:
         self._info, self._cost = info, cost
-        self._reuse_prefixes, self._may_preempt = reuse_prefixes, may_preempt
+        self._reuse_prefixes = reuse_prefixes
         self._slots, self._stats = HostSlotState(info), EngineStats()
         self.cache = CacheManager(
             info.num_blocks,
@@ -81,16 +78,14 @@ class Scheduler:
         )
         self._num_groups = len(groups.windows)
         self._speculator = Speculator(self._slots, info, cost, self._stats, self._reserve)
-        self._lora_slots = LoraSlots(info.max_lora_rank)
         self._encoder = EncoderCache(info.encoder) if info.encoder else None
-        self._fetches: dict[Fetch, list[Sequence]] = {}  # Each has a claim on a slot.
-        self._new_fetches: list[Fetch] = []
-        self._prefix_hits: list[tuple[Request, int]] = []  # In tokens, until they are reported.
         self._sequences: dict[tuple[int, int], Sequence] = {}  # By client and id.
         self._prefills = PrefillQueue(most_credit=info.max_num_tokens)
         self._waiting = self._prefills.waiting
-        self._preempted: set[Sequence] = set()
         self._running = self._slots.running
+        self._admission = Admission(
+            info, self._slots, self.cache, self._waiting, self._stats, may_preempt=may_preempt
+        )
 
     @property
     def masks_need_outputs(self) -> bool:
@@ -105,7 +100,7 @@ class Scheduler:
     def stats(self) -> EngineStats:
         stats = self._stats
         stats.running, stats.waiting = len(self._running), len(self._sequences) - len(self._running)
-        stats.paused = len(self._preempted)
+        stats.paused = len(self._admission.preempted)
         stats.used_blocks = self._info.num_blocks - self.cache.num_free
         if self.idle:
             stats.scheduled = stats.prefilling = 0
@@ -145,21 +140,11 @@ class Scheduler:
             self._preempt(sequence)
 
     def take_fetches(self) -> list[Fetch]:
-        fetches, self._new_fetches = self._new_fetches, []
-        return fetches
+        return self._admission.take_fetches()
 
     def finish_fetch(self, fetch: Fetch, seconds: float | None) -> None:
         """None says that it failed. Either way its sequences are next in line."""
-        if (waiting := self._fetches.pop(fetch, None)) is None:  # It only gave the lease back.
-            return
-        if seconds is None:
-            self._stats.failed_fetches += bool(waiting)
-        elif fetch.ticket:
-            self._stats.fetches += 1
-            self._stats.fetched_blocks += len(fetch.missing)
-            self._stats.fetch_s += seconds
-        self.cache.end_fetch(fetch, arrived=seconds is not None)
-        self.put_first(waiting)
+        self.put_first(self._admission.finish_fetch(fetch, seconds))
 
     def schedule(self) -> Planned | None:
         """The next step, or None if all wait for an earlier one, or for a hand-off to end."""
@@ -193,7 +178,7 @@ class Scheduler:
         sampled[stream_rows:] = prompts.sampled
         samples, drafts = self._speculator.finish(spans, sampled)
         self.cache.take_changes()
-        reports, adapted = table.reports(spans.slots[sampled]), self._lora_slots.users > 0
+        reports, adapted = table.reports(spans.slots[sampled]), self._admission.lora_slots.users > 0
         step = Step(changes, spans, sampled, reports, prompts.scorings, adapted, drafts)
         return Planned(step, self._speculator.masks(samples), samples, prompts.scored)
 
@@ -211,9 +196,9 @@ class Scheduler:
             is_live = samples.are_live(table)[which]
             for sequence in outputs.confirm(samples.slots[which[is_live]], kept[is_live], result):
                 self._end(sequence)
-        for request, num_tokens in self._prefix_hits:
+        for request, num_tokens in self._admission.prefix_hits:
             outputs.by_client[request.client].cached_tokens[request.first_id] = num_tokens
-        self._prefix_hits.clear()
+        self._admission.prefix_hits.clear()
         return outputs.by_client
 
     def _micro_batch(self) -> NDArray[np.bool_]:
@@ -241,7 +226,7 @@ class Scheduler:
     def _preempt(self, sequence: Sequence) -> None:
         self._vacate(sequence)
         self.put_first([sequence])
-        self._preempted.add(sequence)
+        self._admission.preempted.add(sequence)
         self._stats.preemptions += 1
 
     def _grow(self, slot: int, position: int) -> None:
@@ -259,7 +244,7 @@ class Scheduler:
         """Add prompts to the step in their turn, until its budget is spent."""
         row, vocab_size = len(streams.slots), self._info.vocab_size
         end_row = min(row + self._prompt_budget(streams, context), self._info.max_num_tokens)
-        turns, added = self._prefills.in_turn(self._admit), list[tuple[int, int, int]]()
+        turns, added = self._prefills.in_turn(self._admission.admit), list[tuple[int, int, int]]()
         while row < end_row and (sequence := next(turns, None)):
             assert sequence.slot is not None
             tokens, start = sequence.tokens, int(self._slots.computed[sequence.slot])
@@ -306,95 +291,6 @@ class Scheduler:
         beside = len(streams.slots) or int(self._slots.decoding.any())  # Or in a later stage.
         return self._cost.prompt_rows(beside, context, backlog, position, waiting)
 
-    def _admit(self, sequence: Sequence, first: Sequence) -> int:
-        """See `prefills.Admit`."""
-        request, overtakes = sequence.request, sequence is not first
-        has_slot = len(self._slots.free) > len(self._fetches) + overtakes
-        if not (has_slot and self._lora_slots.has_room(request.adapter)):
-            return 0
-        hit = self.cache.find(sequence.allocation, sequence.reusable)
-        headroom = self._headroom(request)
-        if overtakes:
-            headroom += self.cache.groups.growth(0, self._length_to_fit(first))
-        if not (hit and self.cache.fits(hit, self._length_to_fit(sequence), headroom)):
-            return 0
-        if request.ticket and hit.num_tokens < len(sequence.reusable):
-            keys, prefix = sequence.allocation.keys, sequence.tokens[:-1]
-            if not overtakes and (fetch := self.cache.begin_fetch(request.ticket, keys, prefix)):
-                self._await(fetch, request)
-                self._new_fetches.append(fetch)
-                request.ticket = None
-            return 0
-        host = self.cache.host
-        in_host = host.match(sequence.allocation.keys, sequence.reusable) if host else 0
-        if in_host > hit.num_tokens and (
-            overtakes or self._begin_load(sequence, in_host, hit, headroom)
-        ):
-            return 0
-        self._return_ticket(request)
-        self._preempted.discard(sequence)
-        self._occupy(sequence, hit)
-        return len(sequence.tokens) - hit.num_tokens
-
-    def _length_to_fit(self, sequence: Sequence) -> int:
-        return len(sequence.tokens) if self._may_preempt else sequence.request.limit
-
-    def _begin_load(self, sequence: Sequence, length: int, hit: PrefixHit, headroom: int) -> bool:
-        headroom += self.cache.groups.snapshot_blocks
-        has_room = self.cache.fits(hit, self._length_to_fit(sequence), headroom)
-        keys, prefix = sequence.allocation.keys, sequence.tokens[:length]
-        fetch = has_room and self.cache.begin_load(keys, prefix)
-        if fetch:
-            sequence.request.on_device = hit.num_tokens
-            self._await(fetch, sequence.request)
-        return bool(fetch)
-
-    def _await(self, fetch: Fetch, request: Request) -> None:
-        """All samples of the prompt step out of the line, until the fetch has ended."""
-        self._fetches[fetch] = [*takewhile(lambda each: each.request is request, self._waiting)]
-        for sample in self._fetches[fetch]:
-            self._dequeue(sample)
-
-    def _headroom(self, arriving: Request) -> int:
-        """The blocks to leave free: for the streams' growth, and a hand-off's snapshot."""
-        table, groups = self._slots, self.cache.groups
-        snapshot = groups.snapshot_blocks if arriving.context_only else 0
-        if self._may_preempt:
-            return snapshot + min(
-                len(self._running) * self._num_groups, self._info.num_blocks // 16
-            )
-        return snapshot + sum(
-            groups.growth(groups.blocks_for(int(table.room[slot])), int(table.limit[slot]))
-            for slot in self._running
-        )
-
-    def _occupy(self, sequence: Sequence, hit: PrefixHit) -> None:
-        request, allocation, changes = sequence.request, sequence.allocation, self.cache.changes
-        slot = self._slots.occupy(sequence, hit.num_tokens)
-        self.cache.allocate(
-            allocation, slot, hit, len(sequence.tokens), hands_off=request.context_only
-        )
-        adapter = self._lora_slots.take(request.adapter, changes.adapters)
-        tokens, media = arriving(sequence, self._info.vocab_size)
-        state = sequence.seed, tokens, [[*each] for each in allocation.tables], adapter, media
-        key = None
-        if request.rules:
-            changes.rules[key := id(request.rules)] = request.rules
-        changes.arrivals.append(Arrival(slot, request.sampling, key, request.prompt_len, *state))
-        reused = hit.num_tokens // self._info.block_size
-        self._stats.reused_blocks += reused
-        if not request.has_begun:
-            self._stats.admitted_tokens += request.prompt_len
-            self._stats.cached_tokens += hit.num_tokens
-            if request.on_device is not None:
-                self._stats.loaded_tokens += max(hit.num_tokens - request.on_device, 0)
-            if hit.num_tokens:
-                self._prefix_hits.append((request, hit.num_tokens))
-        request.has_begun = True
-        if (measures := sequence.measures) and not measures.first_scheduled_time_ns:
-            measures.first_scheduled_time_ns = time.time_ns()
-            measures.kv_cache_reused_blocks = reused
-
     def _vacate(self, sequence: Sequence) -> None:
         """Free its slot and blocks. A token that is sampled but not yet read is forgotten."""
         assert sequence.slot is not None
@@ -407,33 +303,20 @@ class Scheduler:
             has_children = sequence.request.is_beam and computed + 1 == len(tokens)
             self.cache.checkpoint(allocation, tokens[:computed], always=has_children)
         self.cache.release(allocation)
-        self._lora_slots.release(sequence.request.adapter)
+        self._admission.lora_slots.release(sequence.request.adapter)
         self._prefills.begun.pop(sequence, None)
 
     def _end(self, sequence: Sequence) -> None:
         """The one way out, whether it finished or was cancelled."""
         del self._sequences[sequence.request.client, sequence.id]
-        self._return_ticket(sequence.request)
-        if sequence.slot is not None:
-            self._vacate(sequence)
-        elif sequence in self._waiting:
-            self._dequeue(sequence)
+        if sequence.slot is None:
+            self._admission.withdraw(sequence)
         else:
-            next(each for each in self._fetches.values() if sequence in each).remove(sequence)
-
-    def _return_ticket(self, request: Request) -> None:
-        """Let the other side free its blocks."""
-        if request.ticket:
-            self._new_fetches.append(Fetch(request.ticket, [], {}))
-        request.ticket = None
+            self._vacate(sequence)
 
     def _enqueue(self, sequence: Sequence, cached: int = 0, *, first: bool = False) -> None:
         self._sequences[sequence.request.client, sequence.id] = sequence
         self._prefills.add(sequence, len(sequence.tokens) - cached, first=first)
-
-    def _dequeue(self, sequence: Sequence) -> None:
-        self._waiting.remove(sequence)
-        self._preempted.discard(sequence)
 
 
 def _extended(spans: Spans, more: list[tuple[int, int, int]]) -> Spans:
