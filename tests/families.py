@@ -38,6 +38,23 @@ def on(device):
     return {"device": "cuda", "dtype": "float16"} if device == "cuda" else {"device": "cpu"}
 
 
+def queued_ahead(folder, config, device="cpu", **settings):
+    """An engine with two steps under way, as on a GPU. Also a list of its steps and results."""
+    settings = (
+        {"kv_cache_tokens": 1024, "speculative_config": config} | on(device) | LIMITS | settings
+    )
+    startup, steps = Startup(folder, EngineSettings(**settings)), []
+    runner = startup.runner(Group())
+
+    def launch(step, masks):
+        steps.append((step, result := runner.launch(step, masks)))
+        return result
+
+    engine = startup.engine(SimpleNamespace(depth=2, launch=launch))
+    steps.clear()
+    return engine, steps
+
+
 def assert_same_logprobs(model, prompts, outputs, kernels="cpu"):
     for prompt, output in zip(prompts, outputs, strict=True):
         tokens, tolerance = prompt + output.token_ids, TOLERANCES[kernels]

@@ -18,12 +18,11 @@ from drafters import Eagle3, Mtp
 from engines import run
 from families import (
     DEVICES,
-    LIMITS,
     assert_same_logprobs,
     check_handoff,
     check_ranks,
-    on,
     prompt_of,
+    queued_ahead,
 )
 from msgspec.structs import replace
 from servers import running_server, web
@@ -31,11 +30,8 @@ from servers import running_server, web
 from despina.cluster.config.options import read_engine_options
 from despina.cluster.config.tables import read_table
 from despina.engine.schedule.grammar import Compiler
-from despina.engine.startup import Startup
-from despina.models.group import Group
 from despina.protocol.attachments import TokenizerSpec
 from despina.protocol.generation import GenerateRequest, Sampling
-from despina.protocol.settings import EngineSettings
 from despina.protocol.speculation import SpeculativeConfig, read_speculative_config
 
 FIXED = {"num_speculative_tokens": 3, "adaptive": False}
@@ -69,23 +65,6 @@ def pair(request, tmp_path_factory):
         head = Eagle3(target, ids, [2, 3, 3] if is_original else [0, 1, 5], **options)
         config = {"model": str(head.save(folder / "head", kind))}
     return SimpleNamespace(target=target, folder=folder, config=config | FIXED, head=head)
-
-
-def queued_ahead(folder, config, device="cpu", **settings):
-    """An engine with two steps under way, as on a GPU. Also a list of its steps and results."""
-    settings = (
-        {"kv_cache_tokens": 1024, "speculative_config": config} | on(device) | LIMITS | settings
-    )
-    startup, steps = Startup(folder, EngineSettings(**settings)), []
-    runner = startup.runner(Group())
-
-    def launch(step, masks):
-        steps.append((step, result := runner.launch(step, masks)))
-        return result
-
-    engine = startup.engine(SimpleNamespace(depth=2, launch=launch))
-    steps.clear()
-    return engine, steps
 
 
 @pytest.mark.parametrize("device", DEVICES)

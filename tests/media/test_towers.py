@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from checkpoints import QWEN_HYBRID, SMALL, write_bpe_tokenizer
+from checkpoints import QWEN_HYBRID, SMALL, random_checkpoint, write_bpe_tokenizer
 from engines import engine_for, run
-from families import KERNELS, TOLERANCES, on
+from families import KERNELS, TOLERANCES, on, queued_ahead
 from PIL import Image
 
 from despina.kernels import cpu
@@ -150,3 +150,18 @@ def test_logprobs_in_chunks_in_a_batch_and_from_the_prefix_cache(family, kernels
     computed((text, [wide, tall]), ("no image", []), (image + "so", [other]))
     assert computed((text, [wide, tall])) < 0.5
     computed((text, [wide, other]))  # Its tokens are the same.
+
+
+def test_drafts_beside_images(family):
+    _, _, folder = family
+    small = random_checkpoint(folder / "small", "llama")
+    limits, outputs = {"max_num_tokens": 80, "max_seq_len": 512}, []
+    for config in None, {"model": str(small), "adaptive": False}:
+        engine, _ = queued_ahead(folder, config, **limits)
+        reader = ImageReader(folder, Tokenizer.load(folder), engine.info, EngineSettings())
+        image = "<B><I><E>" if "qwen" in engine.info.architecture else reader.placeholder
+        prompt = asyncio.run(reader.prompt(f"see {image} now", [noise(90, 50, 0)], False, 512))
+        sampling = Sampling(max_tokens=20, seed=0, temperature=2, logprobs=2)
+        outputs += run(engine, [GenerateRequest(prompt, sampling, media=prompt.media)])
+    stats = engine.scheduler.stats
+    assert outputs[0] == outputs[1] and 0 < stats.accepted_draft_tokens < stats.draft_tokens

@@ -162,7 +162,8 @@ class Startup:
         layout = backend.name, backend.block_size, self._kv_dtype, ranks
         drafter = self._speculation.spec and self._speculation.spec.model
         digest = weights_digest(weights) if weights else b""
-        return hashlib.sha256(repr((self.spec, drafter, layout, digest)).encode()).digest()
+        spec = self.spec if self.spec.is_recurrent else replace(self.spec, max_drafts=0)
+        return hashlib.sha256(repr((spec, drafter, layout, digest)).encode()).digest()
 
     def _least(self, number: int) -> int:
         """Among all ranks."""

@@ -190,11 +190,12 @@ class Scheduler:
         table, samples = self._slots, planned.samples
         outputs = OutputProcessor(table, self.cache, self._stats)
         rounds = self._speculator.verify(samples, planned.step.drafts, result)
-        last = samples.slots[table.one_step[samples.slots] & samples.are_live(table)]
-        table.limit[last] = table.computed[last] + 1
-        for which, kept in rounds:
-            is_live = samples.are_live(table)[which]
-            for sequence in outputs.confirm(samples.slots[which[is_live]], kept[is_live], result):
+        if (is_last := table.one_step[samples.slots]).any():
+            last = samples.slots[is_last & samples.are_live(table)]
+            table.limit[last] = table.computed[last] + 1
+        for takes_part, indices in rounds:
+            is_kept = takes_part & samples.are_live(table)
+            for sequence in outputs.confirm(samples.slots[is_kept], indices[is_kept], result):
                 self._end(sequence)
         for request, num_tokens in self._admission.prefix_hits:
             outputs.by_client[request.client].cached_tokens[request.first_id] = num_tokens

@@ -105,7 +105,7 @@ class Speculator:
         if not (self._info.speculation or self._given):
             table.computed[spans.slots] += spans.counts
             table.update_decoding(slots)
-            return Samples(slots, table.serial[slots], np.zeros_like(slots), {}), None
+            return Samples(slots, table.serial[slots], 0 * slots, {}), None
         firsts = np.flatnonzero(np.diff(slots, prepend=-1))
         slots, num_drafts = slots[firsts], np.diff(firsts, append=len(slots)).astype(np.int32) - 1
         assumed = np.zeros_like(table.computed)
@@ -141,14 +141,14 @@ class Speculator:
 
     def verify(
         self, samples: Samples, drafts: Drafts | None, result: StepResult
-    ) -> list[tuple[NDArray[np.intp], NDArray[np.intp]]]:
+    ) -> list[tuple[NDArray[np.bool_] | bool, NDArray[np.intp]]]:
         """The samples to keep, in rounds: each one's first, each one's second, and so on.
 
-        A round is the indices of some of `samples.slots`, and then their samples.
+        For each of `samples.slots`, a round has whether it takes part, and its sample.
         """
-        table, every = self._table, np.arange(len(samples.slots))
+        table = self._table
         if drafts is None:
-            return [(every, every)]
+            return [(True, np.arange(len(samples.slots)))]
         if table.constrained:
             self._from_drafter |= zip(
                 drafts.next_slots.tolist(), result.drafts.T.tolist(), strict=True
@@ -161,8 +161,7 @@ class Speculator:
         table.unverified[slots] -= drafted
         table.update_decoding(slots)
         self._count(slots, drafted, kept)
-        rounds = (every[accepted >= index] for index in range(accepted.max() + 1))
-        return [(which, firsts[which] + index) for index, which in enumerate(rounds)]
+        return [(accepted >= index, firsts + index) for index in range(accepted.max() + 1)]
 
     def _order(self, slots: Int32Array) -> tuple[Int32Array, Int32Array, int]:
         """Which of the slots the drafter drafts for, their assumed positions, and how many."""

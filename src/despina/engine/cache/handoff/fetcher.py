@@ -93,7 +93,7 @@ class _Link:
         if grant.blocks is None:
             return "its lease has expired or was used"
         if grant.identity != self._site.identity:
-            failure = "its KV is of other weights, or another device, precision or number of ranks"
+            failure = "its KV is of other weights, or another drafter, device, precision or TP size"
         elif fetch.missing and len(grant.blocks) != len(fetch.blocks):
             failure = "its lease is for another prompt"
         elif fetch.missing:
