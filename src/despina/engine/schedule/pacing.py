@@ -10,7 +10,7 @@ _UNNOTICED_S = 0.006  # or this long, or as long as an efficient step, if those 
 # A queue makes steps grow. Longer ones cost less for each row, and shorten everybody's wait.
 _BACKLOG_PER_STREAM = 1024  # Growth begins beyond so many waiting tokens for each stream,
 _SHORT_QUEUE = 2  # or so many waiting sequences,
-_MOST_GROWTH = 4.0  # and ends at this many times.
+_MOST_GROWTH = 3.5  # and ends at this many times.
 _MOST_ROWS = 4096  # A larger step costs no less for each row.
 _CROWD = 8  # Waiting sequences, and at least one
 _STREAMS_PER_WAITING = 16  # for so many streams.
