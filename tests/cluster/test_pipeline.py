@@ -36,9 +36,13 @@ def test_more_stages_than_layers_with_attention_are_refused(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def pipeline(qwen):
+def pipeline(qwen, tmp_path_factory):
+    config = tmp_path_factory.mktemp("pipeline") / "config.yaml"
+    config.write_text(
+        "speculative_config: {decoding_type: NGram, max_draft_len: 3, adaptive: false}"
+    )
     flags = "--pp_size=2", "--tp_size=2", "--max_num_tokens=64", "--enable-adapter-routes"
-    with running_server(qwen, *flags, command="trtllm-serve") as server:
+    with running_server(qwen, *flags, f"--config={config}", command="trtllm-serve") as server:
         yield server
         server.wait_until_idle()
 
@@ -47,6 +51,7 @@ def test_two_stages_of_two_ranks_answer_as_one_engine_does_and_then_sleep(pipeli
     asked = [(prompt, options) for prompt, options, _ in cases(SMALL_PROMPT[:5], SMALL_PROMPT)]
     asked += [
         (SMALL_PROMPT[:40], {"repetition_penalty": 5, "max_tokens": 20}),
+        ([7, 8] * 9, {"logit_bias": {7: 20, 8: 20}, "max_tokens": 40, "temperature": 1, "seed": 0}),
         (SMALL_PROMPT[:9], {"use_beam_search": True, "best_of": 3}),
         (SMALL_PROMPT[3:], {"structured_outputs": {"regex": "(ab|c){4}"}, "max_tokens": 20}),
     ]
@@ -54,7 +59,7 @@ def test_two_stages_of_two_ranks_answer_as_one_engine_does_and_then_sleep(pipeli
         answers = [*threads.map(lambda each: complete(pipeline, each[0], **each[1]), asked)]
     assert answers == [complete(single, prompt, **options) for prompt, options in asked]
     assert re.fullmatch("(ab|c){4}", answers[-1][0][0][0])
-    assert len(pipeline.family()) == 5
+    assert len(pipeline.family()) == 5 and pipeline.metric("despina_accepted_draft_tokens_total")
     assert_all_sleep(pipeline.family(), 3)
 
 

@@ -25,7 +25,7 @@ from families import (
     queued_ahead,
 )
 from msgspec.structs import replace
-from servers import running_server, web
+from servers import running_server
 
 from despina.cluster.config.options import read_engine_options
 from despina.cluster.config.tables import read_table
@@ -107,8 +107,8 @@ def test_answers_stay_the_same_through_prefix_hits_and_preemption(pair, device):
     each_sample = [x.prompt for x in requests for _ in range(x.num_samples)]
     assert_same_logprobs(pair.target, each_sample, outputs, engine.info.kernels)
     engine, _ = queued_ahead(pair.folder, pair.config, device)
-    again = [run(engine, [GenerateRequest(prompt_of(70), HOT)])[0] for _ in range(2)]
-    assert_same_logprobs(pair.target, [prompt_of(70)] * 2, again, engine.info.kernels)
+    again = [run(engine, [GenerateRequest(prompt_of(140), HOT)])[0] for _ in range(2)]
+    assert_same_logprobs(pair.target, [prompt_of(140)] * 2, again, engine.info.kernels)
     assert engine.scheduler.stats.reused_blocks
     if device == "cpu":
         assert outputs == run(queued_ahead(pair.folder, None, **small)[0], requests)
@@ -158,11 +158,8 @@ def test_a_head_that_is_trained_for_a_real_model_saves_steps(tmp_path):
     with running_server(SMOLLM, *flags) as server:
         asked = {"model": SMOLLM, "prompt": prompt, "max_tokens": 40, "temperature": 0}
         text = openai_client(server).completions.create(**asked).choices[0].text
-        metrics = web.get(f"http://{server.metrics}/metrics").text
+        assert server.metric("despina_accepted_draft_tokens_total") >= 20
     assert text == expected.greedy_text(prompt, 40)
-    assert (
-        float(re.search(r"^despina_accepted_draft_tokens_total\S* (\S+)", metrics, re.M)[1]) >= 20
-    )
 
 
 @pytest.mark.parametrize(
@@ -183,9 +180,10 @@ def test_what_cannot_draft_is_warned_about(small, config, warning):
     )
 
 
-def test_a_checkpoint_without_its_mtp_tensors_is_served(tmp_path):
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_checkpoint_without_its_mtp_tensors_is_served(tmp_path, device):
     write_bpe_tokenizer(random_checkpoint(tmp_path, "qwen3_5_text", **QWEN_HYBRID), 320)
-    engine, _ = queued_ahead(tmp_path, {"method": "qwen3_5_mtp"})
+    engine, _ = queued_ahead(tmp_path, {"method": "qwen3_5_mtp"}, device)
     assert "The drafter cannot be loaded" in engine.info.warnings[0]
     assert len(run(engine, [GenerateRequest([5], Sampling(max_tokens=3))])[0].token_ids) == 3
 

@@ -3,7 +3,8 @@
 import json
 
 import pytest
-from checkpoints import SMALL, random_model
+from checkpoints import SMALL, random_checkpoint, random_model
+from engines import run
 from families import (
     DEVICES,
     check_cache,
@@ -12,11 +13,14 @@ from families import (
     check_lora,
     check_ranks,
     check_update,
+    prompt_of,
+    queued_ahead,
 )
 from safetensors.torch import load_file, save_file
 
 from despina.errors import StartupError
 from despina.models.config import read_config
+from despina.protocol.generation import GenerateRequest, Sampling
 
 GEMMA3 = {
     "num_hidden_layers": 3,
@@ -142,3 +146,14 @@ def test_a_gemma4_that_cannot_run_is_refused(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     with pytest.raises(StartupError, match="layers with different heads"):
         read_config(tmp_path)
+
+
+def test_as_a_draft_model_it_shares_its_own_kv_and_draws_the_same_noise(tmp_path):
+    folder = random_checkpoint(tmp_path, "gemma4_text", **GEMMA4 | SHARED_KV)
+    target = random_checkpoint(tmp_path / "target", "llama")
+    engine, steps = queued_ahead(target, {"model": str(folder), "adaptive": False})
+    prompt, sampling = prompt_of(40), Sampling(max_tokens=3, seed=0)
+    (output,) = run(engine, [GenerateRequest(prompt, sampling)])
+    request = GenerateRequest(prompt + output.token_ids[:1], sampling)
+    (own,) = run(queued_ahead(folder, None)[0], [request])
+    assert steps[0][1]().drafts.ravel().tolist() == own.token_ids

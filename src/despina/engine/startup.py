@@ -99,6 +99,7 @@ class Startup:
         group.sums_in_order = self._settings.deterministic
         limits.max_batch_size = self._least(limits.max_batch_size)  # The cards may differ.
         limits.max_num_tokens = self._least(limits.max_num_tokens)
+        self.spec = replace(self.spec, max_drafts=self._least(self.spec.max_drafts))
         try:
             runner = self._on_gpu() if self.device.type == "cuda" else self._on_cpu()
         except torch.OutOfMemoryError:
@@ -198,6 +199,7 @@ class Startup:
             backend = CudaBackend(device, self._dtype, limits.max_num_tokens, samples, None, policy)
         with self._allocator.tagged("weights"):
             model = self._load(backend)
+        samples = self._info(1).max_samples  # Fewer, if the drafter could not be loaded.
         pool = self._allocator.graph_pool()
         graphs = Graphs(samples, limits.max_num_tokens, device, pool)
         # Largest first, so that the smaller fit in the memory that those have used.
@@ -245,7 +247,8 @@ class Startup:
             self._model.pooler = Pooler(self.spec.pooling, self._weights_in)
         sizes = self._limits.max_seq_len, self._limits.max_num_tokens
         self._drafter = self._speculation.load(self._model, self._dtype, *sizes)
-        keeps = [*self._model.keeps, *(self._drafter.decoder.keeps if self._drafter else ())]
+        keeps = [*self._model.keeps]
+        keeps += self._drafter.keeps(first_layer=len(keeps)) if self._drafter else ()
         self._layout = layout = CacheLayout(keeps, backend.block_size, self._kv_dtype)
         if not self._stages.alone:
             paged = (x.mixer for x in self.spec.layers if x.mixer.cached_values(1))

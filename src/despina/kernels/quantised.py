@@ -115,13 +115,17 @@ def padded_stack(
 
 
 def quantise(weight: Tensor, kind: WeightKind, group: int | None = None) -> Quantised:
-    """By rounding. int4 chooses its own groups. The others' is a whole row, unless it is given."""
+    """By rounding. int4 chooses its own groups. The others' is a whole row, unless it is given.
+
+    On a GPU, PyTorch divides by a constant by way of its reciprocal. Doing so here on any device
+    makes ties round alike.
+    """
     if kind == "int4":
         return _to_int4(weight.float())
     depth = weight.shape[1]
     group = group or depth
     values = F.pad(weight, (0, -depth % group)).unflatten(1, (-1, group))
-    scales = values.abs().amax(2, keepdim=True).float().clamp(min=1e-12) / _LARGEST[kind]
+    scales = values.abs().amax(2, keepdim=True).float().clamp(min=1e-12) * (1 / _LARGEST[kind])
     scaled = (values / scales).flatten(1)[:, :depth]
     if kind == "fp4":  # Its values are 0.5 apart up to 2, then 1 apart up to 4, and then 2.
         size = scaled.abs()
@@ -140,7 +144,7 @@ def _to_int4(weight: Tensor) -> Quantised:
 
     def rounded(clips: Tensor | float) -> tuple[Tensor, Tensor, Tensor]:
         # In bf16, which is as much of a scale as the GPU's kernels keep.
-        scales = ((high - low) * clips / 15).clamp(min=1e-7).bfloat16().float()
+        scales = ((high - low) * clips * (1 / 15)).clamp(min=1e-7).bfloat16().float()
         zeros = (-low * clips / scales).round().clamp(0, 15)
         return (values / scales).round_().add_(zeros).clamp_(0, 15), scales, zeros
 

@@ -43,7 +43,7 @@ def execute(self, requests):
 SLEEP = """
 def execute(self, requests):
     time.sleep(given(requests[0], "X").item() / 1000)
-    print("slept for", given(requests[0], "X")[0])
+    print(f"slept for {given(requests[0], 'X')[0]}")
     return [reply(AT=[[time.time()]])]
 """
 ECHO = "def execute(self, requests):\n    return [reply(Y=given(requests[0], 'X'))]"

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from despina.kernels.interface import Batch
-from despina.models.decoder import LayerCache
+from despina.models.decoder import Keeps, LayerCache, SharedCache
 from despina.models.native import NativeDecoder
 
 
@@ -32,6 +32,13 @@ class Drafter(ABC):
         self._blank = torch.zeros(
             max_rows, decoder.embedding_size, dtype=backend.dtype, device=backend.device
         )
+
+    def keeps(self, first_layer: int) -> list[Keeps]:
+        """For a layout in which its layers are counted from there."""
+        return [
+            SharedCache(first_layer + each.layer) if isinstance(each, SharedCache) else each
+            for each in self.decoder.keeps
+        ]
 
     @abstractmethod
     def catch_up(self, batches: Sequence[Batch], caches: Sequence[LayerCache]) -> None:
