@@ -19,6 +19,7 @@ from despina.engine.control.ranks import RankControl
 from despina.engine.engine import Engine, Launcher
 from despina.engine.execute.graphs import Eager, Graphs, Recordings
 from despina.engine.execute.runner import Runner
+from despina.engine.loading import ModelLoading
 from despina.engine.schedule.scheduler import Scheduler
 from despina.engine.speculation import SpeculationSetup
 from despina.errors import StartupError
@@ -26,12 +27,9 @@ from despina.kernels.interface import Backend
 from despina.kernels.quantised import FP8
 from despina.models.config import read_config
 from despina.models.decoder import Decoder
-from despina.models.encoder import BertEncoder
 from despina.models.group import Group
 from despina.models.lora.weights import column_bytes
-from despina.models.native import NativeDecoder
-from despina.models.pooling import Pooler
-from despina.models.sharding import check_divisible, expert_groups, split_heads, split_layers
+from despina.models.sharding import check_divisible, expert_groups, split_heads
 from despina.models.sizes import (
     encoder_info,
     media_bytes,
@@ -40,12 +38,7 @@ from despina.models.sizes import (
     token_bytes,
     weight_bytes,
 )
-from despina.models.updates import WeightUpdater
-from despina.models.vision import load_tower
 from despina.models.weights.checkpoint import weights_digest
-from despina.models.weights.loader import Loader
-from despina.models.weights.sources import DummyWeights, StoredWeights, Weights, spread_over_experts
-from despina.models.whisper import WhisperDecoder
 from despina.protocol.attachments import MAX_LORA_RANK
 from despina.protocol.generation import EngineInfo, max_samples
 from despina.protocol.messages import Progress
@@ -73,7 +66,7 @@ class Startup:
         )
         self.spec = self.spec if settings.max_images else replace(self.spec, vision=None)
         check_divisible(self.spec, settings)
-        self._expert_groups = expert_groups(self.spec, settings)
+        expert_groups(self.spec, settings)  # So that a wrong size is refused at once.
         self._warnings = [*self.spec.warnings]
         self._speculation = SpeculationSetup(
             checkpoint, self.spec, settings, self._warnings, on_progress
@@ -89,9 +82,6 @@ class Startup:
         self._max_lora_rank = self._num_host_blocks = 0
         can_unmap = settings.enable_sleep_mode and self.device.type == "cuda"
         self._allocator = SleepableMemory(self.device.index) if can_unmap else Memory()
-        self._updater: WeightUpdater | str = (
-            "Only the weights of a native model that generates can be replaced. Restart the server."
-        )
         sizing.check_weights_fit(self.spec, settings, self._dtype, self.device)
 
     def runner(self, group: Group, stages: Group = _LONE_STAGE) -> Runner:
@@ -241,10 +231,18 @@ class Startup:
 
     def _load(self, backend: Backend) -> Decoder:
         self._kv_dtype = FP8 if self._settings.kv_cache_dtype == "fp8" else backend.dtype
-        load = self._load_from_transformers if self.spec.not_native else self._load_native
-        self._model = load(backend)
-        if self.spec.pooling:
-            self._model.pooler = Pooler(self.spec.pooling, self._weights_in)
+        loading = ModelLoading(
+            self._checkpoint,
+            self.spec,
+            self._settings,
+            self._limits,
+            self.device,
+            self._dtype,
+            self._warnings,
+            self.on_progress,
+        )
+        self._model = loading.load(backend, self._group, self._stages)
+        self.spec, self._updater = loading.spec, loading.updater
         sizes = self._limits.max_seq_len, self._limits.max_num_tokens
         self._drafter = self._speculation.load(self._model, self._dtype, *sizes)
         keeps = [*self._model.keeps]
@@ -263,87 +261,6 @@ class Startup:
         # Pages of one kind are handed off head by head. Others go whole, from rank to rank.
         self._pages = layout.uniform if self.spec.has_uniform_cache and self._stages.alone else None
         return self._model
-
-    def _load_from_transformers(self, backend: Backend) -> Decoder:
-        from despina.models.transformers_backend.model import load_model
-
-        self.on_progress(Progress("Loading weights"))
-        self._warnings.append(
-            f"{self.spec.not_native}, so this model runs through its definition in transformers. "
-            "That is slower."
-        )
-        dummy, limits = self._settings.load_format == "dummy", self._limits
-        sizes = limits.max_seq_len, limits.max_num_tokens
-        overrides = self._settings.hf_overrides
-        return load_model(
-            self._checkpoint,
-            self.spec,
-            backend,
-            self._dtype,
-            *sizes,
-            dummy=dummy,
-            overrides=overrides,
-        )
-
-    def _load_native(self, backend: Backend) -> Decoder:
-        def report(layers: int) -> None:
-            self.on_progress(Progress("Loading weights", layers, len(ours)))
-
-        ours = split_layers(self.spec, self._stages.rank, self._stages.size)
-        report(0)
-        spec, rounding = self.spec, quantization_of(self.spec, self._settings)
-        if not isinstance(weights := self._weights_in(""), StoredWeights):
-            spec = spread_over_experts(spec)
-        else:
-            rounding = None if spec.quantization else rounding
-            if self._kv_dtype == FP8 and (scale := weights.largest_kv_scale()) > 1:
-                self._warnings.append(
-                    f"The checkpoint's KV scales reach {scale:.3g}, so values will saturate in "
-                    "an fp8 cache, which has no scales. Leave --kv-cache-dtype out."
-                )
-        sizes = (
-            self._limits.max_seq_len,
-            self._expert_groups,
-            self._stages,
-            self._limits.max_num_tokens,
-        )
-        loader = Loader(spec, weights, backend, self._group, rounding, *sizes)
-        kind = BertEncoder if spec.encoder else WhisperDecoder if spec.speech else NativeDecoder
-        model: Decoder = kind(loader, report)
-        if spec.vision and not self._stages.rank:
-            self._load_tower(model, loader)
-        if self.spec.vision:
-            self._updater = (
-                "A vision tower's weights cannot be replaced. Use --language-model-only."
-            )
-        elif not (spec.pooling or spec.speech):
-            self._updater = WeightUpdater(loader, self._settings, self._dtype)
-        if unused := loader.unused():
-            self._warnings.append(
-                f"{len(unused)} of the checkpoint's tensors are not used, such as "
-                f"{', '.join(unused[:3])}. Answers may be wrong: check that config.json belongs "
-                "to these weights."
-            )
-        if loader.dequantised:
-            self._warnings.append(
-                f"{len(loader.dequantised)} quantised weights, such as {loader.dequantised[0]}, "
-                "are kept unpacked, since their groups cannot be split or joined as this needs. "
-                "That takes more memory and time. Try another tensor-parallel size."
-            )
-        return model
-
-    def _load_tower(self, model: Decoder, loader: Loader) -> None:
-        """Some checkpoints are published with their text model alone."""
-        try:
-            model.encode_media = load_tower(loader).encode
-        except StartupError as error:
-            self._warnings.append(f"It takes no images. {error}")
-            self.spec = replace(self.spec, vision=None)
-
-    def _weights_in(self, subfolder: str) -> Weights:
-        if self._settings.load_format == "dummy":
-            return DummyWeights(self.device, self._dtype)
-        return StoredWeights(self._checkpoint / subfolder, self.spec, self.device, self._dtype)
 
     def _num_blocks(self) -> int:
         settings, device = self._settings, self.device
