@@ -142,7 +142,8 @@ def main(card):
     )
     backend = CudaBackend(torch.device("meta"), torch.bfloat16, MAX_ROWS, SLOTS, card)
     with compiling_ahead() as kernels:
-        for rows in _sizes(1, MAX_ROWS):
+        # sm_80 and sm_100 have the tiles of sm_89 and sm_120, with more shared memory.
+        for rows in (1, 64, 1024) if card.capability in (80, 100) else _sizes(1, MAX_ROWS):
             launch_a_step(backend, rows)
         for kind, rows in itertools.product(("int4", "fp8"), (1, 128, 256, 1024)):
             launch_a_step(backend, rows, kind)

@@ -64,6 +64,7 @@ def hub(endless, tmp_path, monkeypatch):
         monkeypatch.setattr(hf_api.api, "endpoint", url)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr("time.sleep", lambda _: None)  # Between the hub client's retries.
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()

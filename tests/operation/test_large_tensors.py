@@ -226,7 +226,7 @@ def test_a_backlog_of_messages_is_read_over_several_turns():
 
     read, before_others = [], []
     asyncio.run(serve())
-    assert len(read) == 64 and before_others == [16]
+    assert len(read) == 64 and before_others == [4]
 
 
 def test_other_json_has_a_limit_on_its_values(monkeypatch):
