@@ -521,7 +521,7 @@ def test_steps_grow_with_the_queue_up_to_a_limit():
         budget = dataclasses.replace(COST, sizes=range(256, 8193, 256), **cost)
         return 32 + budget.prompt_rows(32, 0, 500 * waiting, 0, waiting)
 
-    assert [rows(waiting) for waiting in (1, 2, 4, 8, 60)] == [512, 512, 1024, 2304, 2304]
+    assert [rows(waiting) for waiting in (1, 2, 4, 8, 60)] == [512, 512, 1024, 2048, 2048]
     assert rows(60, row_s=1e-6) == 4096
 
 
