@@ -15,9 +15,7 @@ from despina.models.group import Group
 from despina.models.native import NativeDecoder
 from despina.models.pooling import Pooler
 from despina.models.sharding import expert_groups, split_layers
-from despina.models.sizes import (
-    quantization_of,
-)
+from despina.models.sizes import quantization_of
 from despina.models.specs import ModelSpec
 from despina.models.updates import WeightUpdater
 from despina.models.vision import load_tower

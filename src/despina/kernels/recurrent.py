@@ -28,8 +28,8 @@ from despina.kernels.interface import (
     RecurrentWeights,
     Spans,
     StateShapes,
-    join_drafts,
 )
+from despina.kernels.work_items import join_drafts
 
 CHUNK = 64
 HEADER_WORDS, ITEM_WORDS = 3, 5

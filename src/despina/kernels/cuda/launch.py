@@ -72,9 +72,8 @@ class Launcher:
 
     def __call__(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
         pdl, ahead = self.card.hopper, _compiled_ahead.get()
-        fuses = (
-            not self.policy.deterministic
-        )  # Which multiplications are fused depends on the tile.
+        # Which multiplications are fused depends on the tile.
+        fuses = not self.policy.deterministic
         options |= {"PDL": pdl, "launch_pdl": pdl, "enable_fp_fusion": fuses}
         compiled = kernel.run(*args, grid=grid, warmup=ahead is not None, **options)
         if ahead is not None:

@@ -18,7 +18,8 @@ import triton.language as tl
 from torch import Tensor
 
 from despina.kernels.cuda.launch import Card, Policy
-from despina.kernels.interface import AttentionParams, Int32Array, Spans, join_drafts
+from despina.kernels.interface import AttentionParams, Int32Array, Spans
+from despina.kernels.work_items import join_drafts
 
 BLOCK_SIZE = 64
 BLOCK = tl.constexpr(BLOCK_SIZE)

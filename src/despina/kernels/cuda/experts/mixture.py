@@ -33,8 +33,10 @@ def apply_experts(
         finish: tuple[Terms, Epilogue] | None = None,
     ) -> None:
         is_first, per_expert = stack is experts.gate_up, routes.per_expert
-        is_fp8 = tiles.quantises_activations(launch.card, stack, per_expert or 0)
-        if is_fp8 := is_fp8 and not launch.policy.deterministic:
+        is_fp8 = not launch.policy.deterministic and tiles.quantises_activations(
+            launch.card, stack, per_expert or 0
+        )
+        if is_fp8:
             x, scale = fp8.quantise_rows(launch, x, scale, stack.weight.shape[1])
         tile = tiles.choose_tile(launch.card, stack, per_expert, is_first, is_fp8)
         tile = tile.deterministic() if launch.policy.deterministic else tile
