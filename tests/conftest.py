@@ -48,6 +48,15 @@ def cluster_secret_of_its_own():
     os.environ.setdefault("DESPINA_CLUSTER_SECRET", secrets.token_hex())
 
 
+@pytest.fixture(autouse=True)
+def gpu_memory_given_back(request):
+    """The workers share one GPU."""
+    yield
+    if request.node.get_closest_marker("gpu"):
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     """The imports leave many objects, which the collector would walk again and again."""

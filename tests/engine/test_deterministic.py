@@ -34,6 +34,7 @@ def on_gpu(name, quantization=None):
 )
 def test_the_same_bits_alone_and_in_a_crowd(config, device, quantization, tmp_path):
     text = config.get("text_config", config) | {"num_hidden_layers": 2, "dtype": "bfloat16"}
+    text["tie_word_embeddings"] = False  # Or a random mixture would only repeat its last token.
     if kinds := text.get("layer_types"):
         text["layer_types"] = [kinds[0], kinds[-1]]
     (tmp_path / "config.json").write_text(json.dumps(text | {"max_position_embeddings": 2048}))

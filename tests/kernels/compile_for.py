@@ -63,14 +63,13 @@ def launch_a_step(backend, rows, kind=None):
         backend.sample(logits, numbers, numbers, table, state)
 
 
-def launch_a_small_weight(backend):
-    """A large step unpacks it on every card."""
+def launch_a_small_weight(backend, num_rows, kind=None):
     x = torch.empty(1024, 512, dtype=torch.bfloat16, device="meta")
-    rows = torch.empty(1024, dtype=torch.int32, device="meta")
+    rows = torch.empty(num_rows, dtype=torch.int32, device="meta")
     norm = Norm(torch.empty(512, device="meta"), 1e-5)
     batch = Batch(rows, rows, rows, False, rows[None], rows[None])
     stream = backend.embed(batch, backend.projection(x, None), norm)
-    backend.glu(stream, backend.projection(quantise(x, "int4"), None))
+    backend.glu(stream, backend.projection(quantise(x, kind) if kind else x, None))
 
 
 def launch_a_recurrent_layer(backend, params, rows, decode_only):
@@ -147,7 +146,8 @@ def main(card):
             launch_a_step(backend, rows)
         for kind, rows in itertools.product(("int4", "fp8"), (1, 128, 256, 1024)):
             launch_a_step(backend, rows, kind)
-        launch_a_small_weight(backend)
+        launch_a_small_weight(backend, 1024, "int4")  # A large step unpacks it on every card.
+        launch_a_small_weight(backend, 1)
         launch_an_encoder_layer(backend, MAX_ROWS, 2048, 32)
         for rows, *form in (
             (1, None),
@@ -172,6 +172,7 @@ def main(card):
             launch_a_recurrent_layer(backend, replace(RECURRENT[0], max_drafts=3), 256, True)
     hoppers = {"_gemm_hopper", "_prefill_attention_hopper", "_wide_attention_hopper"}
     own = hoppers if card.has_wgmma else set()
+    own |= {"_gemv"} if card.hopper else set()
     names = {kernel.name for kernel in kernels}
     assert {"_gemm", "_epilogue", "_paged_attention", "_sample", "_unpack", *own} <= names
     for kernel in kernels:

@@ -133,6 +133,16 @@ def test_any_tile_gives_the_same_gemms(backend, tile, monkeypatch):
     assert_same_feed_forward(backend, 270 if tile is None or ON_GPU else 20, 48, 88, 70)
 
 
+@pytest.mark.parametrize("tile", [Tile(1, 4, 32), Tile(1, 32, 64)], ids=str)
+def test_the_gemv_has_every_epilogue(backend, tile, monkeypatch):
+    """No size is a multiple of the tile's."""
+    monkeypatch.setattr(tiles, "choose_gemv_tile", lambda *_: tile)
+    assert_same_feed_forward(backend, 1, 72, 40, 51)
+    layer = Layer(AttentionParams(2, 1, 22), [3], hidden=40)
+    got, want = (layer.run(each, lambda *_: 1) for each in (backend, REFERENCE))
+    assert_close(got, want, backend.dtype)
+
+
 @pytest.mark.parametrize("shape", [(5, 100), pytest.param((300, 2816), marks=gpu)], ids=str)
 def test_gemmas_operations_match_the_reference(backend, shape):
     for got, want in zip(sandwich(backend, *shape), sandwich(REFERENCE, *shape), strict=True):

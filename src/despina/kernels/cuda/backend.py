@@ -18,7 +18,7 @@ from despina.kernels.cuda.experts import tiles as expert_tiles
 from despina.kernels.cuda.experts.mixture import apply_experts
 from despina.kernels.cuda.launch import Card, Launcher, Policy
 from despina.kernels.cuda.layer_norm import add_layer_norm
-from despina.kernels.cuda.linear import fp8, gemm, gemm_hopper, tiles, tiles_hopper
+from despina.kernels.cuda.linear import fp8, gemm, gemm_hopper, gemv, tiles, tiles_hopper
 from despina.kernels.cuda.linear.packed import PANEL, Packed, pack, unpack
 from despina.kernels.cuda.linear.tiles import Tile
 from despina.kernels.cuda.linear.tiles_hopper import HopperTile
@@ -360,6 +360,10 @@ class CudaBackend:
         )
         return choose(self._card, M, N, K)
 
+    def _gemv_tile(self, M: int, N: int, K: int) -> Tile | None:
+        may_use = M == 1 and not self._policy.deterministic
+        return tiles.choose_gemv_tile(self._card, N, K) if may_use else None
+
     def _hopper_tile(self, M: int, N: int, K: int, block_k: int | None) -> HopperTile | None:
         deterministic = self._policy.deterministic
         return tiles_hopper.choose_hopper_tile(self._card, M, N, K, block_k, deterministic)
@@ -373,6 +377,8 @@ class CudaBackend:
             gemm.apply_epilogue(self._launch, result, scale, projection.bias, epilogue)
         elif isinstance(projection, Packed):
             self._project_packed(x, scale, projection, epilogue)
+        elif one_row := self._gemv_tile(*shape):
+            gemv.matvec(self._launch, x, scale, projection, epilogue, one_row)
         elif hopper := self._hopper_tile(*shape, None):
             self._project_hopper(x, scale, projection, epilogue, hopper)
         elif tile := self._tile(*shape):

@@ -3,6 +3,8 @@
 From Hopper on, kernels use programmatic dependent launch (PDL): each may start while the previous
 one still runs. Until it calls `pdl_sync`, it may write nothing, and read nothing that the previous
 kernel writes. All older kernels have ended, because each waits before it triggers the next.
+(`linear/gemv.py` has the one exception.) A program with no work may exit without waiting, as long
+as another program waits.
 """
 
 import gc

@@ -110,8 +110,6 @@ def _paged_attention(
     MEMBERS: tl.constexpr = min(triton.next_power_of_2(shape.TOKENS * GROUP), BM)
     items, count = decode_items(work) if DECODE else prefill_items(work)
     num_tasks = count * PARTS * NUM_KV
-    if tl.program_id(0) >= num_tasks and not BESIDE_PREFILL:
-        pdl_sync(PDL)
     for number in range(tl.program_id(0), num_tasks, tl.num_programs(0)):
         task = tl.cast(number, tl.int32)  # The interpreter's is an int, with no `%` by a constexpr.
         item, head = task // (PARTS * NUM_KV), task % NUM_KV
@@ -188,11 +186,10 @@ def _paged_attention(
                 combined = splits.combine(firsts, is_member, num_splits, shape, COMBINED)
                 members += row * (NUM_KV * GROUP)
                 splits.finish(combined, members, is_member, queries, sinks, out, shape)
-    # In a mixed step, decode overlaps the prefill kernel, which already waited for the queries. One
-    # program waits for that kernel, so that when this one has ended, both have.
-    if BESIDE_PREFILL:  # noqa: SIM102  Triton settles this condition when it compiles.
-        if tl.program_id(0) == tl.num_programs(0) - 1:
-            pdl_sync(PDL)
+    # One program always waits, so that when this kernel has ended, the previous one has too. In a
+    # mixed step no other does: decode overlaps the prefill kernel, which waited for the queries.
+    if tl.program_id(0) == (tl.num_programs(0) - 1 if BESIDE_PREFILL else 0):
+        pdl_sync(PDL)
 
 
 @triton.jit

@@ -148,12 +148,12 @@ def _combine_heads(
     HEADS: tl.constexpr = shape.NUM_KV * shape.GROUP
     items, count = decode_items(plan)
     EACH: tl.constexpr = shape.TOKENS * HEADS
-    if tl.program_id(0) >= count * EACH:
-        pdl_sync(PDL)
     for task in range(tl.program_id(0), count * EACH, tl.num_programs(0)):
         item, head = task // EACH, (task + tl.arange(0, 1)) % EACH
         row, _, _, tokens, split, num_splits = load_item(items, item)
-        pdl_sync(PDL)
         if (split == 0) & (num_splits > 1) & (task < item * EACH + tokens * HEADS):
+            pdl_sync(PDL)
             state = combine(place(partials, item, head, shape), head >= 0, num_splits, shape, 8192)
             finish(state, row * HEADS + head, head >= 0, queries, sinks, out, shape)
+    if tl.program_id(0) == 0:
+        pdl_sync(PDL)

@@ -135,12 +135,11 @@ def _wide_attention_hopper(
     prefill_tasks = prefill_items(plan)[1] * (2 * shape.NUM_KV)
     decode_tasks = num_decodes * ((shape.GROUP + BM - 1) // BM * shape.NUM_KV)
     work = Work(items, positions, num_decodes, prefill_tasks, prefill_tasks + decode_tasks)
-    pdl_sync(PDL)
     gl.warp_specialize(
         [
-            (_first_consumer, (queries, out, partials, shared, work, shape)),
+            (_first_consumer, (queries, out, partials, shared, work, shape, PDL)),
             (_second_consumer, (out, partials, shared, work, shape)),
-            (_producer, (cache, block_tables, table_stride, shared, work, shape)),
+            (_producer, (cache, block_tables, table_stride, shared, work, shape, PDL)),
         ],
         pipeline.WARPS,
         pipeline.REGISTERS,
@@ -176,12 +175,15 @@ def _producer(
     shared: Shared,
     work: Work,
     shape: Shape,
+    PDL: tl.constexpr,
 ) -> None:
     BOXES: tl.constexpr = shape.DIM // BOX
     BYTES: tl.constexpr = (BOXES + shape.ROTATED // BOX) * cache.block_type.nbytes
     it = 0
     for wave in range(num_waves(work.tasks)):
         task = _load_task(work, wave, shape)
+        if shape.ROTATED == 0:  # A latent was stored before the previous kernel.
+            pdl_sync(PDL)
         for index in range(task.end - 1, task.first - 1, -1):
             block = gl.load(block_tables + task.slot * table_stride + index)
             for part in gl.static_range(1 if shape.ROTATED > 0 else 2):
@@ -219,6 +221,7 @@ def _first_consumer(
     shared: Shared,
     work: Work,
     shape: Shape,
+    PDL: tl.constexpr,
 ) -> None:
     TO_VALUES: tl.constexpr = 0 if shape.ROTATED > 0 else 1  # Iterations, from a tile's keys.
     SCORES: tl.constexpr = mma_layout(BLOCK)
@@ -229,6 +232,7 @@ def _first_consumer(
     it, handed = 0, 0
     for wave in range(num_waves(work.tasks)):
         task = _load_task(work, wave, shape)
+        pdl_sync(PDL)
         low = _load_queries(queries + shape.ROTATED, task, _HALF, shape)
         high = _load_queries(queries + shape.ROTATED + _HALF, task, _HALF, shape)
         if shape.ROTATED > 0:
@@ -269,6 +273,8 @@ def _first_consumer(
         saved = splits.place(partials, task.item, task.head * shape.GROUP + q_rows, shape)
         splits.save_sums(saved, row_max, row_sum, task.is_split & (q_rows < shape.GROUP), shape)
         _store(scaled_rows(acc, factors), out, partials, task, shape)
+    if gl.program_id(0) == 0:  # The others leave their SMs at once, if they have no task.
+        pdl_sync(PDL)
 
 
 @gluon.jit

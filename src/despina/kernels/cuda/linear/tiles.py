@@ -15,6 +15,8 @@ MAX_PARTIAL_FLOATS = 2**23
 _MAX_SPLIT_K = 8
 _LARGE_WEIGHT = 2**24  # Values.
 _PREFETCH_VALUES = 3 * 2**20
+_GEMV_VALUES_PER_SM = 80_000  # Of the 131,072 that its registers could hold.
+_GEMV_MAX_K = 8192
 
 
 @dataclass(frozen=True, slots=True)
@@ -167,6 +169,15 @@ def _programs(shape: tuple[int, int, int], M: int, N: int) -> int:
 
 def _splits_to_fill(card: Card, programs: int) -> int:
     return min(1 << max(card.num_sms // programs, 1).bit_length() - 1, _MAX_SPLIT_K)
+
+
+def choose_gemv_tile(card: Card, N: int, K: int) -> Tile | None:
+    """For one row. A thread has 16 bytes of each K block, of one output or of a few."""
+    if not card.hopper or K % 8 or K > _GEMV_MAX_K or _GEMV_VALUES_PER_SM * card.num_sms < N * K:
+        return None
+    if K > 1024:
+        return Tile(1, 4 if K > 2048 else 8, 256)
+    return Tile(1, 32 if 64 * card.num_sms < N else 8 if N <= 4096 else 16, 128)
 
 
 @cache
