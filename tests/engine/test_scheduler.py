@@ -511,9 +511,9 @@ def test_the_budget_is_time():
 
 
 def test_each_stream_costs_the_reading_of_its_states():
-    cost = dataclasses.replace(COST, state_s=2e-5, sizes=())
-    assert cost.decode_s(200, 0) == pytest.approx(0.010)
-    assert cost.prompt_rows(200, 0, 4000, 0) == pytest.approx(600, abs=1)  # 20 ms, less 4 and 4.
+    cost = dataclasses.replace(COST, state_s=8e-5, sizes=())
+    assert cost.decode_s(50, 0) == pytest.approx(0.010)
+    assert cost.prompt_rows(50, 0, 4000, 0) == pytest.approx(750, abs=1)  # 20 ms, less 4 and 1.
 
 
 def test_steps_grow_with_the_queue_up_to_a_limit():
@@ -593,6 +593,26 @@ def test_nobody_takes_the_room_that_the_first_in_line_needs(limits):
     submit(0, [0] * 320)
     submit(1, [1] * 8)
     assert run()[1] > 1
+
+
+@pytest.mark.parametrize(
+    ("least_s", "requests", "waits"), [(0.006, 1, True), (0.001, 1, False), (0.006, 2, False)]
+)
+def test_a_step_is_planned_late_if_the_last_is_long_and_a_slot_is_free(least_s, requests, waits):
+    limits = info(max_seq_len=32, max_batch_size=2, max_num_tokens=8, num_blocks=64)
+    device, calls = Device(limits), []
+    runner = SimpleNamespace(
+        depth=2,
+        launch=lambda step, _: partial(device.run, step),
+        await_near_end=lambda: calls.append("waited"),
+    )
+    cost = dataclasses.replace(COST, least_s=least_s)
+    engine = Engine(limits, Scheduler(limits, cost, device.groups), runner)
+    for index in range(requests):
+        engine.submit(0, index, GenerateRequest([index], Sampling(max_tokens=5)))
+    while engine.advance() is not None:
+        engine.await_next_step()
+    assert len(calls) == 4 * waits  # In each step of decoding.
 
 
 def test_each_stage_of_a_pipeline_has_a_step_with_its_share_of_the_streams():

@@ -18,6 +18,8 @@ class Launcher(Protocol):
 
     def launch(self, step: Step, masks: Masks) -> Callable[[], StepResult]: ...
 
+    def await_near_end(self) -> None: ...
+
 
 class _UnderWay(NamedTuple):
     planned: Planned
@@ -77,6 +79,11 @@ class Engine:
         if planned and len(self._under_way) < self._runner.depth:
             return retired[0] if retired else {}
         return self._retire()
+
+    def await_next_step(self) -> None:
+        """Put off planning while the device has enough to do, so that new prompts can get in."""
+        if self._under_way and self._under_way[-1].planned.is_long and self.scheduler.has_room:
+            self._runner.await_near_end()
 
     def _retire(self) -> dict[int, StepOutput]:
         oldest = self._under_way.popleft()

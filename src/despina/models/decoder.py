@@ -67,6 +67,7 @@ class Decoder(ABC):
     encode_media: Callable[[Tensor], Encoding] | None = None
     # Edits the logits, given their rows' tokens, and the lengths of their prompts and of those.
     restrict: Callable[[Tensor, Tensor, Tensor, Tensor], None] | None = None
+    on_last_quarter: Callable[[], None] | None = None  # Called as `forward` gets to those layers.
     multimodal_rope: MultimodalRope | None = None
     input_scale = 1.0  # Prompt embeddings are to be multiplied by it.
     replayable: bool  # Whether a step can be recorded or captured.

@@ -123,6 +123,8 @@ class NativeDecoder(Decoder):
         keeps_rows = batches[0].decode_only or self.adapted or bool(self._input_projection)
         keeps_rows |= bool(batches[0].media or self._taps.keys() & {len(self.layers), NORMED})
         for index in self._running:
+            if self.on_last_quarter and index == len(self.layers) * 3 // 4:
+                self.on_last_quarter()
             self._leave(index, stream)
             layer, batch = self.layers[index], batches[index]
             mixed = layer.mixer.mix(stream, batch, caches[index])

@@ -24,6 +24,7 @@ from despina.models.lora.weights import LoraWeights
 from despina.protocol.generation import EngineInfo
 
 _SCORED_ROWS = 128  # At a time: each takes a vocabulary's worth of floats, twice.
+_LEAST_MARKED_ROWS = 16  # An event between two kernels keeps them from overlapping.
 _NO_TOKENS = torch.empty(0, dtype=torch.int32)
 
 
@@ -84,6 +85,12 @@ class Runner:
         self._bits = (1 << torch.arange(8, device=device)).to(torch.uint8)
         self._max_batch_size = info.max_batch_size
         self.depth = 1 if device.type == "cpu" else 2
+        self._near_end = torch.cuda.Event(external=True) if self.depth > 1 else None
+
+    def await_near_end(self) -> None:
+        """Wait until the newest step is in its last layers. One with few rows does not say."""
+        if self._near_end:
+            self._near_end.synchronize()
 
     def launch(self, step: Step, masks: Masks) -> Callable[[], StepResult]:
         """Queue the step. The function that is returned waits for its result."""
@@ -238,6 +245,8 @@ class Runner:
             model, count = self._model, len(self._model.keeps)
             if key.adapted:
                 model = self._lora.applied(self._slots.adapters[batches[0].slots])
+            is_marked = self._near_end and key.rows >= _LEAST_MARKED_ROWS
+            model.on_last_quarter = self._near_end.record if self._near_end and is_marked else None
             return model.forward(batches[:count], self._layer_caches[:count])
 
         return forward() if media else self._mode.run(key, forward)

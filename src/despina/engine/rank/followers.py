@@ -104,6 +104,10 @@ class Leader:
         self._sampler = None if stages.alone else ranks.channels[-ranks.group.size]
         self.depth = runner.depth if stages.alone else stages.size
 
+    def await_near_end(self) -> None:
+        if not self._sampler:  # A pipeline's first stage must have the next step at once.
+            self._runner.await_near_end()
+
     def launch(self, step: Step, masks: Masks) -> Callable[[], StepResult]:
         """The others need no masks, since they take its tokens."""
         with among_ranks():

@@ -90,6 +90,7 @@ class Service:
                 self._tell(client, (outputs or {}).get(client) or StepOutput(stats))
             if self._publisher and self._events and (events := self._events.take()):
                 self._publisher.publish(events)
+            engine.await_next_step()
             for descriptor, _ in self._poll.poll(None if outputs is None else 0):
                 if descriptor in self._sockets:
                     self._receive(descriptor)

@@ -10,6 +10,7 @@ _UNNOTICED_S = 0.006  # or this long, or as long as an efficient step, if those 
 # A queue makes steps grow. Longer ones cost less for each row, and shorten everybody's wait.
 _BACKLOG_PER_STREAM = 1024  # Growth begins beyond so many waiting tokens for each stream,
 _SHORT_QUEUE = 2  # or so many waiting sequences,
+_MANY_STREAMS = 64  # or so many streams, which must be replaced as often as they end,
 _MOST_GROWTH = 3.5  # and ends at this many times.
 _MOST_ROWS = 4096  # A larger step costs no less for each row.
 _CROWD = 8  # Waiting sequences, and at least one
@@ -17,6 +18,7 @@ _STREAMS_PER_WAITING = 16  # for so many streams.
 _ROOM_FOR_ATTENTION = 1.06
 _ARITHMETIC_SHARE = 0.75
 _LEAST_CHUNK = 32  # So that prompts never starve.
+_LONG_S = 0.005  # A quarter of it is twice what the host needs for a step.
 _BUS_SLOWDOWN = 80  # How much longer a block takes to come over PCIe than to be read.
 
 
@@ -48,6 +50,9 @@ class StepCost:
             max(self.least_s, streams * self.row_s) + self._reading_s(streams, context) + experts_s
         )
 
+    def is_long(self, streams: int, context: int, rows: int) -> bool:
+        return streams > 0 and max(self.decode_s(streams, context), rows * self.row_s) >= _LONG_S
+
     def draft_s(self, streams: int, context: int) -> float:
         """What one more row adds to a step of decoding."""
         unread = 1 - further_experts(self.active_share, streams)
@@ -75,7 +80,7 @@ class StepCost:
         decode_s = self.decode_s(streams, context)
         reading_s = self._reading_s(streams, context) + self.experts_s  # A prompt reads them all.
         queue = max(backlog / (_BACKLOG_PER_STREAM * streams), waiting / _SHORT_QUEUE)
-        growth = min(max(queue, 1), _MOST_GROWTH)
+        growth = min(max(queue, streams / _MANY_STREAMS, 1), _MOST_GROWTH)
         efficient_s = _ROOM_FOR_ATTENTION * self.efficient_rows * self.row_s + reading_s
         budget_s = max(_STRETCH * decode_s, _UNNOTICED_S, efficient_s) * growth
         spare_s = budget_s - reading_s - streams * self.row_s

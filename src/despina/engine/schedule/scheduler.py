@@ -45,6 +45,7 @@ class Planned:
     masks: Masks
     samples: Samples
     scored: list[Request]  # For each of the step's scorings.
+    is_long: bool  # The next can be planned during its last quarter.
 
 
 @dataclass(slots=True)
@@ -91,6 +92,11 @@ class Scheduler:
     def masks_need_outputs(self) -> bool:
         """Whether the earlier steps must be retired before a step's masks are read."""
         return bool(self._slots.constrained) and self._info.num_stages == 1
+
+    @property
+    def has_room(self) -> bool:
+        """Whether a prompt that came now would be the first in line for a slot."""
+        return bool(self._slots.free) and not self._waiting
 
     @property
     def idle(self) -> bool:
@@ -180,7 +186,8 @@ class Scheduler:
         self.cache.take_changes()
         reports, adapted = table.reports(spans.slots[sampled]), self._admission.lora_slots.users > 0
         step = Step(changes, spans, sampled, reports, prompts.scorings, adapted, drafts)
-        return Planned(step, self._speculator.masks(samples), samples, prompts.scored)
+        is_long = self._cost.is_long(len(streams), context, int(spans.counts.sum()))
+        return Planned(step, self._speculator.masks(samples), samples, prompts.scored, is_long)
 
     def retire(self, planned: Planned, result: StepResult) -> dict[int, StepOutput]:
         """Take in the oldest step's tokens. Returns the outputs for each client that has any."""
