@@ -511,9 +511,9 @@ def test_the_budget_is_time():
 
 
 def test_each_stream_costs_the_reading_of_its_states():
-    cost = dataclasses.replace(COST, state_s=8e-5, sizes=())
-    assert cost.decode_s(50, 0) == pytest.approx(0.010)
-    assert cost.prompt_rows(50, 0, 4000, 0) == pytest.approx(750, abs=1)  # 20 ms, less 4 and 1.
+    cost = dataclasses.replace(COST, state_s=2e-5, sizes=())
+    assert cost.decode_s(200, 0) == pytest.approx(0.010)
+    assert cost.prompt_rows(200, 0, 4000, 0) == pytest.approx(600, abs=1)  # 20 ms, less 4 and 4.
 
 
 def test_steps_grow_with_the_queue_up_to_a_limit():
@@ -523,6 +523,18 @@ def test_steps_grow_with_the_queue_up_to_a_limit():
 
     assert [rows(waiting) for waiting in (1, 2, 4, 8, 60)] == [512, 512, 1024, 2048, 2048]
     assert rows(60, row_s=1e-6) == 4096
+
+
+def test_a_backlog_grows_steps_beside_few_streams_and_further_in_a_mixture():
+    cost = dataclasses.replace(COST, sizes=range(256, 8193, 256), efficient_rows=512)
+    assert [cost.prompt_rows(n, 0, 4000, 0) + n for n in (1, 8, 32)] == [2048, 1024, 512]
+    mixture = dataclasses.replace(cost, experts_s=0.02, active_share=1 / 16, efficient_rows=1000)
+    assert mixture.prompt_rows(1, 0, 30000, 0) + 1 == 6666  # The experts take 15% of 133 ms.
+
+
+def test_many_streams_leave_room_for_prompts():
+    cost = dataclasses.replace(COST, sizes=range(256, 8193, 256), efficient_rows=512)
+    assert [cost.prompt_rows(n, 0, 700, 0) + n for n in (64, 96)] == [512, 768]
 
 
 def test_a_crowd_is_admitted_at_once_only_to_a_large_batch():

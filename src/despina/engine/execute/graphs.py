@@ -15,7 +15,7 @@ Result = TypeVar("Result")
 # Rows are free at first, and then padding should waste little. On Hopper 48, 96, 224, 448 and 896
 # rows take longer than the next size does.
 _SIZES = [1, 2, 4, 8, 16, 32, 64, 128, 160, 192, 256, 320, 384, 512, 640]
-_SIZES += [*range(768, 2048, 256), *range(2048, 4097, 512)]
+_SIZES += [*range(768, 4097, 256)]
 _MOST_RECORDED_ROWS = 32
 _PLAN_WORDS_PER_ROW = 16
 _PLAN_WORDS_FIXED = 2**16

@@ -24,7 +24,6 @@ from despina.models.lora.weights import LoraWeights
 from despina.protocol.generation import EngineInfo
 
 _SCORED_ROWS = 128  # At a time: each takes a vocabulary's worth of floats, twice.
-_LEAST_MARKED_ROWS = 16  # An event between two kernels keeps them from overlapping.
 _NO_TOKENS = torch.empty(0, dtype=torch.int32)
 
 
@@ -85,10 +84,12 @@ class Runner:
         self._bits = (1 << torch.arange(8, device=device)).to(torch.uint8)
         self._max_batch_size = info.max_batch_size
         self.depth = 1 if device.type == "cpu" else 2
+        # As an external event, it is recorded by each replay of a graph.
         self._near_end = torch.cuda.Event(external=True) if self.depth > 1 else None
+        model.on_last_quarter = self._near_end.record if self._near_end else None
 
     def await_near_end(self) -> None:
-        """Wait until the newest step is in its last layers. One with few rows does not say."""
+        """Wait until the newest step is in its last layers, if the model tells."""
         if self._near_end:
             self._near_end.synchronize()
 
@@ -147,7 +148,8 @@ class Runner:
         self._restrict(logits, masks)
         token_ids = self._sample(plan, logits)
         if not self._model.group.alone:
-            self._agree(plan, token_ids[:count])
+            _, positions, slots, _ = plan.samples(count)
+            self._slots.agree(self._model.group, slots, positions, token_ids[:count])
         if outputs.reporting:
             outputs.reporting.pick(token_ids)
         outputs.token_ids = token_ids[:count].to("cpu", non_blocking=True, copy=True)
@@ -245,8 +247,6 @@ class Runner:
             model, count = self._model, len(self._model.keeps)
             if key.adapted:
                 model = self._lora.applied(self._slots.adapters[batches[0].slots])
-            is_marked = self._near_end and key.rows >= _LEAST_MARKED_ROWS
-            model.on_last_quarter = self._near_end.record if self._near_end and is_marked else None
             return model.forward(batches[:count], self._layer_caches[:count])
 
         return forward() if media else self._mode.run(key, forward)
@@ -283,12 +283,6 @@ class Runner:
             return backend.sample(logits, slots, positions, state.tokens, state.sampling)
 
         return self._mode.run(Key("sample", size), sample)
-
-    def _agree(self, plan: Plan, token_ids: Tensor) -> None:
-        """Every rank has sampled from the same logits. Rank 0 settles a difference in rounding."""
-        _, positions, slots, _ = plan.samples(len(token_ids))
-        self._model.group.broadcast(token_ids)
-        self._slots.tokens[slots, positions] = token_ids
 
     def _score(self, hidden: Hidden, scoring: Scoring) -> list[Logprobs]:
         next_tokens = upload(scoring.next_tokens, self._device)

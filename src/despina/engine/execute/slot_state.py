@@ -8,6 +8,7 @@ from torch import Tensor
 from despina.engine.steps import Arrival, Changes, Rules
 from despina.kernels.interface import Int32Array
 from despina.kernels.sampling import SETTINGS, SETTINGS_WORDS, SamplingState
+from despina.models.group import Group
 from despina.protocol.generation import EngineInfo
 
 _PROMPT_LEN = dict(SETTINGS.fields or {})["prompt_len"][1] // 4  # Its word in a slot's settings.
@@ -34,6 +35,11 @@ class DeviceSlotState:
 
     def outcome_indices(self, field: int, slots: Int32Array) -> Int32Array:
         return field * self.outcomes.shape[1] + slots + 1
+
+    def agree(self, group: Group, slots: Tensor, positions: Tensor, token_ids: Tensor) -> None:
+        """Every rank has sampled from the same logits. Rank 0 settles a difference in rounding."""
+        group.broadcast(token_ids)
+        self.tokens[slots, positions] = token_ids
 
     def apply(self, changes: Changes) -> None:
         runs: list[tuple[int, Int32Array | list[int]]] = []  # Where words go, and the words.

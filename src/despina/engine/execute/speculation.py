@@ -133,8 +133,7 @@ class DraftRunner:
             return ids
 
         token_ids = self._mode.run(Key("draft", plan.rows), draft)[:count]
-        if count and not decoder.group.alone:  # Rank 0 settles a difference in rounding.
+        if count and not decoder.group.alone:
             _, positions, slots, _ = plan.samples(count)
-            decoder.group.broadcast(token_ids)
-            state.tokens[slots, positions - 1] = token_ids
+            state.agree(decoder.group, slots, positions - 1, token_ids)
         return token_ids.to("cpu", non_blocking=True, copy=True)

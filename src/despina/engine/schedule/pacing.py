@@ -8,14 +8,17 @@ from dataclasses import dataclass
 _STRETCH = 2.0  # With streams running, a step may take this many times a decode-only step,
 _UNNOTICED_S = 0.006  # or this long, or as long as an efficient step, if those are more.
 # A queue makes steps grow. Longer ones cost less for each row, and shorten everybody's wait.
-_BACKLOG_PER_STREAM = 1024  # Growth begins beyond so many waiting tokens for each stream,
+_BACKLOG_PER_STREAM = 256  # Growth begins beyond so many waiting tokens for each stream,
 _SHORT_QUEUE = 2  # or so many waiting sequences,
-_MANY_STREAMS = 64  # or so many streams, which must be replaced as often as they end,
-_MOST_GROWTH = 3.5  # and ends at this many times.
-_MOST_ROWS = 4096  # A larger step costs no less for each row.
+_MOST_GROWTH = 3.5  # and ends at this many times,
+_MOST_GROWTH_WITH_EXPERTS = 5  # or this many in a mixture, which gains more by it.
+_MOST_ROWS = 4096  # A larger step costs no less for each row,
+_LEAST_EXPERTS_SHARE = 0.15  # unless reading the experts takes over this share of the rows' time.
 _CROWD = 8  # Waiting sequences, and at least one
 _STREAMS_PER_WAITING = 16  # for so many streams.
 _ROOM_FOR_ATTENTION = 1.06
+# Where streams take over this share of an efficient step, it grows, or few prompts would fit in it.
+_STREAMS_SHARE, _ROOM_FOR_STREAMS = 1 / 8, 1.5
 _ARITHMETIC_SHARE = 0.75
 _LEAST_CHUNK = 32  # So that prompts never starve.
 _LONG_S = 0.005  # A quarter of it is twice what the host needs for a step.
@@ -74,20 +77,26 @@ class StepCost:
         """
         if not streams:
             return backlog
-        most = max(_MOST_ROWS - streams, streams)
+        most_rows = max(_MOST_ROWS, int(self.experts_s / _LEAST_EXPERTS_SHARE / self.row_s))
+        most = max(most_rows - streams, streams)
         if self._admits_at_once(streams, waiting):
             return most
-        decode_s = self.decode_s(streams, context)
         reading_s = self._reading_s(streams, context) + self.experts_s  # A prompt reads them all.
         queue = max(backlog / (_BACKLOG_PER_STREAM * streams), waiting / _SHORT_QUEUE)
-        growth = min(max(queue, streams / _MANY_STREAMS, 1), _MOST_GROWTH)
-        efficient_s = _ROOM_FOR_ATTENTION * self.efficient_rows * self.row_s + reading_s
-        budget_s = max(_STRETCH * decode_s, _UNNOTICED_S, efficient_s) * growth
+        budget_s = self._budget_s(streams, context, reading_s, queue)
         spare_s = budget_s - reading_s - streams * self.row_s
         rows = streams + int(spare_s / (self.row_s + position * self.pair_s))
         if index := bisect.bisect_right(self.sizes, rows):
             rows = self.sizes[index - 1]
         return min(max(rows - streams, _LEAST_CHUNK), most)
+
+    def _budget_s(self, streams: int, context: int, reading_s: float, queue: float) -> float:
+        efficient_s = _ROOM_FOR_ATTENTION * self.efficient_rows * self.row_s
+        stretched_s = _STRETCH * self.decode_s(streams, context)
+        usual_s = max(stretched_s, _UNNOTICED_S, efficient_s + reading_s)
+        growth = min(max(queue, 1), _MOST_GROWTH_WITH_EXPERTS if self.experts_s else _MOST_GROWTH)
+        is_crowded = streams > _STREAMS_SHARE * self.efficient_rows
+        return max(usual_s * growth, (_ROOM_FOR_STREAMS * efficient_s + reading_s) * is_crowded)
 
     def _reading_s(self, streams: int, context: int) -> float:
         return context * self.context_s + streams * self.state_s

@@ -95,7 +95,7 @@ class Scheduler:
 
     @property
     def has_room(self) -> bool:
-        """Whether a prompt that came now would be the first in line for a slot."""
+        """Whether a slot is free, and nobody waits for it."""
         return bool(self._slots.free) and not self._waiting
 
     @property
