@@ -15,7 +15,7 @@ FORMS, gpu = quantised_forms(), pytest.mark.gpu
 MIXTURES = {
     "plain": {},
     "grouped": {"sigmoid": True, "correction": True, "num_groups": 3, "top_groups": 2, "shared": 1},
-    "gated": {"renormalise": False, "shared": 1, "gate": 1, "ours": range(2, 5)},
+    "gated": {"renormalise": False, "shared": 1, "gate": 8, "ours": range(2, 5)},
     "biased": {"bias": True, "activation": Activation(1.702, 0, 1, 0.9), "post": True},
     "own norm": {"plain_norm": True, "activation": GEGLU},
     "ungated": {"activation": RELU2},

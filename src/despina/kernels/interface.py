@@ -89,7 +89,7 @@ GEGLU = Activation(math.sqrt(8 / math.pi), math.sqrt(8 / math.pi) * 0.044715)  #
 class Router:
     """It chooses the experts with the highest score + correction. Its vectors are fp32 [expert]."""
 
-    projection: Projection  # A logit for each expert, and then perhaps a shared expert's gate.
+    projection: Projection  # A logit for each expert, then perhaps a shared one's gate and padding.
     plain_norm: Norm | None  # If given, the stream is read through this, whose weights are 1.
     bias: Tensor | None  # Of the logits.
     correction: Tensor | None
@@ -105,7 +105,7 @@ class Router:
 @dataclass(frozen=True, slots=True)
 class Routes:
     experts: Tensor  # int32 [rows, top_k], counted from this rank's first. -1 is not one of its.
-    weights: Tensor  # fp32 [rows, top_k], and one more column if a shared expert has a gate.
+    weights: Tensor  # fp32 [rows, top_k], and then a shared expert's gate, if it has one.
 
 
 @dataclass(frozen=True, slots=True)

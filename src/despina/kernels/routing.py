@@ -21,6 +21,6 @@ def choose_experts(logits: Tensor, router: Router) -> Routes:
     weights = scores.gather(1, chosen)
     if router.renormalise:
         weights /= weights.sum(1, keepdim=True) + 1e-20
-    weights = torch.cat([weights * router.scales[chosen], gate.sigmoid()], 1)
+    weights = torch.cat([weights * router.scales[chosen], gate[:, :1].sigmoid()], 1)
     is_ours = (chosen >= router.ours.start) & (chosen < router.ours.stop)
     return Routes((chosen - router.ours.start).where(is_ours, -1).int(), weights)

@@ -79,7 +79,7 @@ class RouteJob(NamedTuple):
     weights: Floats  # [rows, top_k + gates]
     rows: int
     num_experts: int
-    gates: int  # 1 if a shared expert has one.
+    gates: int  # A shared expert's, and its padding.
     top_k: int
     sigmoid: int
     renormalise: int

@@ -56,7 +56,8 @@ def _load_router(spec: ExpertsSpec, load: Loader, ours: range) -> Router:
         plain_norm = backend.norm(weight.new_ones(size), load.spec.norm_eps)
     if spec.shared_gate:
         gate = load.matrix(f"{spec.module}.{spec.shared_gate}", Axis.whole(1), hidden)
-        weight = torch.cat([weight, load.plain(gate)])
+        # cuBLAS is ten times as slow if the number of outputs is odd.
+        weight = torch.cat([weight, load.plain(gate), weight.new_zeros(7, size)])
     scales = torch.full((count,), spec.scale, dtype=torch.float32, device=backend.device)
     if spec.expert_scales:
         scales *= floats(f"{spec.module}.{spec.expert_scales}", (count,))

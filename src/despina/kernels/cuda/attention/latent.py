@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from despina.kernels.cuda.attention.work import BLOCK, padded
-from despina.kernels.cuda.launch import Launcher, itemsize, pdl_sync, prefetch
+from despina.kernels.cuda.launch import Launcher, pdl_sync
 from despina.kernels.cuda.residual import NormWeights, load_norm, rms_norm
 from despina.kernels.interface import AttentionParams, Batch, Norm, Projection
 
@@ -49,13 +49,13 @@ def project_heads(
         out = launch.buffer("expanded", x.dtype, max_rows, heads * N)[:M]
     else:
         out = x.new_empty(M, heads * (rotated + N))
-    # With few rows the aim is few iterations, and with many, few reads of x and of the weights.
+    # With few rows the aim is one iteration, and with many, few reads of x and of the weights.
     block_m, block_n, block_k = (
-        (16, 32, 256) if M <= 32 else (64, 64, 64) if M <= 256 else (128, 128, 64)
+        (16, 32, 512) if M <= 32 else (64, 64, 64) if M <= 256 else (128, 128, 64)
     )
     launch(
         _project_heads,
-        (triton.cdiv(N, block_n), heads, triton.cdiv(M, block_m)),
+        (triton.cdiv(N, block_n) + (rope is not None), heads, triton.cdiv(M, block_m)),
         *(x, each.weight, out, rope, batch.positions, M),
         N=N,
         K=K,
@@ -64,7 +64,6 @@ def project_heads(
         BM=block_m,
         BN=block_n,
         BK=min(block_k, padded(K)),
-        PREFETCH=launch.card.hopper and K % 8 == 0,
         num_warps=8 if block_m == 128 else 4,
         num_stages=3,
     )
@@ -142,27 +141,26 @@ def _project_heads(
     BM: tl.constexpr,
     BN: tl.constexpr,
     BK: tl.constexpr,
-    PREFETCH: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
+    """With `rope`, each head has one more program, which rotates."""
     first_n, head = tl.program_id(0) * BN, tl.program_id(1)
     m, n, k = tl.program_id(2) * BM + tl.arange(0, BM), first_n + tl.arange(0, BN), tl.arange(0, BK)
-    own = weight + head * (N * K)
-    if PREFETCH:
-        lane = tl.arange(0, tl.extra.cuda.num_threads())
-        wanted = (lane < BN) & (first_n + lane < N) & (tl.program_id(2) == 0)
-        prefetch(own + (first_n + lane) * K, tl.where(wanted, K * itemsize(weight), 0))
-    pdl_sync(PDL)
     heads, is_real = m[:, None].to(tl.int64) * HEADS + head, (m < M)[:, None]
     sources, targets = x + heads * (ROTATED + K), out + heads * (ROTATED + N)
-    acc = tl.zeros((BM, BN), tl.float32)
-    for start in range(0, K, BK):
-        columns = start + k[None, :]
-        xs = tl.load(sources + ROTATED + columns, is_real & (columns < K), 0.0)
-        w = tl.load(own + n[:, None] * K + columns, (n < N)[:, None] & (columns < K), 0.0)
-        acc = tl.dot(xs, w.T, acc)
-    tl.store(targets + ROTATED + n[None, :], acc, is_real & (n < N)[None, :])
-    if rope is not None:  # noqa: SIM102  Triton settles this condition when it compiles.
-        if first_n == 0:
-            turns = rope + tl.load(positions + m, m < M, 0)[:, None] * ROTATED
-            _rotate(sources, targets, turns, is_real, ROTATED)
+    if first_n < N:
+        own, is_output = weight + head * (N * K) + n[:, None] * K, (n < N)[:, None]
+        if K <= BK:  # All of its weights can wait in the SM while the previous kernel runs.
+            whole = tl.load(own + k[None, :], is_output & (k < K)[None, :], 0.0)
+        pdl_sync(PDL)
+        acc = tl.zeros((BM, BN), tl.float32)
+        for start in range(0, K, BK):
+            columns = start + k[None, :]
+            xs = tl.load(sources + ROTATED + columns, is_real & (columns < K), 0.0)
+            w = whole if K <= BK else tl.load(own + columns, is_output & (columns < K), 0.0)
+            acc = tl.dot(xs, w.T, acc)
+        tl.store(targets + ROTATED + n[None, :], acc, is_real & (n < N)[None, :])
+    elif rope is not None:
+        turns = rope + tl.load(positions + m, m < M, 0)[:, None] * ROTATED
+        pdl_sync(PDL)
+        _rotate(sources, targets, turns, is_real, ROTATED)

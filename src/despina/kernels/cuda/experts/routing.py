@@ -45,7 +45,7 @@ class Choice(NamedTuple):
     FIRST: tl.constexpr  # This rank's experts.
     END: tl.constexpr
     COUNT: tl.constexpr
-    GATES: tl.constexpr  # 1 if a shared expert has one.
+    GATES: tl.constexpr  # A shared expert's, and its padding.
     TOP_K: tl.constexpr
     SIGMOID: tl.constexpr
     RENORMALISE: tl.constexpr
