@@ -60,6 +60,7 @@ def launch_a_step(backend, rows, kind=None):
     if rows <= SLOTS:
         logits = backend.logits(stream, numbers, projection(VOCAB_SIZE, HIDDEN))
         state = SamplingState(empty(SLOTS, SETTINGS_WORDS, dtype=torch.int32), [])
+        backend.apply_bitmask(logits, numbers, table)
         backend.sample(logits, numbers, numbers, table, state)
 
 

@@ -104,3 +104,14 @@ def test_rules(backend):
     assert_same_draws(
         backend, normal(200, 4), torch.from_numpy(words), num_rules=4, longest_prefix=2
     )
+
+
+@pytest.mark.parametrize("vocab_size", [7, 64, 4099])
+def test_a_bitmask_bans_tokens_in_its_own_rows(backend, vocab_size):
+    logits, rows = normal(4, vocab_size), torch.tensor([3, 0], dtype=torch.int32)
+    bits = np.random.default_rng(0).random((2, -(-vocab_size // 32) * 32)) < 0.5
+    words = torch.from_numpy(np.packbits(bits, axis=1, bitorder="little").view(np.int32))
+    masked, *given = (each.to(backend.device, copy=True) for each in (logits, rows, words))
+    backend.apply_bitmask(masked, *given)
+    logits[rows] = logits[rows].where(torch.from_numpy(bits[:, :vocab_size]), -torch.inf)
+    assert torch.equal(masked.cpu(), logits)

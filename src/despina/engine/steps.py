@@ -12,9 +12,15 @@ from despina.protocol.attachments import Adapter
 from despina.protocol.generation import Logprob, Sampling
 from despina.protocol.media import Media, Placement
 
-# A sample's index, and a bit for each token that it may be. They are worked out as they are read,
-# which may wait for the previous step. So read them once the forward pass has been queued.
-Masks = Iterable[tuple[int, NDArray[np.uint8]]]
+
+class Bitmask(NamedTuple):
+    samples: Int32Array
+    words: Int32Array  # [sample, word]: a bit for each token that it may be.
+
+
+# They are worked out as they are read, which may wait for the previous step. So read them once the
+# forward pass has been queued.
+Masks = Iterable[Bitmask]
 
 
 class Rules(NamedTuple):

@@ -443,6 +443,12 @@ class Backend(Protocol):
     def own_logits(self, logits: Tensor) -> Tensor:
         """Logits that were made elsewhere, as `logits` would have given them."""
 
+    def apply_bitmask(self, logits: Tensor, rows: Tensor, bitmask: Tensor) -> None:
+        """In `logits[rows[i]]`, a token gets -inf unless its bit is set in `bitmask[i]`.
+
+        That is int32, with 32 tokens to a word and the lowest bit first.
+        """
+
     def sample(
         self, logits: Tensor, slots: Tensor, positions: Tensor, tokens: Tensor, state: SamplingState
     ) -> Tensor:

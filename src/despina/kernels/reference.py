@@ -280,6 +280,9 @@ class ReferenceBackend:
     def own_logits(self, logits: Tensor) -> Tensor:
         return logits.float()
 
+    def apply_bitmask(self, logits: Tensor, rows: Tensor, bitmask: Tensor) -> None:
+        mask_logits(logits, rows, bitmask)
+
     def sample(
         self, logits: Tensor, slots: Tensor, positions: Tensor, tokens: Tensor, state: SamplingState
     ) -> Tensor:
@@ -340,6 +343,12 @@ def embedded(
     return look_up(table, token_ids * is_word).where(
         is_word[:, None], batch.prompt_embeddings[: len(token_ids)]
     )
+
+
+def mask_logits(logits: Tensor, rows: Tensor, bitmask: Tensor) -> None:
+    bits = (1 << torch.arange(8, device=logits.device)).to(torch.uint8)
+    is_banned = (bitmask.view(torch.uint8)[:, :, None] & bits).flatten(1) == 0
+    logits[rows] = logits[rows].masked_fill_(is_banned[:, : logits.shape[1]], -torch.inf)
 
 
 def edit_logits(logits: Tensor, history: Tensor, settings: np.void, rules: Tensor | None) -> None:

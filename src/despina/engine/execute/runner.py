@@ -15,7 +15,7 @@ from despina.engine.execute.offload import HostBlocks
 from despina.engine.execute.plans import Plan, Plans
 from despina.engine.execute.slot_state import DeviceSlotState, upload
 from despina.engine.execute.speculation import DraftRunner, Verifier
-from despina.engine.steps import Changes, Drafts, Masks, Scoring, Step, StepResult
+from despina.engine.steps import Bitmask, Changes, Drafts, Masks, Scoring, Step, StepResult
 from despina.kernels.interface import Int32Array, MediaRows, Residual, Spans
 from despina.models.decoder import Decoder, Hidden, Unfinished
 from despina.models.drafters.base import Drafter
@@ -81,7 +81,6 @@ class Runner:
         self._prompt_embeddings = torch.empty(shape, dtype=model.backend.dtype, device=device)
         self._lora = LoraWeights(model, info.max_num_tokens)
         self._media = MediaRunner(model, info) if info.encoder else None
-        self._bits = (1 << torch.arange(8, device=device)).to(torch.uint8)
         self._max_batch_size = info.max_batch_size
         self.depth = 1 if device.type == "cpu" else 2
         # As an external event, it is recorded by each replay of a graph.
@@ -186,7 +185,9 @@ class Runner:
         if decode_only and self._model.stages.is_last and not isinstance(self._model, Encoder):
             logits = self._logits(plan, hidden, rows)
             if not self._model.pooler:
+                allow_all = np.full((1, -(-logits.shape[1] // 32)), -1, np.int32)
                 self._verifier.keep_drafts(plan, rows)
+                self._restrict(logits, [Bitmask(np.zeros(1, np.int32), allow_all)])
                 self._sample(plan, logits)
                 self._verifier.accept(plan, rows)
         if self._drafter:
@@ -267,10 +268,8 @@ class Runner:
 
     def _restrict(self, logits: Tensor, masks: Masks) -> None:
         """On a GPU, the masks are worked out while the forward pass runs."""
-        if listed := list(masks):
-            rows, bits = (upload(np.array(x), self._device) for x in zip(*listed, strict=True))
-            banned = (bits[:, :, None] & self._bits).flatten(1)[:, : logits.shape[1]] == 0
-            logits[rows] = logits[rows].masked_fill_(banned, -torch.inf)
+        for mask in masks:
+            self._model.backend.apply_bitmask(logits, *(upload(x, self._device) for x in mask))
 
     def _sample(self, plan: Plan, logits: Tensor) -> Tensor:
         size, state = logits.shape[0], self._slots

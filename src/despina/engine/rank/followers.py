@@ -9,14 +9,12 @@ from dataclasses import dataclass, field
 from typing import NoReturn
 
 import msgspec
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from despina.engine.control.ranks import RankControl
 from despina.engine.execute.runner import Runner
 from despina.engine.rank.collectives import GlooGroup, NcclGroup, RankLost, Store
-from despina.engine.steps import Masks, Step, StepResult
+from despina.engine.steps import Bitmask, Masks, Step, StepResult
 from despina.errors import StartupError
 from despina.models.group import Group
 from despina.protocol import peers
@@ -39,7 +37,7 @@ class Welcome(msgspec.Struct):
 
 class Order(msgspec.Struct, tag=True):
     step: Step
-    masks: list[tuple[int, NDArray[np.uint8]]] = []
+    masks: list[Bitmask] = []
     wants_result: bool = False
 
 

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from despina.engine.schedule.drafting import DraftLength, Lookup
+from despina.engine.schedule.grammar import Constrained, bitmasks
 from despina.engine.schedule.pacing import StepCost
 from despina.engine.schedule.slot_state import HostSlotState
 from despina.engine.steps import Drafts, Masks, StepResult
@@ -134,10 +135,12 @@ class Speculator:
         if not table.constrained:
             return
         columns = samples.slots, samples.serials, samples.firsts, samples.num_drafts
+        constrained = []
         for slot, serial, first, count in zip(*(each.tolist() for each in columns), strict=True):
             if serial == table.serial[slot] and (matcher := table.running[slot].matcher):
                 draft_ids = samples.given.get(slot) or self._from_drafter.get(slot, [])
-                yield from enumerate(matcher.masks(draft_ids[:count]), first)
+                constrained.append(Constrained(matcher, first, draft_ids[:count]))
+        yield from bitmasks(constrained)
 
     def verify(
         self, samples: Samples, drafts: Drafts | None, result: StepResult

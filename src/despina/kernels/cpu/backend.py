@@ -42,7 +42,7 @@ from despina.kernels.interface import (
 )
 from despina.kernels.quantised import Matrix
 from despina.kernels.recurrent import state_shapes
-from despina.kernels.reference import by_position, capped, embedded, picked
+from despina.kernels.reference import by_position, capped, embedded, mask_logits, picked
 from despina.kernels.sampling import SamplingState
 
 
@@ -267,6 +267,9 @@ class CpuBackend:
 
     def own_logits(self, logits: Tensor) -> Tensor:
         return logits.float().contiguous()
+
+    def apply_bitmask(self, logits: Tensor, rows: Tensor, bitmask: Tensor) -> None:
+        mask_logits(logits, rows, bitmask)
 
     def sample(
         self, logits: Tensor, slots: Tensor, positions: Tensor, tokens: Tensor, state: SamplingState

@@ -27,6 +27,7 @@ from despina.kernels.cuda.recurrent.layer import recur
 from despina.kernels.cuda.recurrent.state import state_shapes
 from despina.kernels.cuda.residual import FusedResidual, RowScale, add_normed, embed, gather_rows
 from despina.kernels.cuda.sampling import sampler
+from despina.kernels.cuda.sampling.bitmask import apply_bitmask
 from despina.kernels.interface import (
     SWIGLU,
     Activation,
@@ -313,6 +314,9 @@ class CudaBackend:
 
     def own_logits(self, logits: Tensor) -> Tensor:
         return self._logits_buffer(*logits.shape).copy_(logits)
+
+    def apply_bitmask(self, logits: Tensor, rows: Tensor, bitmask: Tensor) -> None:
+        apply_bitmask(self._launch, logits, rows, bitmask)
 
     def sample(
         self, logits: Tensor, slots: Tensor, positions: Tensor, tokens: Tensor, state: SamplingState

@@ -1,1 +1,1 @@
-"""Penalties and sampling."""
+"""Bitmasks, penalties and sampling."""
