@@ -1,18 +1,23 @@
 """Draft tokens change nothing but the number of steps."""
 
 import itertools
+import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from checkpoints import SMOLLM, downloaded
+from checkpoints import SMOLLM, downloaded, random_checkpoint
 from engines import engine_for, run
 from msgspec.structs import replace
 from scipy import stats
 
 from despina.engine.schedule.drafting import DraftLength, look_up
 from despina.engine.schedule.pacing import StepCost
+from despina.engine.startup import Startup
+from despina.models.group import Group
 from despina.protocol.generation import GenerateRequest, Sampling, SpeculationInfo
+from despina.protocol.settings import EngineSettings
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 ALLOWED = [7, 8, 9]
@@ -43,6 +48,21 @@ def test_the_number_of_drafts_follows_acceptance_and_load():
     assert mean_drafts(1, 0.8) == 4
     assert 0.9 < mean_drafts(16, 0.3) < 2.1
     assert mean_drafts(1024, 0.7) < 0.02
+
+
+def test_a_drafter_never_seems_free_because_the_device_was_busy_at_start(small, tmp_path):
+    drafter = random_checkpoint(tmp_path, "llama", vocab_size=323)
+    config = {"method": "draft_model", "model": str(drafter)}
+    startup = Startup(small.folder, EngineSettings(device="cpu", speculative_config=config))
+    runner, is_busy = startup.runner(Group()), True
+
+    def launch(step, masks):
+        time.sleep(0.03 * (is_busy and not step.drafts))
+        return runner.launch(step, masks)
+
+    engine, is_busy = startup.engine(SimpleNamespace(depth=1, launch=launch)), False
+    run(engine, [GenerateRequest([5], Sampling(max_tokens=200, temperature=0))])
+    assert 0 < engine.scheduler.stats.draft_tokens < 5
 
 
 def test_an_edit_gives_the_same_bits_in_fewer_steps():

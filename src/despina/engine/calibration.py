@@ -28,6 +28,7 @@ def calibrate(
     groups: CacheGroups,
     runner: Launcher,
     spec: ModelSpec,
+    drafter: ModelSpec | None,
     context_share: float,
     state_share: float,
     sizes: Sequence[int],
@@ -63,16 +64,21 @@ def calibrate(
     mixture = next(mixtures_of(spec), None)
     rows = 32 if info.kernels != "cuda" else 2048 if mixture else 1024
     rows = min(rows, info.max_num_tokens, info.max_seq_len - 1)
-    least_s = best_s(1, _DECODE_STEPS)
+    steps = _DRAFTING_STEPS if drafter else _DECODE_STEPS  # Both timings spread a start alike.
+    least_s = best_s(1, steps)
     prompt_s, experts_s, active_share = best_s(rows, 1), 0.0, 1.0
     if mixture and rows >= _SHORTER:
         active_share, few = mixture.top_k / mixture.num_experts, rows // _SHORTER
         experts_s = _experts_s(active_share, few, best_s(few, 1), rows, prompt_s)
     row_s = (prompt_s - experts_s * further_experts(active_share, rows)) / rows
-    drafter_s = 0.0
-    if info.speculation and info.speculation.method != "ngram":
+    drafter_share = 0.0
+    if info.speculation and drafter:
         fixed = replace(info, speculation=info.speculation._replace(max_drafts=2, adaptive=False))
-        drafter_s = max((best_s(1, _DRAFTING_STEPS, fixed) - least_s) / 2 - row_s, 0)
+        drafter_s = (best_s(1, steps, fixed) - least_s) / 2 - row_s
+        # Another program on the device can hide the difference, but a pass must read its weights.
+        head = drafter.vocab_size * drafter.hidden_size
+        read = head + sum(each.num_active for each in drafter.blocks)
+        drafter_share = max(drafter_s / least_s, read / spec.num_active)
     attention_share = sum(each.attention_width for each in spec.blocks) / spec.num_active
     if info.quantization == "fp8" and info.kernels == "cuda":
         attention_share *= _FP8_SPEED_UP
@@ -85,7 +91,7 @@ def calibrate(
         state_s=(least_s + experts_s) * state_share,
         efficient_rows=efficient_rows if sizes else 0,
         sizes=[size for size in sizes if size < _GPU_ROW_MULTIPLE or size % _GPU_ROW_MULTIPLE == 0],
-        drafter_share=drafter_s / least_s,
+        drafter_share=drafter_share,
         scored_rows=512 if info.kernels == "cuda" else 32,
         experts_s=experts_s,
         active_share=active_share,

@@ -118,8 +118,9 @@ class Startup:
             token_bytes(self.spec, settings, itemsize) / read,
             state_bytes(self.spec, settings) / read,
         )
+        specs = self.spec, self._speculation.spec.model if self._speculation.spec else None
         cost = calibrate(
-            info, self._groups, runner, self.spec, *shares, self._graph_sizes, self._unpacks
+            info, self._groups, runner, *specs, *shares, self._graph_sizes, self._unpacks
         )
         scheduler = Scheduler(
             info,
