@@ -107,6 +107,13 @@ def workload():
     return [GenerateRequest(prompt, sampling, 1 + row % 2) for row, prompt in enumerate(prompts)]
 
 
+def is_routed_clearly(mixtral, tokens, dtype):
+    """By position, whether no rounding to `dtype` can swap the second and the third expert."""
+    (logits,) = mixtral.model(tokens, output_router_logits=True).router_logits
+    _, second, third = logits.topk(3).values.unbind(-1)
+    return second - third > 16 * torch.finfo(getattr(torch, dtype)).eps
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("name", SHAPES)
@@ -126,7 +133,7 @@ def test_as_close_to_fp32_as_transformers_is(name, dtype, tmp_path):
     stats = engine.scheduler.stats
     assert engine.info.dtype == dtype and stats.preemptions > 0 and stats.reused_blocks > 0
 
-    ours, theirs = [], []
+    ours, theirs, is_mixtral = [], [], config["model_type"] == "mixtral"
     prompts = [request.prompt for request in requests for _ in range(request.num_samples)]
     for prompt, output in zip(prompts, outputs, strict=True):
         tokens = torch.tensor([prompt + output.token_ids[:-1]], device="cuda")
@@ -143,11 +150,14 @@ def test_as_close_to_fp32_as_transformers_is(name, dtype, tmp_path):
             .gather(1, ids.long())
             for model in (wide, narrow)
         )
-        ours.append(values - exact)
-        theirs.append(rounded - exact)
+        # A swap costs Mixtral over a nat, so in fp16 a few of them would settle the mean by chance.
+        counted = is_routed_clearly(wide, tokens, dtype)[-100:] if is_mixtral else slice(None)
+        ours.append((values - exact)[counted])
+        theirs.append((rounded - exact)[counted])
     ours, theirs = torch.cat(ours).abs(), torch.cat(theirs).abs()
     print(f"{name} {dtype}: mean error {ours.mean():.5f}, transformers' {theirs.mean():.5f}")
     assert ours.mean() <= theirs.mean()
     # The largest of 40,000 errors is itself noisy. In a mixture, it is a near tie between experts.
-    worst = 0.99 if any("experts" in name for name in narrow.state_dict()) else 1.0
+    has_ties = not is_mixtral and any("experts" in name for name in narrow.state_dict())
+    worst = 0.99 if has_ties else 1.0
     assert ours.quantile(worst) <= 1.25 * theirs.quantile(worst)
