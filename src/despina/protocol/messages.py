@@ -126,14 +126,14 @@ LENGTH = struct.Struct("<I")
 
 def _flatten(value: Any) -> Any:
     if isinstance(value, np.ndarray):
-        return value.dtype.str, value.tobytes()
+        return value.shape, value.dtype.str, value.tobytes()
     if isinstance(value, range):
         return value.start, value.stop
     raise TypeError(f"{type(value).__name__} cannot be sent")
 
 
 def _restore(kind: type, value: Any) -> Any:
-    return range(*value) if kind is range else np.frombuffer(value[1], value[0]).copy()
+    return range(*value) if kind is range else np.ndarray(*value).copy()
 
 
 _ENCODER = msgspec.msgpack.Encoder(enc_hook=_flatten)
