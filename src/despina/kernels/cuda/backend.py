@@ -18,10 +18,9 @@ from despina.kernels.cuda.experts import tiles as expert_tiles
 from despina.kernels.cuda.experts.mixture import apply_experts
 from despina.kernels.cuda.launch import Card, Launcher, Policy
 from despina.kernels.cuda.layer_norm import add_layer_norm
-from despina.kernels.cuda.linear import fp8, gemm, gemm_hopper, gemv, tiles, tiles_hopper
-from despina.kernels.cuda.linear.packed import PANEL, Packed, pack, unpack
-from despina.kernels.cuda.linear.tiles import Tile
-from despina.kernels.cuda.linear.tiles_hopper import HopperTile
+from despina.kernels.cuda.linear import gemm, tiles
+from despina.kernels.cuda.linear.dispatch import Dispatcher
+from despina.kernels.cuda.linear.packed import PANEL, Packed, pack
 from despina.kernels.cuda.per_layer_input import per_layer_input
 from despina.kernels.cuda.recurrent.layer import recur
 from despina.kernels.cuda.recurrent.state import state_shapes
@@ -76,7 +75,11 @@ class CudaBackend:
         self._max_rows, self._max_samples = max_rows, max_samples
         self._card, self._policy = card or Card.of(device), policy or Policy()
         self._launch = Launcher(device, self._card, self._policy, max_samples)
-        self.has_unpacked = False  # Whether any step has dequantised a weight for cuBLAS.
+        self._linear = Dispatcher(self._launch)
+
+    @property
+    def has_unpacked(self) -> bool:
+        return self._linear.has_unpacked
 
     def projection(self, weight: Matrix, bias: Tensor | None) -> Projection:
         if isinstance(weight, Tensor):
@@ -121,9 +124,9 @@ class CudaBackend:
         x, scale = _rows_and_scale(x)
         out = x.new_empty(len(x), projection.out_features)
         if scale is None and projection.bias is None:
-            self._gemm(x, projection, out)
+            self._linear.multiply(x, projection, out)
         else:
-            self._project(x, scale, projection, epilogues.store(out))
+            self._linear.project(x, scale, projection, epilogues.store(out))
         return projection.reduce(out) if projection.reduce else out
 
     def qkv(
@@ -144,12 +147,14 @@ class CudaBackend:
         if qk_norms and may_fuse and (tile := tiles.choose_head_tile(self._card, *shape)):
             gemm.matmul(self._launch, x, scale, projection, epilogue, tile)
         elif qk_norms:
-            result = self._gemm(x, projection, x.new_empty(len(x), projection.out_features))
+            result = self._linear.multiply(
+                x, projection, x.new_empty(len(x), projection.out_features)
+            )
             gemm.apply_epilogue(
                 self._launch, result, scale, projection.bias, epilogue, params.head_dim
             )
         else:
-            self._project(x, scale, projection, epilogue)
+            self._linear.project(x, scale, projection, epilogue)
         return queries
 
     def place(
@@ -213,7 +218,7 @@ class CudaBackend:
     def glu(self, stream: Residual, gate_up: Projection, activation: Activation = SWIGLU) -> Tensor:
         assert isinstance(stream, FusedResidual)
         out = stream.normed.new_empty(len(stream.normed), activation.width(gate_up))
-        self._project(stream.normed, stream.scale, gate_up, epilogues.glu(out, activation))
+        self._linear.project(stream.normed, stream.scale, gate_up, epilogues.glu(out, activation))
         return out
 
     def add(
@@ -238,7 +243,7 @@ class CudaBackend:
         assert isinstance(stream, FusedResidual)
         if projection.reduce:
             return self.add(self.project(x, projection), stream, norm)
-        self._project(x, None, projection, self._residual_add(stream, norm))
+        self._linear.project(x, None, projection, self._residual_add(stream, norm))
         return stream.after(norm)
 
     def route(self, stream: Residual, router: Router) -> Routes:
@@ -246,7 +251,7 @@ class CudaBackend:
         x, weight, logits = routing.router_input(stream, router), router.projection, None
         if self._policy.deterministic or not expert_tiles.projects_while_routing(len(x), router):
             logits = x.new_empty(len(x), weight.out_features, dtype=torch.float32)
-            self._gemm(x, weight, logits)
+            self._linear.multiply(x, weight, logits)
         return routing.route(self._launch, stream, router, logits, self._max_rows)
 
     def experts(
@@ -277,7 +282,7 @@ class CudaBackend:
     def attend_packed(
         self, x: Tensor, qkv: Projection, params: AttentionParams, work: Tensor
     ) -> Tensor:
-        if isinstance(qkv, Packed) or self._tile(len(x), *qkv.weight.shape):
+        if isinstance(qkv, Packed) or self._linear.tile(len(x), *qkv.weight.shape):
             projected = self.project(x, qkv)
         else:  # cuBLAS adds the bias for nothing.
             projected = torch.nn.functional.linear(x, qkv.weight, qkv.bias)
@@ -285,13 +290,13 @@ class CudaBackend:
 
     def project_gelu(self, x: Tensor, projection: Projection) -> Tensor:
         out = x.new_empty(len(x), projection.out_features)
-        self._project(x, None, projection, epilogues.gelu(out))
+        self._linear.project(x, None, projection, epilogues.gelu(out))
         return out
 
     def project_norm(
         self, x: Tensor, projection: Projection, residual: Tensor, norm: LayerNorm, out: Tensor
     ) -> Tensor:
-        update = self._gemm(x, projection, torch.empty_like(residual))
+        update = self._linear.multiply(x, projection, torch.empty_like(residual))
         return add_layer_norm(self._launch, update, projection.bias, residual, norm, out)
 
     def pick(self, stream: Residual, x: Tensor, rows: Tensor) -> tuple[Residual, Tensor]:
@@ -307,7 +312,7 @@ class CudaBackend:
         assert isinstance(stream, FusedResidual)
         out = self._logits_buffer(len(rows), head.out_features)
         x = gather_rows(self._launch, stream.normed, stream.scale, rows)
-        self._gemm(x, head, out)
+        self._linear.multiply(x, head, out)
         if cap:
             gemm.apply_epilogue(self._launch, out, None, None, epilogues.softcap(out, cap))
         return out
@@ -356,96 +361,6 @@ class CudaBackend:
         return queries, epilogues.rope_and_cache(
             RopeCache(*pointers, batch.rope_positions, norms, *sizes)
         )
-
-    def _tile(self, M: int, N: int, K: int) -> Tile | None:
-        """None leaves a GEMM of 16-bit weights to cuBLAS."""
-        choose = (
-            tiles.choose_deterministic_tile if self._policy.deterministic else tiles.choose_tile
-        )
-        return choose(self._card, M, N, K)
-
-    def _gemv_tile(self, M: int, N: int, K: int) -> Tile | None:
-        may_use = M == 1 and not self._policy.deterministic
-        return tiles.choose_gemv_tile(self._card, N, K) if may_use else None
-
-    def _hopper_tile(self, M: int, N: int, K: int, block_k: int | None) -> HopperTile | None:
-        deterministic = self._policy.deterministic
-        return tiles_hopper.choose_hopper_tile(self._card, M, N, K, block_k, deterministic)
-
-    def _project(
-        self, x: Tensor, scale: RowScale | None, projection: Projection, epilogue: Epilogue
-    ) -> None:
-        shape = len(x), projection.out_features, projection.in_features
-        if projection.low_rank:
-            result = self._gemm(x, projection, x.new_empty(len(x), projection.out_features))
-            gemm.apply_epilogue(self._launch, result, scale, projection.bias, epilogue)
-        elif isinstance(projection, Packed):
-            self._project_packed(x, scale, projection, epilogue)
-        elif one_row := self._gemv_tile(*shape):
-            gemv.matvec(self._launch, x, scale, projection, epilogue, one_row)
-        elif hopper := self._hopper_tile(*shape, None):
-            self._project_hopper(x, scale, projection, epilogue, hopper)
-        elif tile := self._tile(*shape):
-            gemm.matmul(self._launch, x, scale, projection, epilogue, tile)
-        else:
-            result = torch.mm(x, projection.weight.T)
-            gemm.apply_epilogue(self._launch, result, scale, projection.bias, epilogue)
-
-    def _project_packed(
-        self, x: Tensor, scale: RowScale | None, weight: Packed, epilogue: Epilogue
-    ) -> None:
-        card, launch, shape = self._card, self._launch, (len(x), weight.out_features, x.shape[1])
-        if weight.order is not None:
-            x = x.index_select(1, weight.order)
-        deterministic = self._policy.deterministic
-        may_quantise = weight.takes_fp8 and weight.groups is None and not deterministic
-        if may_quantise and tiles.quantises_activations(card, len(x)):
-            x, scale = fp8.quantise_rows(launch, x, scale, weight.weight.shape[1])
-            if tile := tiles.choose_fp8_tile(card, *shape):
-                gemm.matmul(launch, x, scale, weight, epilogue, tile)
-            else:
-                result = fp8.matmul(launch, x, weight.weight.view(x.dtype))
-                gemm.apply_epilogue(
-                    launch, result, scale, weight.bias, epilogue, w_scales=weight.w_scales
-                )
-        elif hopper := self._hopper_tile(*shape, weight.block_k):
-            self._project_hopper(x, scale, weight, epilogue, hopper)
-        elif tile := tiles.choose_packed_tile(
-            card, *shape, weight.block_k, weight.slabs, deterministic
-        ):
-            gemm.matmul(launch, x, scale, weight, epilogue, tile)
-        else:
-            self.has_unpacked = True
-            self._project(x, scale, unpack(launch, weight, x.dtype), epilogue)
-
-    def _project_hopper(
-        self,
-        x: Tensor,
-        scale: RowScale | None,
-        weight: Projection,
-        epilogue: Epilogue,
-        tile: HopperTile,
-    ) -> None:
-        if tile.split_k == 1:
-            gemm_hopper.matmul(self._launch, x, scale, weight, epilogue, tile)
-        else:
-            partials = x.new_empty(tile.split_k, len(x), weight.out_features)
-            bare = replace(weight, bias=None)
-            gemm_hopper.matmul(self._launch, x, None, bare, epilogues.store(partials), tile)
-            gemm.apply_epilogue(self._launch, partials, scale, weight.bias, epilogue)
-
-    def _gemm(self, x: Tensor, projection: Projection, out: Tensor) -> Tensor:
-        """x @ weight.T, plus the LoRA term if there is one, without the bias."""
-        shape = len(x), projection.out_features, projection.in_features
-        low_rank = projection.low_rank  # With LoRA, cuBLAS saves compiling a kernel for each size.
-        if isinstance(projection, Packed) or (not low_rank and self._tile(*shape)):
-            bare = replace(projection, bias=None, low_rank=None)
-            self._project(x, None, bare, epilogues.store(out))
-        elif out.dtype == x.dtype:
-            torch.mm(x, projection.weight.T, out=out)
-        else:
-            torch.mm(x, projection.weight.T, out_dtype=out.dtype, out=out)
-        return low_rank.add(x, out) if low_rank else out
 
 
 def _rows_and_scale(x: Tensor | Residual) -> tuple[Tensor, RowScale | None]:
