@@ -89,6 +89,10 @@ def test_prefix_hits_and_preemption(deepseek, device):
     assert check_cache(*deepseek, device) > 0
 
 
+def test_prefix_hits_and_preemption_in_each_family(family):
+    assert check_cache(*family) > 0
+
+
 def test_a_handoff(deepseek):
     check_handoff(*deepseek)
 

@@ -71,6 +71,10 @@ def test_prefix_hits_and_preemption(qwen):
     assert check_cache(*qwen) > 0
 
 
+def test_prefix_hits_and_preemption_in_each_family(mixture):
+    assert check_cache(*mixture) > 0
+
+
 def test_names_as_transformers_has_them_in_memory(mixture, tmp_path, monkeypatch):
     mixture[0].save_pretrained(tmp_path, save_original_format=False)
     check_logprobs(mixture[0], tmp_path, "cpu", monkeypatch)
