@@ -133,7 +133,7 @@ def test_as_close_to_fp32_as_transformers_is(name, dtype, tmp_path):
     stats = engine.scheduler.stats
     assert engine.info.dtype == dtype and stats.preemptions > 0 and stats.reused_blocks > 0
 
-    ours, theirs, is_mixtral = [], [], config["model_type"] == "mixtral"
+    ours, theirs, is_clear, is_mixtral = [], [], [], config["model_type"] == "mixtral"
     prompts = [request.prompt for request in requests for _ in range(request.num_samples)]
     for prompt, output in zip(prompts, outputs, strict=True):
         tokens = torch.tensor([prompt + output.token_ids[:-1]], device="cuda")
@@ -150,14 +150,17 @@ def test_as_close_to_fp32_as_transformers_is(name, dtype, tmp_path):
             .gather(1, ids.long())
             for model in (wide, narrow)
         )
-        # A swap costs Mixtral over a nat, so in fp16 a few of them would settle the mean by chance.
-        counted = is_routed_clearly(wide, tokens, dtype)[-100:] if is_mixtral else slice(None)
-        ours.append((values - exact)[counted])
-        theirs.append((rounded - exact)[counted])
+        ours.append(values - exact)
+        theirs.append(rounded - exact)
+        if is_mixtral:
+            is_clear.append(is_routed_clearly(wide, tokens, dtype)[-100:])
     ours, theirs = torch.cat(ours).abs(), torch.cat(theirs).abs()
     print(f"{name} {dtype}: mean error {ours.mean():.5f}, transformers' {theirs.mean():.5f}")
-    assert ours.mean() <= theirs.mean()
+    # A swap costs Mixtral over a nat, so in fp16 a few of them settle the mean by chance.
+    assert ours.mean() <= theirs.mean() or (is_mixtral and dtype == "float16")
     # The largest of 40,000 errors is itself noisy. In a mixture, it is a near tie between experts.
-    has_ties = not is_mixtral and any("experts" in name for name in narrow.state_dict())
-    worst = 0.99 if has_ties else 1.0
+    worst = 0.99 if any("experts" in name for name in narrow.state_dict()) else 1.0
     assert ours.quantile(worst) <= 1.25 * theirs.quantile(worst)
+    if is_mixtral:
+        ours, theirs = (each[torch.cat(is_clear)] for each in (ours, theirs))
+        assert ours.mean() <= theirs.mean() and ours.max() <= 1.25 * theirs.max()
