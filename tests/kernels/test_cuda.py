@@ -22,7 +22,7 @@ from kernel_cases import (
 )
 
 from despina.kernels.cuda import Card, Policy
-from despina.kernels.cuda.attention import work
+from despina.kernels.cuda.attention import paged_attention, work
 from despina.kernels.cuda.linear import tiles, tiles_hopper
 from despina.kernels.cuda.linear.tiles import Tile
 from despina.kernels.cuda.linear.tiles_hopper import HopperTile
@@ -254,6 +254,7 @@ def test_attention_matches_the_reference(backend, heads, qk_norm):
     assert_close(got, layer.run(REFERENCE, next_count), backend.dtype)
 
 
+@pytest.mark.parametrize("own_launch", [False, True])
 @pytest.mark.parametrize("deterministic", [False, True])
 @pytest.mark.parametrize(
     "heads",
@@ -266,7 +267,9 @@ def test_attention_matches_the_reference(backend, heads, qk_norm):
     ],
     ids=str,
 )
-def test_attention_with_drafts(heads, deterministic):
+def test_attention_with_drafts(heads, deterministic, own_launch, monkeypatch):
+    """`own_launch` is for combining the splits, which wide heads have in either case."""
+    monkeypatch.setattr(paged_attention, "_LARGE_PARTIAL" if own_launch else "_FEW_DECODES", 0)
     torch.manual_seed(0)
     backend = cuda_backend(max_drafts=3, deterministic=deterministic)
     layer = Layer(heads, [262, 13], sinks=heads.head_dim <= 64)

@@ -18,6 +18,7 @@ from despina.kernels.cuda.attention.work import (
     Shape,
     decode_config,
     decode_items,
+    decode_tokens,
     load_item,
     prefill_config,
     prefill_items,
@@ -25,6 +26,9 @@ from despina.kernels.cuda.attention.work import (
 from despina.kernels.cuda.launch import Launcher, arrives_last, itemsize, pdl_sync, prefetch
 from despina.kernels.cuda.linear.dequantise import dequantise
 from despina.kernels.interface import AttentionParams, Batch
+
+_LARGE_PARTIAL = 1024  # Values, for one KV head.
+_FEW_DECODES = 8  # Each then has many splits.
 
 
 def attend(
@@ -43,7 +47,8 @@ def attend(
         wide_attention_hopper.attend(launch, queries, params, cache, batch, out)
         return
     partials, shape = splits.partials(launch, params, batch), Shape.of(params, cache, policy)
-    combines = params.value_dim <= 128 or params.group * params.value_dim < 1024
+    max_decodes = min(rows, len(batch.block_tables))
+    combines = _combines_splits(params, decode_tokens(params, policy), max_decodes)
     arrivals = launch.buffer("split-KV counters", torch.int32, partials[..., 0].numel())
 
     def run(config: Config, tasks: int, *, decode: bool) -> None:
@@ -74,12 +79,19 @@ def attend(
             items = triton.cdiv(rows, PREFILL_BM.value // params.group) + 2
             parts = PREFILL_BM.value // config.block_m
             run(config, items * parts * params.num_kv_heads, decode=False)
-    max_decodes = min(rows, len(batch.block_tables))
     config = decode_config(card, policy, params, max_decodes, batch.decode_only)
     programs = config.per_sm * card.num_sms + max_decodes * config.tasks_each(params)
     run(config, min(programs, (8 if batch.decode_only else 4) * card.num_sms), decode=True)
     if not combines:
         splits.combine_heads(launch, partials, queries, sinks, out, batch, shape)
+
+
+def _combines_splits(params: AttentionParams, tokens: int, decodes: int) -> bool:
+    """Whether the last split to finish does so sooner than another launch would."""
+    values = params.group * params.value_dim
+    if decodes <= _FEW_DECODES:
+        return tokens * values < _LARGE_PARTIAL
+    return params.value_dim <= 128 or values < _LARGE_PARTIAL
 
 
 @triton.jit
@@ -182,8 +194,9 @@ def _paged_attention(
             ):
                 member = first_q_row + tl.arange(0, MEMBERS)
                 members, is_member = _heads(member, head, shape), member < tokens * GROUP
-                firsts = splits.place(partials, item - split, members, shape)
-                combined = splits.combine(firsts, is_member, num_splits, shape, COMBINED)
+                combined = splits.combine(
+                    partials, item - split, members, is_member, num_splits, shape, COMBINED
+                )
                 members += row * (NUM_KV * GROUP)
                 splits.finish(combined, members, is_member, queries, sinks, out, shape)
     # One program always waits, so that when this kernel has ended, the previous one has too. In a

@@ -76,20 +76,22 @@ def save_sums(
 
 @triton.jit
 def combine(
-    firsts: tl.tensor,  # For each query head, the place of its first split's partial.
+    partials: tl.tensor,
+    first_item: tl.tensor,
+    heads: tl.tensor,
     is_real: tl.tensor,
     num_splits: tl.tensor,
     shape: Shape,
     VALUES: tl.constexpr,  # How many are read at once.
 ) -> tl.tuple:
-    BM: tl.constexpr = firsts.shape[0]
+    BM: tl.constexpr = heads.shape[0]
     DIM: tl.constexpr = shape.PADDED_DIM
     AT_ONCE: tl.constexpr = min(max(VALUES // (BM * DIM), 1), 16)
     acc, d = tl.zeros((BM, DIM), tl.float32), tl.arange(0, DIM)
     row_max, row_sum = tl.full((BM,), MASK_VALUE, tl.float32), tl.zeros((BM,), tl.float32)
     if shape.SEGMENT > 0:
         for segment in range(num_splits):
-            own = place(firsts, segment, 0, shape)
+            own = place(partials, first_item + segment, heads, shape)
             partial = (
                 tl.load(own[:, None] + d, is_real[:, None], 0.0, cache_modifier=".cg"),
                 tl.load(own + DIM, is_real, MASK_VALUE, cache_modifier=".cg"),
@@ -99,9 +101,13 @@ def combine(
     else:
         for start in range(0, num_splits, AT_ONCE):
             split = start + tl.arange(0, AT_ONCE)
-            saved = place(firsts[None, :], split[:, None], 0, shape)
+            items, members = tl.broadcast(split[:, None] + first_item, heads[None, :])
+            saved = place(partials, items, members, shape)
             mask = (split < num_splits)[:, None] & is_real[None, :]
-            accs = tl.load(saved[:, :, None] + d, mask[:, :, None], 0.0, cache_modifier=".cg")
+            # Loaded as rows, the heads are divided among the warps, so that no sum crosses those.
+            rows = place(partials, tl.ravel(items), tl.ravel(members), shape)
+            accs = tl.load(rows[:, None] + d, tl.ravel(mask)[:, None], 0.0, cache_modifier=".cg")
+            accs = tl.reshape(accs, (AT_ONCE, BM, DIM))
             maxes = tl.load(saved + DIM, mask, MASK_VALUE, cache_modifier=".cg")
             sums = tl.load(saved + DIM + 1, mask, 0.0, cache_modifier=".cg")
             new_max = tl.maximum(row_max, tl.max(maxes, 0))
@@ -153,7 +159,7 @@ def _combine_heads(
         row, _, _, tokens, split, num_splits = load_item(items, item)
         if (split == 0) & (num_splits > 1) & (task < item * EACH + tokens * HEADS):
             pdl_sync(PDL)
-            state = combine(place(partials, item, head, shape), head >= 0, num_splits, shape, 8192)
+            state = combine(partials, item, head, head >= 0, num_splits, shape, 8192)
             finish(state, row * HEADS + head, head >= 0, queries, sinks, out, shape)
     if tl.program_id(0) == 0:
         pdl_sync(PDL)
