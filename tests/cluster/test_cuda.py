@@ -83,3 +83,10 @@ def test_the_gpu_has_metrics_by_tritons_names(tmp_path):
             server.metric("nv_gpu_power_usage") > 0
             and server.metric("nv_energy_consumption_total") > 0
         )
+
+
+def test_an_engine_on_a_gpu_wakes_no_openmp_team(model):
+    """Its spinning threads would hold up those that fill grammars' bitmasks."""
+    torch.set_num_threads(4)
+    engine_for(model, "cuda", max_batch_size=4, max_num_tokens=64, kv_cache_tokens=1024)
+    assert torch.get_num_threads() == 1

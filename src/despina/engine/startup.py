@@ -190,6 +190,9 @@ class Startup:
             backend = CudaBackend(device, self._dtype, limits.max_num_tokens, samples, None, policy)
         with self._allocator.tagged("weights"):
             model = self._load(backend)
+        # Pinning a large array would wake an OpenMP team. Its threads then spin on every core, and
+        # the next copy waits for whichever of them another thread has displaced.
+        torch.set_num_threads(1)
         samples = self._info(1).max_samples  # Fewer, if the drafter could not be loaded.
         pool = self._allocator.graph_pool()
         graphs = Graphs(samples, limits.max_num_tokens, device, pool)
