@@ -24,6 +24,7 @@ from despina.protocol.settings import EngineSettings
 from despina.protocol.speculation import MAX_DRAFTS, read_speculative_config
 
 _USUAL_DRAFTS = 3  # Also for lookups beside recurrent layers, where each draft takes memory.
+_ROOM_FOR_HEADS = 8  # Rounding a head takes about six times its size for a moment.
 
 
 class SpeculationSetup:
@@ -62,13 +63,19 @@ class SpeculationSetup:
         return self.info.max_drafts if self.info else 0
 
     def load(
-        self, target: Decoder, dtype: torch.dtype, max_seq_len: int, max_num_tokens: int
+        self,
+        target: Decoder,
+        dtype: torch.dtype,
+        max_seq_len: int,
+        max_num_tokens: int,
+        free_bytes: int,
     ) -> Drafter | None:
         """All ranks call it, and all or none get a drafter."""
         drafter = None
         try:
             if self.spec:
-                drafter = self._load(self.spec, target, dtype, max_seq_len, max_num_tokens)
+                sizes = max_seq_len, max_num_tokens, free_bytes
+                drafter = self._load(self.spec, target, dtype, *sizes)
         except StartupError as error:
             self._give_up(f"The drafter cannot be loaded. {error}")
         if not target.group.least(drafter is not None) and self.spec:
@@ -82,6 +89,7 @@ class SpeculationSetup:
         dtype: torch.dtype,
         max_seq_len: int,
         max_num_tokens: int,
+        free_bytes: int,
     ) -> Drafter:
         spec, settings, device = drafter.model, self._settings, target.backend.device
         is_dummy = settings.load_format == "dummy"
@@ -99,9 +107,10 @@ class SpeculationSetup:
         if drafter.method == "draft_model":
             return DraftModel(Loader(*arguments), self._target.vocab_size)
         assert isinstance(target, NativeDecoder)
-        if drafter.eagle3:
-            return Eagle3(HeadLoader(*arguments), target, drafter.eagle3)
-        return Mtp(HeadLoader(*arguments), target)
+        loader = HeadLoader(*arguments)
+        head_bytes = spec.vocab_size * spec.hidden_size * dtype.itemsize // target.group.size
+        loader.rounds_head = device.type == "cuda" and free_bytes > _ROOM_FOR_HEADS * head_bytes
+        return Eagle3(loader, target, drafter.eagle3) if drafter.eagle3 else Mtp(loader, target)
 
     def _give_up(self, reason: str) -> None:
         self.info = self.spec = None

@@ -219,7 +219,8 @@ class Startup:
         with self._allocator.tagged("kv_cache"):
             self._memory = GpuMemory(self._pool_shape(num_blocks), device)
             runner = self._runner(model, num_blocks, graphs, self._memory)
-        self._graph_sizes, self._unpacks = graphs.token_sizes, backend.has_unpacked
+        self._graph_sizes = graphs.token_sizes
+        self._unpacks = backend.has_unpacked and bool(quantization_of(self.spec, self._settings))
         if not self._group.capturable:
             self._warnings.append(
                 "The ranks share a GPU, so they talk through Gloo and replay no CUDA graphs. That "
@@ -248,7 +249,8 @@ class Startup:
         self._model = loading.load(backend, self._group, self._stages)
         self.spec, self._updater = loading.spec, loading.updater
         sizes = self._limits.max_seq_len, self._limits.max_num_tokens
-        self._drafter = self._speculation.load(self._model, self._dtype, *sizes)
+        free = sizing.free_memory(self.device, self._settings)
+        self._drafter = self._speculation.load(self._model, self._dtype, *sizes, free)
         keeps = [*self._model.keeps]
         keeps += self._drafter.keeps(first_layer=len(keeps)) if self._drafter else ()
         self._layout = layout = CacheLayout(keeps, backend.block_size, self._kv_dtype)

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from despina.errors import StartupError
 from despina.kernels.interface import Batch, Norm, Projection, Residual
+from despina.kernels.quantised import quantise
 from despina.models.decoder import LayerCache
 from despina.models.drafters.base import Drafter
 from despina.models.drafters.config import Eagle3Options
@@ -31,12 +32,17 @@ class HeadLoader(Loader):
     """Its decoder starts from prompt embeddings, and may have the target's output head."""
 
     shared_head: Projection | None = None
+    # Reading the head is most of a draft. As many drafts are accepted in int8, but not in int4.
+    rounds_head = False
 
     def embedding(self) -> None:
         return None
 
     def head(self, embedding: Projection | None) -> Projection:
-        return self.shared_head or super().head(None)
+        head = self.shared_head or super().head(None)
+        if self.rounds_head:
+            return self.backend.projection(quantise(head.weight, "int8"), None)
+        return head
 
 
 class _Head(Drafter):
@@ -67,7 +73,7 @@ class _Head(Drafter):
     def draft(
         self, sources: Tensor, batches: Sequence[Batch], caches: Sequence[LayerCache]
     ) -> Tensor:
-        stream, read = self._inputs(self._hidden.index_select(0, sources), batches[0])
+        stream, read = self._inputs(self._hidden[sources], batches[0])
         stream = self._layer.finish(stream, self._attention.mix(read, batches[0], caches[0]))
         result = self._ops.normed(stream) if self._recycles_normed else stream.values
         self._hidden[: len(sources)] = result
