@@ -9,6 +9,7 @@ import pytest
 import torch
 from checkpoints import SMOLLM, downloaded, random_checkpoint
 from engines import engine_for, run
+from families import prompt_of, queued_ahead
 from msgspec.structs import replace
 from scipy import stats
 
@@ -48,6 +49,60 @@ def test_the_number_of_drafts_follows_acceptance_and_load():
     assert mean_drafts(1, 0.8) == 4
     assert 0.9 < mean_drafts(16, 0.3) < 2.1
     assert mean_drafts(1024, 0.7) < 0.02
+
+
+def test_a_draft_model_pauses_while_it_does_not_pay_and_comes_back():
+    shares = {"drafter_share": 0.15, "catch_up_share": 0.12}
+    cost = StepCost(least_s=5e-3, row_s=2e-5, pair_s=0, context_s=4e-8, **shares)
+    length, random = DraftLength(cost, SpeculationInfo("draft_model", 3)), np.random.default_rng(0)
+
+    def speed_up(streams, rate, answers):
+        """Over the last half of the answers, each of 200 steps."""
+        load, steps = (streams, 700 * streams, 4096), []
+        step_s = cost.decode_s(*load[:2])
+        draft_s = 0.15 * step_s + streams * cost.draft_s(*load[:2])
+        for step in range(200 * answers):
+            if step % 200 == 0:
+                has_gap = False
+            if has_gap := length.pauses(*load, can_draft=not has_gap):
+                steps.append((1, 0.88 * step_s))
+                continue
+            count = length.choose(*load)
+            accepted = (random.random((streams, count)) < rate).cumprod(1).sum(1)
+            length.record(np.full(streams, count), accepted)
+            steps.append((1 + accepted.mean(), step_s + count * draft_s))
+        tokens, seconds = np.sum(steps[len(steps) // 2 :], axis=0)
+        return tokens * 0.88 * step_s / seconds
+
+    assert speed_up(1, 0.8, 4) > 1.6
+    assert 0.98 < speed_up(1, 0, 10) < 1
+    assert speed_up(1, 0.8, 30) > 1.6
+    assert 0.97 < speed_up(1024, 0.8, 10) <= 1
+    assert speed_up(1, 0.8, 2) > 1.6
+
+
+def test_a_paused_draft_model_still_reads_prompts_and_changes_no_answer(small, tmp_path):
+    config = {"model": str(random_checkpoint(tmp_path, "llama", vocab_size=323))}
+    sampling = Sampling(max_tokens=60, temperature=0)
+    requests = [GenerateRequest(prompt_of(n), sampling) for n in (20, 70, 130)]
+    engine, steps = queued_ahead(small.folder, config)
+    assert run(engine, requests) == run(queued_ahead(small.folder, None)[0], requests)
+    skipped = [step for step, _ in steps if step.skips_drafter]
+    assert len(skipped) > len(steps) / 2
+    assert all(step.spans.counts.max() == 1 for step in skipped)
+    assert not any(step.drafts and step.drafts.num_next for step in skipped)
+
+
+def test_a_draft_model_that_pays_never_pauses(small, monkeypatch):
+    shares = {"drafter_share": 0.1, "catch_up_share": 0.08}
+    cost = StepCost(least_s=5e-3, row_s=2e-5, pair_s=0, context_s=0, **shares)
+    monkeypatch.setattr("despina.engine.startup.calibrate", lambda *_: cost)
+    engine, steps = queued_ahead(small.folder, {"model": str(small.folder)})
+    sampling = Sampling(max_tokens=60, temperature=0)
+    run(engine, [GenerateRequest(prompt_of(n), sampling) for n in range(20, 140, 20)])
+    counts = engine.scheduler.stats
+    assert not any(step.skips_drafter for step, _ in steps)
+    assert counts.accepted_draft_tokens == counts.draft_tokens > 0.6 * counts.generated_tokens
 
 
 def test_a_drafter_never_seems_free_because_the_device_was_busy_at_start(small, tmp_path):

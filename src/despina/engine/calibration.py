@@ -19,6 +19,7 @@ _DECODE_STEPS, _DRAFTING_STEPS = 4, 16
 _GPU_ROW_MULTIPLE = 256  # GEMMs cost least for each row at multiples of this.
 _SHORTER = 8  # A mixture is also timed on a prompt that is so many times shorter.
 _MOST_EXPERTS_SHARE = 0.75  # Of the longer one's time.
+_MOST_CATCH_UP_SHARE = 0.5  # That of a draft model that is as large as its target.
 _FP8_SPEED_UP = 1.6  # Of the projections alone.
 _ATTENTION_EFFICIENCY = 0.6  # Its FLOP/s, as a share of those of the projections.
 
@@ -71,7 +72,7 @@ def calibrate(
         active_share, few = mixture.top_k / mixture.num_experts, rows // _SHORTER
         experts_s = _experts_s(active_share, few, best_s(few, 1), rows, prompt_s)
     row_s = (prompt_s - experts_s * further_experts(active_share, rows)) / rows
-    drafter_share = 0.0
+    drafter_share = catch_up_share = 0.0
     if info.speculation and drafter:
         fixed = replace(info, speculation=info.speculation._replace(max_drafts=2, adaptive=False))
         drafter_s = (best_s(1, steps, fixed) - least_s) / 2 - row_s
@@ -79,6 +80,8 @@ def calibrate(
         head = drafter.vocab_size * drafter.hidden_size
         read = head + sum(each.num_active for each in drafter.blocks)
         drafter_share = max(drafter_s / least_s, read / spec.num_active)
+        if info.speculation.method == "draft_model":  # Catching up takes a pass without the head.
+            catch_up_share = min(drafter_share * (1 - head / read), _MOST_CATCH_UP_SHARE)
     attention_share = sum(each.attention_width for each in spec.blocks) / spec.num_active
     if info.quantization == "fp8" and info.kernels == "cuda":
         attention_share *= _FP8_SPEED_UP
@@ -92,6 +95,7 @@ def calibrate(
         efficient_rows=efficient_rows if sizes else 0,
         sizes=[size for size in sizes if size < _GPU_ROW_MULTIPLE or size % _GPU_ROW_MULTIPLE == 0],
         drafter_share=drafter_share,
+        catch_up_share=catch_up_share,
         scored_rows=512 if info.kernels == "cuda" else 32,
         experts_s=experts_s,
         active_share=active_share,

@@ -135,6 +135,7 @@ class Step:
     scorings: list[Scoring]
     adapted: bool  # Some row may have an adapter.
     drafts: Drafts | None = None
+    skips_drafter: bool = False  # It stores no KV for these rows.
 
 
 class StepResult(NamedTuple):

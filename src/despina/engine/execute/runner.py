@@ -128,7 +128,7 @@ class Runner:
                 else self._logits(plan, hidden, size)
             )
             self._choose(step, plan, logits, masks, outputs)
-        if self._drafter:
+        if self._drafter and not step.skips_drafter:
             self._drafter.catch_up(key, lambda: self._plans.batches(plan, key.decode_only))
         if self._drafter and (drafts := step.drafts) and drafts.num_next:
             size = self._mode.padded(len(drafts.next_slots), one_each=True)

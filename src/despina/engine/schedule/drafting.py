@@ -1,11 +1,14 @@
 """Which drafts are worth their rows: by n-gram lookup on the host, or from a drafter."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from despina.engine.schedule.pacing import StepCost
 from despina.engine.schedule.slot_state import HostSlotState
 from despina.kernels.interface import Int32Array
 from despina.protocol.generation import EngineInfo, SpeculationInfo
+
+Floats = NDArray[np.float64]
 
 # Drafts that are not known to pay may take this share of the time.
 _ALLOWANCE = 0.01
@@ -92,21 +95,38 @@ class DraftLength:
         # By draft: how often all before it were accepted, and how often it was too.
         self._trials = np.full(settings.max_drafts, _PRIOR_TRIALS)
         self._successes = self._trials * _PRIOR_RATE
-        self._credit_s = 0.0
+        self._credit_s = self._towards_trial_s = 0.0
+
+    def pauses(self, streams: int, context: int, spare_rows: int, *, can_draft: bool) -> bool:
+        """Whether a draft model sits this step out, since even keeping its KV takes long.
+
+        It runs for as long as its drafts pay for that, or the allowance does.
+        """
+        if not (self._settings.adaptive and self._cost.catch_up_share):
+            return False
+        plain_s = self._cost.decode_s(streams, context) * (1 - self._cost.catch_up_share)
+        self._credit_s = min(self._credit_s + _ALLOWANCE * plain_s, _MOST_CREDIT_STEPS * plain_s)
+        most = min(self._settings.max_drafts, spare_rows // streams)
+        if not (can_draft and most):
+            return True
+        tokens, seconds = self._outcomes(streams, context, most)
+        saved_s = float((tokens * plain_s - seconds)[1:].max())
+        if saved_s < 0 and self._credit_s < 0:
+            return True
+        self._credit_s += saved_s
+        return False
 
     def choose(self, streams: int, context: int, spare_rows: int) -> int:
         cost, most = self._cost, min(self._settings.max_drafts, spare_rows // streams)
         if not (self._settings.adaptive and most):
             return most
-        step_s = cost.decode_s(streams, context)
-        draft_s = cost.drafter_share * step_s + streams * cost.draft_s(streams, context)
-        tokens = np.append(1, self._successes / self._trials).cumprod().cumsum()[: most + 1]
-        best = int((tokens / (step_s + draft_s * np.arange(most + 1))).argmax())
+        tokens, seconds = self._outcomes(streams, context, most)
+        best = int((tokens / seconds).argmax())
         # Now and then one more is tried, or its rate could never be seen to rise.
-        self._credit_s += _ALLOWANCE * step_s * (best < most)
-        if best < most and self._credit_s >= draft_s:
-            best, self._credit_s = best + 1, 0.0
-        return best
+        self._towards_trial_s += _ALLOWANCE * seconds[0] * (best < most)
+        if best < most and self._towards_trial_s >= seconds[1] - seconds[0]:
+            best, self._towards_trial_s = best + 1, 0.0
+        return max(best, 1) if cost.catch_up_share else best  # A draft model drafts, or pauses.
 
     def record(self, drafted: Int32Array, accepted: Int32Array) -> None:
         index = np.arange(len(self._trials))[:, None]
@@ -114,3 +134,10 @@ class DraftLength:
         kept = np.exp(-trials / _MEMORY)
         self._trials = kept * self._trials + trials
         self._successes = kept * self._successes + (index < accepted).sum(1)
+
+    def _outcomes(self, streams: int, context: int, most: int) -> tuple[Floats, Floats]:
+        """By the number of drafts: the tokens that a stream can expect of a step, and its time."""
+        step_s = self._cost.decode_s(streams, context)
+        draft_s = self._cost.drafter_share * step_s + streams * self._cost.draft_s(streams, context)
+        tokens = np.append(1, self._successes / self._trials).cumprod().cumsum()[: most + 1]
+        return tokens, step_s + draft_s * np.arange(most + 1)

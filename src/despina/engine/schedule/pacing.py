@@ -42,6 +42,7 @@ class StepCost:
     efficient_rows: int = 0  # Fewer rows than this cost markedly more each.
     sizes: Sequence[int] = ()  # Ascending: the row counts to which a step is best cut.
     drafter_share: float = 0.0  # Of a decode step, what one pass of the drafter takes.
+    catch_up_share: float = 0.0  # Of a decode step, what goes to keeping a draft model's KV.
     # Beside streams, the most rows of a prompt that wants log-probabilities. Each costs a head.
     scored_rows: int = _LEAST_CHUNK
     experts_s: float = 0.0  # In a mixture, reading all the experts that one row does not.

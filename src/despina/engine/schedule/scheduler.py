@@ -186,6 +186,8 @@ class Scheduler:
         self.cache.take_changes()
         reports, adapted = table.reports(spans.slots[sampled]), self._admission.lora_slots.users > 0
         step = Step(changes, spans, sampled, reports, prompts.scorings, adapted, drafts)
+        # A prompt's blocks may be shared with later requests, for which drafts do pay.
+        step.skips_drafter = self._speculator.is_paused and not prompts.count
         is_long = self._cost.is_long(len(streams), context, int(spans.counts.sum()))
         return Planned(step, self._speculator.masks(samples), samples, prompts.scored, is_long)
 

@@ -21,6 +21,7 @@ class HostSlotState:
         self.computed = np.zeros(slots, np.int32)  # Tokens that are in some step, but for drafts.
         self.unverified = np.zeros(slots, np.int32)  # Drafts in the steps that are under way.
         self.drafted = np.zeros(slots, np.int32)  # Drafts on the device, for its next step.
+        self.has_gap = np.zeros(slots, np.bool_)  # In the drafter's KV, so it gets no drafts.
         self.limit = np.zeros(slots, np.int32)
         self.room = np.zeros(slots, np.int32)  # Tokens that its blocks hold.
         self.decoding = np.zeros(slots, np.bool_)  # One token behind, and short of its limit.
@@ -47,6 +48,7 @@ class HostSlotState:
         self.num_ending[request.endings.last_tokens] += 1
         self.one_step[slot] = request.draft is not None
         self.unverified[slot] = self.drafted[slot] = 0
+        self.has_gap[slot] = False
         if sequence.matcher:
             self.constrained.add(slot)
         return slot

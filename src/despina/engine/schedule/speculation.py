@@ -65,6 +65,7 @@ class Speculator:
         self._last_given = self._given
         self._from_drafter: dict[int, list[int]] = {}  # Those of sequences with a grammar.
         self._spare_samples = 0
+        self.is_paused = False  # The drafter, in the step that `finish` was last called for.
 
     def for_streams(self, streams: Int32Array, num_waiting: int) -> Spans:
         """Their spans, each followed by its drafts'."""
@@ -170,10 +171,15 @@ class Speculator:
         """Which of the slots the drafter drafts for, their assumed positions, and how many."""
         table, info, count = self._table, self._info, 0
         table.drafted[slots] = 0
-        slots = slots[(table.computed[slots] + 2 < table.limit[slots]) & ~table.one_step[slots]]
+        spare_rows = info.max_samples - len(table.running)
         if self._length and len(slots):
-            context = int(table.computed[slots].sum())
-            count = self._length.choose(len(slots), context, info.max_samples - len(table.running))
+            load = len(slots), int(table.computed[slots].sum()), spare_rows
+            self.is_paused = self._length.pauses(*load, can_draft=not table.has_gap[slots].all())
+            table.has_gap[slots] |= self.is_paused
+        wants_drafts = (table.computed[slots] + 2 < table.limit[slots]) & ~table.one_step[slots]
+        slots = slots[wants_drafts & ~table.has_gap[slots]]
+        if self._length and len(slots):
+            count = self._length.choose(len(slots), int(table.computed[slots].sum()), spare_rows)
         if not count:
             return slots[:0], slots[:0], 0
         # The drafter stays within the blocks that the sequence was admitted with room for.
