@@ -73,11 +73,12 @@ class Speculator:
         starts, self._last_given, self._given = table.assumed(streams), self._given, {}
         num_sequences = min(len(table.running) + num_waiting, info.max_batch_size)
         self._spare_samples = min(info.max_samples, info.max_num_tokens) - num_sequences
-        if not (info.speculation and len(streams)):
+        if self._lookup:
+            self._given = self._lookup.propose(streams, self._last_given)
+        if not (self._given or (self._length and table.drafted[streams].any())):
             return Spans(streams, starts, np.ones(len(streams), np.int32))
         counts = table.drafted[streams]
         if self._lookup:
-            self._given = self._lookup.propose(streams, self._last_given)
             counts = np.array([len(self._given.get(x, ())) for x in streams.tolist()], np.int32)
         counts = np.minimum(counts, table.limit[streams] - 2 - starts)
         counts = np.diff(np.minimum(counts.cumsum(), self._spare_samples), prepend=0)
@@ -104,7 +105,7 @@ class Speculator:
     def finish(self, spans: Spans, sampled: Int32Array) -> tuple[Samples, Drafts | None]:
         """Count the step's tokens as computed, and order the next step's drafts."""
         table, slots = self._table, spans.slots[sampled]
-        if not (self._info.speculation or self._given):
+        if not (self._length or self._given or (self._lookup and table.unverified[slots].any())):
             table.computed[spans.slots] += spans.counts
             table.update_decoding(slots)
             return Samples(slots, table.serial[slots], 0 * slots, {}), None
