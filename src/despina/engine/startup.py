@@ -220,6 +220,7 @@ class Startup:
             self._memory = GpuMemory(self._pool_shape(num_blocks), device)
             runner = self._runner(model, num_blocks, graphs, self._memory)
         self._graph_sizes = graphs.token_sizes
+        # A drafter's rounded head may be unpacked too, but no prompt waits for that.
         self._unpacks = backend.has_unpacked and bool(quantization_of(self.spec, self._settings))
         if not self._group.capturable:
             self._warnings.append(

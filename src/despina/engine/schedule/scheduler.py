@@ -187,7 +187,7 @@ class Scheduler:
         reports, adapted = table.reports(spans.slots[sampled]), self._admission.lora_slots.users > 0
         step = Step(changes, spans, sampled, reports, prompts.scorings, adapted, drafts)
         # A prompt's blocks may be shared with later requests, for which drafts do pay.
-        step.skips_drafter = self._speculator.is_paused and not prompts.count
+        step.skips_drafter = not prompts.count and self._speculator.is_paused(streams)
         is_long = self._cost.is_long(len(streams), context, int(spans.counts.sum()))
         return Planned(step, self._speculator.masks(samples), samples, prompts.scored, is_long)
 

@@ -65,7 +65,6 @@ class Speculator:
         self._last_given = self._given
         self._from_drafter: dict[int, list[int]] = {}  # Those of sequences with a grammar.
         self._spare_samples = 0
-        self.is_paused = False  # The drafter, in the step that `finish` was last called for.
 
     def for_streams(self, streams: Int32Array, num_waiting: int) -> Spans:
         """Their spans, each followed by its drafts'."""
@@ -73,13 +72,12 @@ class Speculator:
         starts, self._last_given, self._given = table.assumed(streams), self._given, {}
         num_sequences = min(len(table.running) + num_waiting, info.max_batch_size)
         self._spare_samples = min(info.max_samples, info.max_num_tokens) - num_sequences
-        if self._lookup:
-            self._given = self._lookup.propose(streams, self._last_given)
-        if not (self._given or (self._length and table.drafted[streams].any())):
-            return Spans(streams, starts, np.ones(len(streams), np.int32))
         counts = table.drafted[streams]
         if self._lookup:
+            self._given = self._lookup.propose(streams, self._last_given)
             counts = np.array([len(self._given.get(x, ())) for x in streams.tolist()], np.int32)
+        if not (info.speculation and counts.any()):
+            return Spans(streams, starts, np.ones(len(streams), np.int32))
         counts = np.minimum(counts, table.limit[streams] - 2 - starts)
         counts = np.diff(np.minimum(counts.cumsum(), self._spare_samples), prepend=0)
         counts = np.minimum(counts, self._room(streams, starts + 1 + counts) - 1 - starts)
@@ -131,6 +129,10 @@ class Speculator:
         is_needed = num_drafts.any() or assumed.any() or drafts.num_next
         return Samples(slots, table.serial[slots], num_drafts, given), drafts if is_needed else None
 
+    def is_paused(self, streams: Int32Array) -> bool:
+        """Whether the drafter has left a gap in the KV of them all."""
+        return bool(self._length and len(streams) and self._table.has_gap[streams].all())
+
     def masks(self, samples: Samples) -> Masks:
         """Read them only when the earlier steps have been retired."""
         table = self._table
@@ -175,8 +177,7 @@ class Speculator:
         spare_rows = info.max_samples - len(table.running)
         if self._length and len(slots):
             load = len(slots), int(table.computed[slots].sum()), spare_rows
-            self.is_paused = self._length.pauses(*load, can_draft=not table.has_gap[slots].all())
-            table.has_gap[slots] |= self.is_paused
+            table.has_gap[slots] |= self._length.pauses(*load, can_draft=not self.is_paused(slots))
         wants_drafts = (table.computed[slots] + 2 < table.limit[slots]) & ~table.one_step[slots]
         slots = slots[wants_drafts & ~table.has_gap[slots]]
         if self._length and len(slots):

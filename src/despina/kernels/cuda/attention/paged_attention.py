@@ -18,7 +18,6 @@ from despina.kernels.cuda.attention.work import (
     Shape,
     decode_config,
     decode_items,
-    decode_tokens,
     load_item,
     prefill_config,
     prefill_items,
@@ -48,7 +47,7 @@ def attend(
         return
     partials, shape = splits.partials(launch, params, batch), Shape.of(params, cache, policy)
     max_decodes = min(rows, len(batch.block_tables))
-    combines = _combines_splits(params, decode_tokens(params, policy), max_decodes)
+    combines = _combines_splits(params, shape.TOKENS.value, max_decodes)
     arrivals = launch.buffer("split-KV counters", torch.int32, partials[..., 0].numel())
 
     def run(config: Config, tasks: int, *, decode: bool) -> None:

@@ -60,11 +60,8 @@ class Dispatcher:
     def _project_packed(
         self, x: Tensor, scale: RowScale | None, weight: Packed, epilogue: Epilogue
     ) -> None:
-        card, launch, shape = (
-            self._launch.card,
-            self._launch,
-            (len(x), weight.out_features, x.shape[1]),
-        )
+        launch, card = self._launch, self._launch.card
+        shape = len(x), weight.out_features, x.shape[1]
         if weight.order is not None:
             x = x.index_select(1, weight.order)
         deterministic = self._launch.policy.deterministic
